@@ -1,0 +1,1 @@
+"""Sound FP8 attention implementations and inputs for them, sharing no code with fp8lab."""

@@ -1,0 +1,55 @@
+"""Compare results that are already computed."""
+
+from __future__ import annotations
+
+from os import PathLike
+from typing import Any
+
+from ..diff import Actual, diff
+from ..reference.expected import Expected
+from .naming import named
+from .pairing import Options, pairs
+from .report import Report
+
+
+def compare(
+    actual: Any,
+    expected: Any,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    cu_seqlens: Any = None,
+    layout: str | None = None,
+) -> Report:
+    """Say whether `actual` differs from `expected` by rounding alone.
+
+    Each is one array or `Quantized`, a sequence of them, or a mapping by name; one array stands for
+    `out`. An `Expected` brings its own noise budget. Two `Quantized`, or two FP8 arrays, are
+    compared code for code. Against any other array the budget is the coarser dtype's rounding at
+    the size of each row. `atol` and `rtol` replace all of these. `cu_seqlens` and `layout` name the
+    axes of plain arrays, so that places and images go by sequence and head.
+    """
+    options = Options(atol, rtol, cu_seqlens, layout)
+    wanted = named(expected, None, "expected")
+    got = named(actual, list(wanted), "actual")
+    unknown = [name for name in got if name not in wanted]
+    if unknown or not got:
+        raise ValueError(
+            f"actual must hold one or more of {', '.join(map(repr, wanted)) or 'no tensors'}, "
+            f"got {', '.join(map(repr, unknown)) or 'none'}"
+        )
+    values: dict[str, Actual] = {}
+    budgets: dict[str, Expected] = {}
+    for name in wanted:
+        if name in got:
+            for part, pair in pairs(name, got[name], wanted[name], options).items():
+                values[part], budgets[part] = pair
+    return Report.of(diff(values, budgets), not_checked=[n for n in wanted if n not in got])
+
+
+def vis_close(
+    actual: Any, expected: Any, *, out_dir: str | PathLike[str] | None = None, **as_compare: Any
+) -> None:
+    """Silent if `compare` passes. Otherwise write the images and raise AssertionError."""
+    __tracebackhide__ = True
+    compare(actual, expected, **as_compare).check(out_dir)

@@ -1,0 +1,137 @@
+"""Make each pair of tensors ready for `diff`: values on one side, a budget on the other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..diff import Actual
+from ..diff.plain import row_noise, tolerance
+from ..interop import values_and_format
+from ..reference.arrays import Array, as_offsets, check_choice, on_host
+from ..reference.attn.shapes import LAYOUT_AXES
+from ..reference.expected import Expected, Segments
+from ..reference.quantized import Quantized
+
+Pairs = dict[str, tuple[Actual, Expected]]
+
+
+@dataclass(frozen=True)
+class Options:
+    atol: float | None
+    rtol: float | None
+    cu_seqlens: Any
+    layout: str | None
+
+    def __post_init__(self) -> None:
+        check_choice(self.layout, (None, *LAYOUT_AXES), "layout")
+        if self.cu_seqlens is not None and self.layout not in (None, "thd"):
+            raise ValueError(
+                f"layout must be 'thd' or None when cu_seqlens is given, got {self.layout!r}"
+            )
+
+    @property
+    def tolerant(self) -> bool:
+        return self.atol is not None or self.rtol is not None
+
+
+def pairs(name: str, actual: Any, expected: Any, options: Options) -> Pairs:
+    """One pair, or for two `Quantized`, one for the codes and one for the descales."""
+    if isinstance(actual, Expected):
+        raise TypeError(
+            f"actual must be the kernel's result, got an Expected for {name!r}: "
+            "the order is (actual, expected)"
+        )
+    got = _read(actual, f"actual[{name!r}]")
+    plain = None if isinstance(expected, Expected) else _read(expected, f"expected[{name!r}]")
+    shape = plain.values.shape if plain else expected.shape
+    if got.values.shape != shape:
+        raise ValueError(f"actual[{name!r}] must have shape {shape}, got {got.values.shape}")
+    frame = _framed(name, plain.values, options) if plain else _agreeing(name, expected, options)
+
+    if options.tolerant:
+        bias = tolerance(frame.exact, options.atol, options.rtol)
+        return {name: (Actual(got.values), _like(frame, frame.exact, bias=bias))}
+    if plain is None:
+        return {name: (got, frame)}
+    if isinstance(actual, Quantized) and isinstance(expected, Quantized):
+        return _code_for_code(name, actual, expected, frame)
+    scaled = isinstance(actual, Quantized) or isinstance(expected, Quantized)
+    if got.format and got.format.bits <= 8 and got.format == plain.format and not scaled:
+        return {name: (Actual(got.values), frame)}
+    noise = np.maximum(row_noise(frame.exact, got), row_noise(frame.exact, plain))
+    return {name: (got, _like(frame, frame.exact, noise=noise))}
+
+
+def _read(x: Any, name: str) -> Actual:
+    if isinstance(x, Quantized):
+        return Actual(x.dequantize(np.float64), x.format, x.blocks.spread(x.descales()))
+    return Actual(*values_and_format(x, name))
+
+
+def _like(frame: Expected, exact: Array, **budget: Any) -> Expected:
+    return Expected(exact, axes=frame.axes, segments=frame.segments, valid=frame.valid, **budget)
+
+
+def _code_for_code(name: str, actual: Quantized, expected: Quantized, frame: Expected) -> Pairs:
+    for what, got, wanted in (
+        ("format", actual.format.name, expected.format.name),
+        ("block", actual.blocks.sizes, expected.blocks.sizes),
+        ("cu_seqlens", actual.cu_seqlens, expected.cu_seqlens),
+    ):
+        if got != wanted:
+            raise ValueError(
+                f"actual[{name!r}] must have {what} {wanted} to be compared code for code, "
+                f"got {got}. To compare values, dequantize one side"
+            )
+    return {
+        name: (Actual(actual.decoded()), _like(frame, expected.decoded())),
+        f"{name}.descale": (Actual(actual.descales()), Expected(expected.descales())),
+    }
+
+
+def _framed(name: str, exact: Array, options: Options) -> Expected:
+    """A plain array with the axes that the options give it. One axis fewer is taken for an LSE."""
+    layout, packed = options.layout, options.cu_seqlens is not None
+    if not packed and layout is None:
+        return Expected(exact)
+    by_rank: dict[int, tuple[str, ...]] = {
+        4: LAYOUT_AXES[layout or "thd"],
+        3: ("batch", "head", "seq"),
+    }
+    if packed or layout == "thd":
+        by_rank = {3: LAYOUT_AXES["thd"], 2: ("token", "dim"), 1: ("token",)}
+    if exact.ndim not in by_rank:
+        given = "cu_seqlens" if packed else f"layout={layout!r}"
+        raise ValueError(
+            f"expected[{name!r}] must have shape ({', '.join(by_rank[max(by_rank)])}) "
+            f"with {given}, got {exact.shape}"
+        )
+    axes = by_rank[exact.ndim]
+    if not packed:
+        return Expected(exact, axes=axes)
+    ends = on_host(options.cu_seqlens).ravel()[-1:]
+    if exact.ndim == 2 and (name == "lse" or len(exact) not in ends) and exact.shape[1] in ends:
+        axes = ("head", "token")
+    offsets = as_offsets(options.cu_seqlens, exact.shape[axes.index("token")])
+    return Expected(exact, axes=axes, segments=Segments("token", offsets))
+
+
+def _agreeing(name: str, expected: Expected, options: Options) -> Expected:
+    """An `Expected` has its own axes and segments; options may only repeat them."""
+    if options.cu_seqlens is not None:
+        own = expected.segments and list(expected.segments.offsets)
+        given = on_host(options.cu_seqlens).tolist()
+        if given != own:
+            raise ValueError(
+                f"cu_seqlens must be left out or equal expected[{name!r}]'s own, {own}, got {given}"
+            )
+    axes = LAYOUT_AXES.get(options.layout or "")
+    if axes and name != "lse" and expected.axes != axes:
+        raise ValueError(
+            f"layout must be left out or match expected[{name!r}]'s axes {expected.axes}, "
+            f"got {options.layout!r}"
+        )
+    return expected

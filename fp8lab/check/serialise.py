@@ -1,0 +1,43 @@
+"""A report as JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..diff import Outcome, TensorResult
+
+FORMAT = "fp8lab-report"
+VERSION = 1  # later versions add keys; none changes its meaning
+
+
+def to_json(outcome: Outcome, not_checked: Sequence[str], images: Sequence[str]) -> str:
+    findings = [vars(finding) | {"message": finding.message} for finding in outcome.findings]
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "verdict": outcome.verdict,
+        "ok": outcome.ok,
+        "findings": findings,
+        "tensors": {name: _tensor(result) for name, result in outcome.tensors.items()},
+        "not_checked": list(not_checked),
+        "notes": outcome.notes,
+        "images": list(images),
+    }
+    return json.dumps(document, allow_nan=False)
+
+
+def _tensor(result: TensorResult) -> dict[str, Any]:
+    return {
+        "ok": result.ok,
+        "shape": result.expected.shape,
+        "axes": result.expected.axes,
+        "failing": int(result.failing.sum()),
+        "worst": result.worst if math.isfinite(result.worst) else None,
+        "worst_index": result.worst_index,
+        "unit": result.unit,
+        "limit": result.limit,
+        "zeros_pass": result.zeros_pass,
+    }

@@ -1,0 +1,82 @@
+"""The data that a comparison takes and gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..reference.arrays import Array
+from ..reference.expected import Expected
+from ..reference.formats import Format
+
+
+@dataclass(frozen=True, eq=False)
+class Actual:
+    """A kernel's tensor. If its last rounding is to be allowed for, `values / descale` are values
+    of `format`."""
+
+    values: Array
+    format: Format | None = None
+    descale: Array | float = 1.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong.
+
+    `where` maps axis names to the indices affected. In a packed tensor it also has the segments'
+    name ("sequence") and "offset", the rows counted from the start of their segment. `place` says
+    the same in words, and `cause` what was found there. `factor` is that of a gain.
+    """
+
+    kind: str
+    tensors: tuple[str, ...]
+    where: Mapping[str, list[int]]
+    place: str
+    cause: str
+    factor: float | None = None
+
+    @property
+    def message(self) -> str:
+        return f"{', '.join(self.tensors)}: {self.place}: {self.cause}"
+
+
+@dataclass(frozen=True, eq=False)
+class TensorResult:
+    """One tensor's comparison.
+
+    `error` is each element's error in `unit`s: "noise" is one standard deviation, after the bias
+    and the output's rounding are taken off; "allowance" is all that is allowed, where there is no
+    noise. An element fails above `limit`, and smaller errors fail together if they are too many.
+    `failing` marks both. `zeros_pass` says that zeros would have passed too, wrongly.
+    """
+
+    name: str
+    ok: bool
+    unit: str
+    limit: float
+    zeros_pass: bool
+    actual: Array = field(repr=False)
+    expected: Expected = field(repr=False)
+    error: Array = field(repr=False)
+    failing: Array = field(repr=False)
+    worst_index: tuple[int, ...] | None
+
+    @property
+    def worst(self) -> float:
+        """The largest error, in `unit`s."""
+        return 0.0 if self.worst_index is None else float(self.error[self.worst_index])
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """`verdict` is "noise", "convention", "fault" or "inconclusive"; only "noise" is `ok`."""
+
+    verdict: str
+    findings: tuple[Finding, ...]
+    tensors: Mapping[str, TensorResult]
+    notes: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "noise"

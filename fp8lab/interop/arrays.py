@@ -1,0 +1,53 @@
+"""torch, JAX and ml_dtypes arrays as numpy, and copies of arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+
+from ..reference.arrays import Array, as_floats, dtype_name, on_host
+from ..reference.formats import DTYPE_FORMATS, Format
+from ..reference.quantized import Quantized
+
+
+def values_and_format(x: Any, name: str) -> tuple[Array, Format]:
+    """A copy of an array's exact values, and the format that its dtype held them in."""
+    x = x if hasattr(x, "dtype") else np.asarray(x)
+    values = np.array(as_floats(x, name))
+    return values, DTYPE_FORMATS.get(dtype_name(x), DTYPE_FORMATS[values.dtype.name])
+
+
+def to_numpy(argument: Any) -> Any:
+    """A copy for fp8lab's references: arrays become numpy, and FP8 ones `Quantized`."""
+
+    def convert(x: Any) -> Any:
+        format = DTYPE_FORMATS.get(dtype_name(x)) if hasattr(x, "dtype") else None
+        if format and format.bits <= 8:
+            x = Quantized(x, 1.0, format)
+        if isinstance(x, Quantized):
+            return x.to_numpy()
+        return np.array(on_host(x)) if hasattr(x, "dtype") and not np.isscalar(x) else x
+
+    return _each(argument, convert)
+
+
+def copy_of(argument: Any) -> Any:
+    """A copy, of the same type, that a kernel writing into its inputs cannot reach."""
+
+    def copy(x: Any) -> Any:
+        if hasattr(x, "detach"):
+            return x.detach().clone().requires_grad_(x.requires_grad)
+        return deepcopy(x) if isinstance(x, np.ndarray | Quantized) else x
+
+    return _each(argument, copy)
+
+
+def _each(argument: Any, convert: Callable[[Any], Any]) -> Any:
+    if type(argument) in (list, tuple):
+        return type(argument)(_each(item, convert) for item in argument)
+    if type(argument) is dict:
+        return {key: _each(item, convert) for key, item in argument.items()}
+    return convert(argument)

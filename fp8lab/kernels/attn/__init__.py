@@ -1,0 +1,1 @@
+"""FP8 attention: the input cast, the forward and backward kernels, and the torch op."""

@@ -1,0 +1,89 @@
+"""Quantize q, k, v or dout to e4m3, with one power-of-two scale for each sequence and head."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..scales import magnitude_bits, pow2_scales
+from .padding import PAD, Tokens, operand_order, sequence_at, span, tile_pointers
+
+
+class Codes(NamedTuple):
+    """An FP8 operand needs its summed axis contiguous, so a tensor may be kept both ways."""
+
+    amax: torch.Tensor  # (sequence, head), the bits of a float32
+    by_token: torch.Tensor | None  # (head * padded token, width)
+    by_channel: torch.Tensor | None  # (head * width, padded token), tokens in operand order
+
+
+def padded_dim(dim: int) -> int:
+    return max(32, 1 << (dim - 1).bit_length())
+
+
+def tiles_of(codes: torch.Tensor | None, rows: int, columns: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(codes, [rows, columns])
+
+
+@triton.jit(do_not_specialize=["count", "sequences", "padded"])
+def _cast_kernel(
+    x: tl.tensor,
+    strides: tl.tuple,
+    amax: tl.tensor,
+    by_token: tl.tensor,
+    by_channel: tl.tensor,
+    cu_seqlens: tl.tensor,
+    count: tl.tensor,
+    sequences: tl.tensor,
+    padded: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """With nowhere to write codes, this is the first pass, which gathers the amax."""
+    row = tl.program_id(0) * PAD
+    head = tl.program_id(1)
+    sequence = sequence_at(cu_seqlens, count, sequences, row)
+    first, length, start = span(cu_seqlens, count, sequence)
+    tokens = row - start + tl.arange(0, PAD)
+    channels = tl.arange(0, WIDTH)
+    values = tl.load(
+        tile_pointers(x, strides, sequence, first + tokens, head, channels),
+        mask=((tokens >= 0) & (tokens < length))[:, None] & (channels < DIM)[None, :],
+        other=0.0,
+    )
+    amax += sequence * tl.num_programs(1) + head
+    if by_token is None and by_channel is None:
+        tl.atomic_max(amax, tl.max(magnitude_bits(values)), sem="relaxed")
+    else:
+        scale, _ = pow2_scales(tl.load(amax))
+        codes = (values.to(tl.float32) * scale).to(tl.float8e4nv)
+        rows = row + tl.arange(0, PAD)
+        stride = (padded // PAD).to(tl.int64) * PAD  # tells the compiler that it is aligned
+        if by_token is not None:
+            tl.store(by_token + (head * stride + rows)[:, None] * WIDTH + channels[None, :], codes)
+        if by_channel is not None:
+            lines = (head * WIDTH + channels) * stride
+            tl.store(by_channel + lines[:, None] + rows[None, :], operand_order(tl.trans(codes)))
+
+
+def cast(x: torch.Tensor, tokens: Tokens, *, by_token: bool, by_channel: bool) -> Codes:
+    """`x` is (batch, token, head, dim), with any strides."""
+    heads, dim = x.shape[2:]
+    width, padded = padded_dim(dim), tokens.padded
+
+    def buffer(*shape: int) -> torch.Tensor:
+        return x.new_empty(shape, dtype=torch.float8_e4m3fn)
+
+    codes = Codes(
+        x.new_zeros((tokens.sequences, heads), dtype=torch.int32),
+        buffer(heads * padded, width) if by_token else None,
+        buffer(heads * width, padded) if by_channel else None,
+    )
+    for outputs in ((codes.amax, None, None), codes):
+        _cast_kernel[padded // PAD.value, heads](
+            x, x.stride(), *outputs, tokens.cu_seqlens, tokens.count, tokens.sequences, padded,
+            DIM=dim, WIDTH=width, num_warps=8, enable_fp_fusion=False,
+        )  # fmt: skip
+    return codes

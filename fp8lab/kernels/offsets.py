@@ -1,0 +1,33 @@
+"""Bring `cu_seqlens` to the device, checked."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..reference.arrays import as_offsets
+
+_checked: Any = WeakIdKeyDictionary()  # a GPU tensor -> its version and token count when read
+
+
+def device_offsets(
+    cu_seqlens: Any, total: int, name: str, device: torch.device, check: bool
+) -> torch.Tensor:
+    """Offsets on the host are always checked. Reading those on a GPU waits for it, so that is
+    done once for each tensor, only with `check`, and never while a CUDA graph is captured."""
+    if not isinstance(cu_seqlens, torch.Tensor) or cu_seqlens.device.type == "cpu":
+        offsets = as_offsets(cu_seqlens, total, name)
+        on_host = torch.tensor(offsets, dtype=torch.int32, pin_memory=device.type == "cuda")
+        return on_host.to(device, non_blocking=True)
+    if cu_seqlens.device != device:
+        raise ValueError(f"{name} must be on the host or on {device}, got {cu_seqlens.device}")
+    if cu_seqlens.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64 on a GPU, got {cu_seqlens.dtype}")
+    state = (None if cu_seqlens.is_inference() else cu_seqlens._version, total)
+    if check and _checked.get(cu_seqlens) != state and not torch.cuda.is_current_stream_capturing():
+        as_offsets(cu_seqlens, total, name)
+        _checked[cu_seqlens] = state
+    # A copy, so that the backward pass sees what the forward saw.
+    return cu_seqlens.to(torch.int32, copy=True, memory_format=torch.contiguous_format)

@@ -1,0 +1,1 @@
+"""The attention reference: exact values, their noise, replays and emulation."""

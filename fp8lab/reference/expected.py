@@ -1,0 +1,128 @@
+"""What a tensor should hold, and how far rounding may move it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .arrays import Array, as_floats, as_offsets, on_host
+
+# One slice of a tensor, such as {"sequence": 2, "head": 0}.
+Place = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Segments:
+    """An axis cut at `offsets` into parts, each called a `name`."""
+
+    axis: str
+    offsets: tuple[int, ...]
+    name: str = "sequence"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The same operation under another legitimate convention.
+
+    `result(place)` computes it for one slice, marking the rest as not valid; `result(None)`
+    computes all of it. `message` gives the argument that selects it.
+    """
+
+    kind: str
+    message: str
+    result: Callable[[Place | None], Mapping[str, Expected]]
+
+
+class Expected:
+    """The exact value of a tensor, with a budget for the roundings on the way to it.
+
+    `noise` is the standard deviation of the random error and `bias` a bound on the one-sided
+    error; the last rounding, to the output's dtype, is part of neither. `axes` names the axes.
+    `segments` cuts one of them, as `Segments` or as `cu_seqlens`. Elements that are not `valid`
+    are not judged.
+
+    A reference may add `emulate`, which gives `.emulated`; `replay`, which draws a stack of
+    errors for one slice, so that roundings that fall alike are not taken for a fault; `variants`;
+    and a `hint` for a mismatch that nothing explains.
+    """
+
+    def __init__(
+        self,
+        exact: Any,
+        *,
+        noise: Any = None,
+        bias: Any = None,
+        axes: Sequence[str] | None = None,
+        segments: Any = None,
+        valid: Any = None,
+        emulate: Callable[[], Array] | None = None,
+        replay: Callable[[Place], Array] | None = None,
+        variants: Sequence[Variant] = (),
+        hint: str | None = None,
+    ) -> None:
+        self.exact: Array = as_floats(exact, "exact", integers=True).astype(np.float64, copy=False)
+        self.valid = None if valid is None else self._spread(on_host(valid).astype(bool), "valid")
+        self.noise = None if noise is None else self._budget(noise, "noise")
+        self.bias = None if bias is None else self._budget(bias, "bias")
+        self.axes = _axis_names(axes, self.exact.ndim, segments is not None)
+        self.segments = None if segments is None else self._segments(segments)
+        self.replay, self.variants, self.hint = replay, tuple(variants), hint
+        self._emulate = emulate
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.exact.shape
+
+    @cached_property
+    def emulated(self) -> Array:
+        """The value with the recipe's roundings, before that of the output's dtype."""
+        return self._emulate() if self._emulate else self.exact
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.exact, dtype) if copy else np.asarray(self.exact, dtype)
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{axis}={n}" for axis, n in zip(self.axes, self.shape, strict=True))
+        return f"Expected({sizes})"
+
+    def _spread(self, values: Array, name: str) -> Array:
+        try:
+            return np.broadcast_to(values, self.shape)
+        except ValueError:
+            raise ValueError(
+                f"{name} must broadcast to exact's shape {self.shape}, got {values.shape}"
+            ) from None
+
+    def _budget(self, given: Any, name: str) -> Array:
+        values = self._spread(as_floats(given, name, integers=True), name)
+        wrong = ~((values >= 0) & (values < np.inf)) & np.isfinite(self.exact)
+        if self.valid is not None:
+            wrong &= self.valid
+        if wrong.any():  # a NaN in the budget would let everything pass
+            raise ValueError(f"{name} must be finite and not negative, got {values[wrong][0]}")
+        return values
+
+    def _segments(self, given: Any) -> Segments:
+        if not isinstance(given, Segments):
+            rows = "token" if "token" in self.axes or not self.axes else self.axes[0]
+            given = Segments(rows, given)
+        if given.axis not in self.axes:
+            raise ValueError(f"segments must cut one of the axes {self.axes}, got {given.axis!r}")
+        total = self.shape[self.axes.index(given.axis)]
+        return Segments(given.axis, as_offsets(given.offsets, total, "segments"), given.name)
+
+
+def _axis_names(axes: Sequence[str] | None, rank: int, segmented: bool) -> tuple[str, ...]:
+    if axes is None:
+        if segmented and rank == 3:
+            return ("token", "head", "dim")
+        known = {1: ("index",), 2: ("row", "column")}
+        return known.get(rank, tuple(f"axis {i}" for i in range(rank)))
+    names = tuple(axes)
+    if len(names) != rank or len(set(names)) != rank or not all(isinstance(n, str) for n in names):
+        raise ValueError(f"axes must be {rank} different names, one for each axis, got {axes!r}")
+    return names

@@ -1,0 +1,134 @@
+"""Codes with the descales that restore them."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from .arrays import Array, as_floats, as_offsets, check_choice, dtype_name, on_host
+from .blocks import Blocks, as_block
+from .casts import code_dtype, coded_format, decode
+from .formats import DTYPE_FORMATS, Format
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Quantized:
+    """A tensor whose values are `code * descale`, with one descale for each block.
+
+    `codes` are integers, or an array of `format`'s own dtype. `descale` has the shape
+    `ceil(shape / block)`; with `scale_format` it holds codes of that format. Both may be torch
+    tensors, which stay on their device.
+    """
+
+    codes: Any
+    descale: Any
+    format: Format
+    block: tuple[int, ...] | None
+    _: KW_ONLY
+    cu_seqlens: tuple[int, ...] | None
+    scale_format: Format | None
+    scale_layout: str | None
+
+    def __init__(
+        self,
+        codes: Any,
+        descale: Any,
+        format: Format | str,
+        block: Any = None,
+        *,
+        cu_seqlens: Any = None,
+        scale_format: Format | str | None = None,
+        scale_layout: str | None = None,
+    ) -> None:
+        check_choice(scale_layout, (None,), "scale_layout")
+        codes = codes if hasattr(codes, "dtype") else np.asarray(codes)
+        descale = descale if hasattr(descale, "dtype") else np.asarray(descale)
+        if cu_seqlens is not None:
+            cu_seqlens = as_offsets(cu_seqlens, codes.shape[0] if codes.ndim else 0)
+        if scale_format is None:
+            scale_format = _own_scale_format(descale)
+        vars(self).update(
+            codes=codes,
+            descale=descale,
+            format=coded_format(format),
+            block=as_block(block, codes.ndim),
+            cu_seqlens=cu_seqlens,
+            scale_format=scale_format and coded_format(scale_format, "scale_format"),
+            scale_layout=scale_layout,
+        )
+        _check_holds_codes(codes, self.format, "codes")
+        if self.scale_format:
+            _check_holds_codes(descale, self.scale_format, "descale")
+        self._check_descale_shape()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.codes.shape)
+
+    @property
+    def blocks(self) -> Blocks:
+        return Blocks(self.shape, self.block, self.cu_seqlens)
+
+    def decoded(self) -> Array:
+        """The codes' own values, before any descale."""
+        return decode(_bits(self.codes, self.format), self.format)
+
+    def descales(self) -> Array:
+        """The descales as floats, one for each block."""
+        if self.scale_format:
+            values = decode(_bits(self.descale, self.scale_format), self.scale_format)
+        else:
+            values = as_floats(self.descale, "descale", integers=True)
+        return values.reshape(self.blocks.scale_shape)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def dequantize(self, dtype: Any = np.float32) -> Array:
+        """The values, as a numpy array. In float64 the product is exact."""
+        descale = self.blocks.spread(self.descales())
+        return np.asarray(np.multiply(self.decoded(), descale, dtype=dtype))
+
+    def to_numpy(self) -> Quantized:
+        """A copy in numpy arrays, with integer codes."""
+        descale = _bits(self.descale, self.scale_format) if self.scale_format else self.descale
+        return replace(
+            self, codes=_bits(self.codes, self.format).copy(), descale=on_host(descale).copy()
+        )
+
+    def _check_descale_shape(self) -> None:
+        wanted, got = self.blocks.scale_shape, tuple(self.descale.shape)
+        if got != wanted and not (wanted == () and set(got) == {1}):
+            raise ValueError(
+                f"descale must have shape {wanted} for codes of shape {self.shape} "
+                f"and block={self.block}, got {got}"
+            )
+
+
+def _own_scale_format(descale: Any) -> Format | None:
+    """The format that a descale's dtype implies, if it is one of 16 bits or fewer."""
+    name = dtype_name(descale)
+    if name in ("uint8", "int8"):
+        raise TypeError(
+            f"descale must hold floats, got {name}. For exponent bytes pass scale_format='e8m0'"
+        )
+    if name in DTYPE_FORMATS and DTYPE_FORMATS[name].bits <= 16:
+        return DTYPE_FORMATS[name]
+    return None
+
+
+def _check_holds_codes(array: Any, format: Format, name: str) -> None:
+    dtype = dtype_name(array)
+    if "int" not in dtype and DTYPE_FORMATS.get(dtype) != format:
+        raise TypeError(f"{name} must be {code_dtype(format)} codes of {format.name}, got {dtype}")
+
+
+def _bits(array: Any, format: Format) -> Array:
+    """Codes as integers, whether they came as such or in the format's own dtype."""
+    if dtype_name(array) not in DTYPE_FORMATS:
+        return on_host(array)
+    if hasattr(array, "detach"):  # torch's FP8 and bf16 tensors have no numpy form
+        raw = array.detach().cpu().reshape(-1).contiguous()
+        as_bytes = on_host(raw.view(raw.byte().dtype))
+        return as_bytes.view(code_dtype(format)).reshape(tuple(array.shape))
+    return on_host(array).view(code_dtype(format))

@@ -1,0 +1,109 @@
+"""Choose a scale for each block, and cast."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .arrays import Array, as_floats, as_offsets, check_choice
+from .blocks import Blocks, as_block
+from .casts import coded_format, encode
+from .formats import E8M0, Format
+from .quantized import Quantized
+
+RULES = ("amax", "pow2", "mx_floor", "mx_ceil", "mx_even", "mx_rceil")
+CASTS = ("multiply", "divide")
+# A float32 scale and its descale both stay normal numbers, so that no GPU flushes either.
+_EXPONENT_LIMIT = 126
+
+
+def quantize(
+    x: Any,
+    format: Format | str,
+    *,
+    block: Sequence[int] | int | None = None,
+    rule: str = "amax",
+    cu_seqlens: Any = None,
+    amax_floor: float = 0.0,
+    amax_cap: float = math.inf,
+    rounding: str = "nearest_even",
+    saturate: bool = True,
+    seed: int | None = None,
+    cast: str = "multiply",
+) -> Quantized:
+    """Scale each block of `x` to `format`'s range and round it.
+
+    `block` holds sizes on the last axes, -1 for a whole axis; None is one scale for the tensor.
+    With `cu_seqlens`, axis 0 holds packed sequences and no block spans two of them. Each block's
+    amax is clamped between `amax_floor` and `amax_cap` before `rule` makes a scale of it.
+    `cast` says whether to round `x * scale` or `x / descale`, which part at a few ties.
+    """
+    format = coded_format(format)
+    check_choice(rule, RULES, "rule")
+    check_choice(cast, CASTS, "cast")
+    if not 0 <= amax_floor <= amax_cap or amax_cap == 0 or math.isinf(amax_floor):
+        raise ValueError(
+            "amax_floor must be finite and from 0 to amax_cap, and amax_cap positive, "
+            f"got amax_floor={amax_floor} and amax_cap={amax_cap}"
+        )
+    values = as_floats(x, "x", integers=True)
+    if cu_seqlens is not None:
+        cu_seqlens = as_offsets(cu_seqlens, len(values) if values.ndim else 0)
+    blocks = Blocks(values.shape, as_block(block, values.ndim), cu_seqlens)
+
+    with np.errstate(all="ignore"):
+        amax = np.clip(blocks.reduce(np.abs(values)), amax_floor, amax_cap).astype(np.float32)
+        scale, descale = scales_for(amax, format, rule)
+        if cast == "multiply":
+            scaled = values * blocks.spread(scale)
+        else:
+            scaled = values / blocks.spread(descale)
+    # A block that holds a NaN or Inf is marked by its descale alone; its codes are zeros.
+    if np.isnan(descale).any():
+        scaled = np.where(blocks.spread(np.isnan(descale)), 0, scaled)
+    codes = encode(scaled, format, rounding=rounding, saturate=saturate, seed=seed)
+    mx = rule.startswith("mx_")
+    return Quantized(
+        codes,
+        encode(descale, E8M0) if mx else descale,
+        format,
+        blocks.block,
+        cu_seqlens=cu_seqlens,
+        scale_format=E8M0 if mx else None,
+    )
+
+
+@np.errstate(all="ignore")
+def scales_for(amax: Array, format: Format, rule: str) -> tuple[Array, Array]:
+    """The float32 scale and descale of each amax; NaN where it is not finite."""
+    one = np.float32(1)
+    if rule == "amax":
+        top, limit = np.float32(format.max), np.float32(2.0**_EXPONENT_LIMIT)
+        scale, descale = np.minimum(top / amax, limit), np.maximum(amax / top, one / limit)
+    else:
+        bound = _EXPONENT_LIMIT if rule == "pow2" else E8M0.max_exponent
+        exponent = np.clip(_descale_exponent(amax, format, rule), -bound, bound)
+        scale, descale = np.ldexp(one, -exponent), np.ldexp(one, exponent)
+    for_zeros = np.float32(E8M0.smallest_step) if rule.startswith("mx_") else one
+    scale = np.where(amax == 0, one / for_zeros, scale)
+    descale = np.where(amax == 0, for_zeros, descale)
+    finite = np.isfinite(amax)
+    return np.where(finite, scale, np.nan), np.where(finite, descale, np.nan)
+
+
+def _descale_exponent(amax: Array, format: Format, rule: str) -> Array:
+    """Every power-of-two rule is `floor(log2 amax) - max_exponent`, plus one past a threshold."""
+    half, exponent = np.frexp(amax)
+    significand = 2 * half
+    if rule == "mx_floor":
+        raised: Any = 0
+    elif rule == "mx_ceil":
+        raised = significand > 1
+    elif rule == "mx_even":
+        raised = significand >= 2 - 2.0 ** -(format.mantissa_bits + 1)
+    else:
+        raised = significand > format.max / 2.0**format.max_exponent
+    return np.asarray(exponent - 1 - format.max_exponent + raised)

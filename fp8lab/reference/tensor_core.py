@@ -1,0 +1,160 @@
+"""What an FP8 tensor core computes, bit for bit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from .arrays import Array, as_floats
+from .casts import as_codes, coded_format, decode
+from .formats import Format
+
+_TILE = (32, 128)  # outputs at a time: a step's products stay in the cache
+_STEPS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class TensorCore:
+    """One step adds `products` exact products to the accumulator.
+
+    With E the largest exponent among them all, each term is cut toward zero to a multiple of
+    `2 ** (E - fraction_bits)`; the exact sum of these is cut to `fraction_bits` too. Products are
+    not normalised: their exponent is the sum of their operands', and zeros take no part.
+    """
+
+    name: str
+    products: int
+    fraction_bits: int
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.products <= 64:
+            raise ValueError(f"products must be from 1 to 64, got {self.products}")
+        if not 1 <= self.fraction_bits <= 23:
+            raise ValueError(f"fraction_bits must be from 1 to 23, got {self.fraction_bits}")
+
+
+HOPPER = TensorCore("hopper", products=32, fraction_bits=13)
+_MODELS = {HOPPER.name: HOPPER}
+
+
+def as_model(model: TensorCore | str) -> TensorCore:
+    if isinstance(model, TensorCore):
+        return model
+    if isinstance(model, str) and model in _MODELS:
+        return _MODELS[model]
+    raise ValueError(f"model must be a TensorCore or one of {', '.join(_MODELS)}, got {model!r}")
+
+
+def tensor_core_dot(
+    a_codes: Any,
+    b_codes: Any,
+    *,
+    formats: Sequence[Format | str] | Format | str,
+    acc: Any = None,
+    model: TensorCore | str = "hopper",
+    promote_every: int | None = None,
+) -> Array:
+    """`acc + a @ b.T` in float32 as the tensor core gives it, for codes a (M, K) and b (N, K).
+
+    `formats` is the pair of the operands' formats, or one for both. With `promote_every`, the
+    tensor core restarts from zero after that many values of K, and the parts are added in float32.
+    """
+    pair = (formats, formats) if isinstance(formats, Format | str) else tuple(formats)
+    if len(pair) != 2:
+        raise ValueError(f"formats must be one format or a pair, got {formats!r}")
+    a_format, b_format = (coded_format(f, "formats") for f in pair)
+    for format in (a_format, b_format):
+        if format.bits > 8 or format.exponent_bits > 5:
+            raise ValueError(f"formats must be FP8 or narrower element formats, got {format.name}")
+    a = decode(as_codes(a_codes, a_format, "a_codes"), a_format)
+    b = decode(as_codes(b_codes, b_format, "b_codes"), b_format)
+    if a.ndim != 2:
+        raise ValueError(f"a_codes must have shape (M, K), got {a.shape}")
+    if b.ndim != 2 or b.shape[1] != a.shape[1]:
+        raise ValueError(f"b_codes must have shape (N, {a.shape[1]}), got {b.shape}")
+    if acc is not None:
+        acc = as_floats(acc, "acc")
+        if acc.shape != (len(a), len(b)):
+            raise ValueError(f"acc must have shape {(len(a), len(b))}, got {acc.shape}")
+    if promote_every is not None and not (
+        isinstance(promote_every, Integral) and promote_every > 0
+    ):
+        raise ValueError(f"promote_every must be a positive integer or None, got {promote_every!r}")
+    return accumulate(a, b, (a_format, b_format), as_model(model), acc, promote_every)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def accumulate(
+    a: Array,
+    b: Array,
+    formats: tuple[Format, Format],
+    model: TensorCore,
+    acc: Array | None = None,
+    promote_every: int | None = None,
+) -> Array:
+    """`tensor_core_dot` on the codes' values, unchecked."""
+    out = np.zeros((len(a), len(b)), np.float32) if acc is None else acc.astype(np.float32)
+    depth = a.shape[1]
+    if promote_every is not None:
+        for at in range(0, depth, promote_every):
+            part = slice(at, at + promote_every)
+            out += accumulate(a[:, part], b[:, part], formats, model)
+        return out
+
+    special = None
+    if not all(np.isfinite(x).all() for x in (a, b, out)):  # NaN and Inf spread as in IEEE 754
+        special = out + np.einsum("mk,nk->mn", a, b, dtype=np.float64)
+        a, b, out = (np.where(np.isfinite(x), x, 0) for x in (a, b, out))
+    for at in range(0, depth, model.products * _STEPS_AT_ONCE):
+        part = slice(at, at + model.products * _STEPS_AT_ONCE)
+        a_values, a_weights = _by_step(a[:, part], formats[0], model)
+        b_values, b_weights = _by_step(b[:, part], formats[1], model)
+        for row in range(0, len(a), _TILE[0]):
+            for column in range(0, len(b), _TILE[1]):
+                m, n = slice(row, row + _TILE[0]), slice(column, column + _TILE[1])
+                exponents = _top_exponents(a_weights[..., m], b_weights[..., n])
+                out[m, n] = _steps(a_values[..., m], b_values[..., n], exponents, out[m, n], model)
+    if special is not None:
+        np.copyto(out, special, casting="same_kind", where=~np.isfinite(special))
+    return out
+
+
+# A matmul of 2 ** (_SPREAD * exponent) finds the largest exponent among the products, because a
+# step has fewer than 2 ** _SPREAD of them.
+_SPREAD = 7
+_NO_EXPONENT = -100  # below every product's, yet its scale fits float32
+
+
+def _by_step(x: Array, format: Format, model: TensorCore) -> tuple[Array, Array]:
+    """The values, and the weights of their exponents, as (step, product, row)."""
+    values = np.zeros((-(-x.shape[1] // model.products) * model.products, len(x)), np.float32)
+    values[: x.shape[1]] = x.T
+    values = values.reshape(-1, model.products, len(x))
+    exponent = np.maximum(np.frexp(values)[1] - 1, format.min_exponent)
+    return values, np.ldexp((values != 0).astype(np.float64), _SPREAD * exponent)
+
+
+def _top_exponents(a_weights: Array, b_weights: Array) -> Array:
+    total = a_weights.transpose(0, 2, 1) @ b_weights
+    return np.maximum((np.frexp(total + 2.0**-1000)[1] - 1) // _SPREAD, _NO_EXPONENT)
+
+
+def _steps(a: Array, b: Array, exponents: Array, acc: Array, model: TensorCore) -> Array:
+    bits = model.fraction_bits
+    keep = np.uint64(-1 << (52 - bits) & (1 << 64) - 1)
+    sum_dtype = np.float32 if bits <= 15 else np.float64  # either way the sum is exact
+    terms = np.empty((model.products, *acc.shape), np.float32)
+    for a_step, b_step, top in zip(a, b, exponents, strict=True):
+        top = np.where(acc == 0, top, np.maximum(top, np.frexp(acc)[1] - 1))
+        per_unit = np.ldexp(np.float32(1), bits - top)
+        np.einsum("km,kn->kmn", a_step, b_step, out=terms)
+        terms *= per_unit
+        np.trunc(terms, out=terms)
+        units = terms.sum(0, dtype=sum_dtype) + np.trunc(acc * per_unit)
+        total = units.astype(np.float64) / per_unit + 0.0  # a zero sum is +0
+        acc = (total.view(np.uint64) & keep).view(np.float64).astype(np.float32)
+    return acc

@@ -1,0 +1,124 @@
+"""One launch: bind the arguments, point `triton.language` at the simulator, walk the grid."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import product
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.language.semantic import TritonSemantic
+from triton.runtime import interpreter
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..reference.tensor_core import TensorCore
+from .builder import Builder
+from .memory import Memory
+from .patches import restoring
+from .rewrite import as_python, unwrap
+
+# Triton's interpreter patches whichever of its modules a kernel's globals name.
+_NAMES_ALL_OF_TL = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+_PATCHED = (
+    interpreter,
+    triton.JITFunction,
+    tl,
+    tl.core,
+    tl.math,
+    tl.dtype,
+    tl.tensor,
+    tl.condition,
+    tl.core.tensor_descriptor_base,
+)
+_LAUNCH_OPTIONS = frozenset(
+    "num_warps num_stages num_ctas maxnreg enable_fp_fusion enable_reflect_ftz debug extern_libs "
+    "launch_cooperative_grid launch_pdl sanitize_overflow ptx_version ptx_options ir_override "
+    "waves_per_eu matrix_instr_nonkdim kpack".split()
+)
+
+
+class Launcher:
+    def __init__(self, model: TensorCore) -> None:
+        self.model = model
+
+    def launch(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for hook in kernel.pre_run_hooks:
+            hook(*args, **kwargs)
+        signature = inspect.signature(kernel.fn)
+        own = {
+            k: v for k, v in kwargs.items() if k in signature.parameters or k not in _LAUNCH_OPTIONS
+        }
+        bound = signature.bind(*args, **own)
+        bound.apply_defaults()
+        sizes = tuple(
+            int(unwrap(n)) for n in (grid(dict(bound.arguments)) if callable(grid) else grid)
+        )
+        if not 1 <= len(sizes) <= 3:
+            raise ValueError(f"grid must have 1 to 3 sizes, got {sizes}")
+        sizes += (1,) * (3 - len(sizes))
+
+        memory = Memory(kernel.fn.__name__)
+        builder = Builder(self.model, memory, kwargs)
+        builder.set_grid_dim(*sizes)
+        with _interpreting(builder) as (semantic, call), np.errstate(all="ignore"):
+            values = {
+                param.name: unwrap(value)
+                if param.is_constexpr
+                else _argument(value, param.annotation_type, memory, semantic)
+                for param, value in zip(kernel.params, bound.arguments.values(), strict=True)
+            }
+            for program in product(*map(range, reversed(sizes))):
+                builder.set_grid_idx(*reversed(program))
+                call(kernel, **values)
+        memory.write_back()
+
+
+@contextmanager
+def _interpreting(builder: Builder) -> Iterator[tuple[Any, Callable[..., Any]]]:
+    semantic = TritonSemantic(builder)
+    functions: dict[Any, Callable[..., Any]] = {}
+
+    def call(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kernel.fn not in functions:
+            functions[kernel.fn] = as_python(kernel.fn, semantic)
+        return functions[kernel.fn](*map(unwrap, args), **{k: unwrap(v) for k, v in kwargs.items()})
+
+    with restoring(*_PATCHED):
+        interpreter.interpreter_builder, interpreter.interpreter_semantic = builder, semantic
+        interpreter._patch_lang(_NAMES_ALL_OF_TL)
+        builder.patch_language()
+        triton.JITFunction.__call__ = call
+        yield semantic, call
+
+
+def _argument(value: Any, annotation: str, memory: Memory, semantic: Any) -> Any:
+    """What the kernel sees of a run-time argument."""
+    if isinstance(value, tuple):
+        items = [_argument(item, "", memory, semantic) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(value, TensorDescriptor):
+        return semantic.make_tensor_descriptor(
+            _argument(value.base, "", memory, semantic),
+            [semantic.to_tensor(n) for n in value.shape],
+            [*map(semantic.to_tensor, value.strides[:-1]), tl.constexpr(1)],
+            [tl.constexpr(n) for n in value.block_shape],
+            value.padding,
+        )
+    if hasattr(value, "data_ptr"):
+        pointer = tl.str_to_ty(triton.runtime.jit.mangle_type(value), None)
+        address = np.array([memory.address_of(value)], np.uint64)
+        return tl.tensor(interpreter.TensorHandle(address, pointer), pointer)
+    if isinstance(value, bool | int | float):
+        if annotation:
+            return semantic.scalar_constant(value, tl.str_to_ty(annotation, None))
+        if isinstance(value, float):
+            return semantic.scalar_constant(value, tl.float32)
+        if 2**31 <= value < 2**63:  # as a literal it would be unsigned
+            return semantic.scalar_constant(value, tl.int64)
+        return semantic.to_tensor(value)
+    return unwrap(value)

@@ -1,0 +1,1 @@
+"""A comparison's data in; text and figures out. Judges nothing."""

@@ -1,0 +1,96 @@
+"""A report in about ten labelled lines: plain, for a terminal, and for a notebook."""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+from ..diff import Outcome, TensorResult
+
+Line = tuple[str, str]  # label, text
+
+_MOST_FINDINGS = 4
+_UNITS = {"noise": "the rounding noise", "allowance": "the allowance"}
+_COLOURS = {"FAULT": "bold red", "NOISE": "bold green", "ok": "green"}
+
+
+def lines(outcome: Outcome, not_checked: Sequence[str]) -> list[Line]:
+    results = list(outcome.tensors.values())
+    failed = [result for result in results if not result.ok]
+    found: list[Line] = []
+    for finding in outcome.findings[:_MOST_FINDINGS]:
+        found.append((outcome.verdict.upper(), f"{', '.join(finding.tensors)}: {finding.place}"))
+        found.append(("cause", f"{finding.kind}: {finding.cause}"))
+    if len(outcome.findings) > _MOST_FINDINGS:
+        rest = outcome.findings[_MOST_FINDINGS:]
+        kinds = dict.fromkeys(f"{f.kind} in {', '.join(f.tensors)}" for f in rest)
+        found.append(("also", f"{'; '.join(kinds)} (see .findings)"))
+    if failed:
+        found.append(("worst", _worst_element(max(failed, key=lambda result: result.worst))))
+        counts = (f"{r.name} {int(r.failing.sum()):,} of {r.failing.size:,}" for r in failed)
+        found.append(("failing", ", ".join(counts)))
+    passed = [result for result in results if result.ok]
+    if passed:
+        label = "ok" if failed else outcome.verdict.upper()
+        worst = max(passed, key=lambda result: result.worst / result.limit)
+        size = (
+            f"errors up to {_times(worst)}" if worst.worst else "no error beyond the last rounding"
+        )
+        found.append((label, f"{', '.join(result.name for result in passed)}: {size}"))
+    weak = [result.name for result in passed if result.zeros_pass]
+    if weak and outcome.verdict != "inconclusive":
+        found.append(("note", f"zeros would pass too for {', '.join(weak)}"))
+    if not_checked:
+        found.append(("note", f"not checked, as the kernel gave none: {', '.join(not_checked)}"))
+    return found + [("note", note) for note in outcome.notes]
+
+
+def plain(report: Sequence[Line]) -> str:
+    width = max(len(label) for label, _ in report) + 2
+    return "\n".join(f"{label:<{width}}{printable(words)}" for label, words in report)
+
+
+def styled(report: Sequence[Line]) -> Any:
+    """A rich renderable. Everything is `Text`, so that no name is read as markup."""
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, words in report:
+        style = _COLOURS.get(label, "bold yellow" if label.isupper() else "dim")
+        table.add_row(Text(label, style), Text(printable(words)))
+    return table
+
+
+def html(report: Sequence[Line], pngs: Sequence[bytes]) -> str:
+    images = "".join(
+        f'<img alt="error image" style="max-width:100%" '
+        f'src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+        for png in pngs
+    )
+    return f'<pre style="white-space:pre-wrap">{escape(plain(report))}</pre>{images}'
+
+
+def printable(words: str) -> str:
+    """Control characters in a user's name are shown, not obeyed."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in words)
+
+
+def _times(result: TensorResult) -> str:
+    size = f"{result.worst:,.0f}" if 100 <= result.worst < 1e6 else f"{result.worst:.3g}"
+    return f"{size} x {_UNITS[result.unit]} (limit {result.limit:g})"
+
+
+def _worst_element(result: TensorResult) -> str:
+    index = result.worst_index or ()
+    got, wanted = float(result.actual[index]), float(result.expected.exact[index])
+    digits = next((n for n in range(4, 17) if f"{got:.{n}g}" != f"{wanted:.{n}g}"), 17)
+    words = f"{result.name}{list(index) or ''} is {got:.{digits}g}, expected {wanted:.{digits}g}"
+    if math.isfinite(result.worst):
+        return f"{words}: {_times(result)}"
+    return f"{words} exactly" if math.isfinite(got) and math.isfinite(wanted) else words

@@ -1,0 +1,53 @@
+"""Compile Triton kernels for a GPU that is not there."""
+
+import re
+import subprocess
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+TARGETS = {
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "gfx950": GPUTarget("hip", "gfx950", 64),
+}
+
+
+@contextmanager
+def compiling_for(target):
+    """Inside, a launch compiles its kernel and runs nothing. Yields the compiled kernels."""
+    compiled = []
+    real_run = triton.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_device=lambda: target,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: TARGETS[target],
+    )
+
+    def compile_only(self, *args, warmup, **kwargs):
+        compiled.append(real_run(self, *args, warmup=True, **kwargs))
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(triton.JITFunction, "fp8lab_launcher", "compile", create=True),
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+    ):
+        yield compiled
+
+
+def ptxas_report(kernel, folder):
+    """What `ptxas -v` says of a kernel compiled for sm_90."""
+    source = folder / "kernel.ptx"
+    source.write_text(kernel.asm["ptx"])
+    command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", source]
+    done = subprocess.run(
+        [*command, "-o", folder / "kernel.cubin"], capture_output=True, text=True, check=True
+    )
+    return done.stderr
+
+
+def matrix_instructions(kernel):
+    return set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S*", kernel.asm["ptx"]))

@@ -49,9 +49,10 @@ class Noise:
         v_moved = v_score * repeats
 
         v_out = v_cast @ v**2
-        v_lse = v_moved.sum(1, keepdims=True) + (_FLOAT32 * (1 + np.abs(strip.top))) ** 2
+        float32 = _FLOAT32 * (1 + np.abs(strip.top) + np.log(strip.total))
+        v_lse = v_moved.sum(1, keepdims=True) + float32**2
         out_bias = flushed @ np.abs(v)
-        lse_bias = 2 * row_dot(p, s_error)
+        lse_bias = 2 * (row_dot(p, s_error) + float32)
         if recipe.admits_rounded_sum:
             v_out = np.maximum(v_out, _scatter(v_cast, v, out))
             v_lse += row_dot(v_cast, strip.u < 1)
@@ -96,22 +97,25 @@ class Noise:
         v_own = p2 * v_dp + v_score * strip.g**2  # an element's own error, before the cast
         v_shared = p2 * v_delta + v_lse * ds2  # its part of the errors of its row
         size = np.sqrt(ds2 + v_own + v_shared)
+        largest = np.sqrt(ds2 + 9 * (v_own + v_shared))
 
-        def cast(rounding: Rounding, name: str, x: Array) -> tuple[Array, Array]:
-            return _rounding(x, rounding, self.ranges.step(rounding, name, x, strip, self.key))
+        def cast(rounding: Rounding, name: str) -> tuple[Array, Array]:
+            usual, most = (p, p) if name == "p" else (size, largest)
+            step = self.ranges.step(rounding, name, most, strip, self.key)
+            return _rounding(usual, rounding, step)
 
-        v_cast, flushed = cast(recipe.ds_for_dq, "ds", size)
+        v_cast, flushed = cast(recipe.ds_for_dq, "ds")
         v_dq = ((v_cast + v_own) * equal_keys) @ k**2 + v_delta * (p @ k) ** 2
         v_dq += self._sum_variance(size, k)
         variance["dq"] = scale**2 * v_dq + v_lse * strip.results["dq"] ** 2
         bias["dq"] = scale * (flushed @ np.abs(k))
 
         if recipe.ds_for_dk != recipe.ds_for_dq:
-            v_cast, flushed = cast(recipe.ds_for_dk, "ds", size)
+            v_cast, flushed = cast(recipe.ds_for_dk, "ds")
         variance["dk"] = scale**2 * (((v_cast + v_own + v_shared) * equal_queries).T @ q**2)
         bias["dk"] = scale * (flushed.T @ np.abs(q))
 
-        v_cast, flushed = cast(recipe.p_backward, "p", p)
+        v_cast, flushed = cast(recipe.p_backward, "p")
         variance["dv"] = ((v_cast + v_score + p2 * v_lse) * equal_queries).T @ dout**2
         bias["dv"] = flushed.T @ np.abs(dout)
 

@@ -48,9 +48,12 @@ class Ranges:
     @cached_property
     def _of_heads(self) -> dict[str, dict[tuple[tuple[int, int], int], float]]:
         found: dict[str, dict[tuple[tuple[int, int], int], float]] = {"p": {}, "ds": {}}
+        delta_error = 2.0 ** -(self._problem.recipe.p_forward.mantissa_bits + 1)
         for key in self._keys:
             for strip in strips(self._problem.unit(key), self._problem.recipe):
-                for name, x in (("p", strip.p), ("ds", strip.ds)):
+                # Where dS is nearly zero, the error of the kernel's delta sets its amax.
+                ds = strip.p * (np.abs(strip.g) + delta_error * np.abs(strip.dp))
+                for name, x in (("p", strip.p), ("ds", ds)):
                     so_far = found[name].get((key, strip.head), 0.0)
-                    found[name][key, strip.head] = max(so_far, float(np.abs(x).max()))
+                    found[name][key, strip.head] = max(so_far, float(x.max()))
         return found

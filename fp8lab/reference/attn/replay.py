@@ -45,11 +45,15 @@ class _Draw:
 
     def results(self) -> dict[str, Array]:
         recipe, strip = self.recipe, self.strip
-        # Kernels scale a row's largest P to a value that FP8 holds exactly.
-        u = np.where(strip.u < 1, self._cast(recipe.p_forward, "p", strip.u, 0), 1)
-        rounded_sum = recipe.admits_rounded_sum and self.draw % 4 >= 2
-        total = u.sum(1, keepdims=True) if rounded_sum else strip.total
-        out = u @ strip.v / total
+
+        def rounded_u(site: int) -> Array:
+            """Kernels scale a row's largest P to a value that FP8 holds exactly."""
+            return np.where(strip.u < 1, self._cast(recipe.p_forward, "p", strip.u, site), 1)
+
+        # The denominator gets a scale of its own, so that one draw stands both for kernels that
+        # sum the rounded P, where the two errors partly cancel, and for those that do not.
+        total = rounded_u(5).sum(1, keepdims=True) if recipe.admits_rounded_sum else strip.total
+        out = rounded_u(0) @ strip.v / total
         results = {"out": out, "lse": strip.top + np.log(total)}
         if strip.unit.dout is None:
             return results
@@ -69,7 +73,7 @@ class _Draw:
 
     def _cast(self, cast: Rounding, name: str, x: Array, site: int) -> Array:
         dither: Array | float = self._dither(site)
-        if self.draw % 2:  # a scale for each tile
+        if self.draw % 4 == 3:  # a scale for each tile
             rows, keys = (np.arange(n, like=x) // _TILE for n in x.shape)
             tiles = 2.0 ** -self.rng.random([-(-n // _TILE) for n in x.shape])
             dither = np.asarray(tiles, like=x)[rows][:, keys]
@@ -81,7 +85,7 @@ class _Draw:
 
     def _spaced(self, site: int) -> float:
         """In [0, 1). Irrational strides spread few draws more evenly than chance would."""
-        return float((self.draw + 1) * (2, 3, 5, 7, 11)[site] ** 0.5 % 1)
+        return float((self.draw + 1) * (2, 3, 5, 7, 11, 13)[site] ** 0.5 % 1)
 
 
 def _round(x: Array, mantissa_bits: int, least_step: Array | float) -> Array:

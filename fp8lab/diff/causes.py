@@ -59,14 +59,14 @@ def _blank(judge: Judge, piece: Slice, found: Score) -> Array:
     finite, over = judge.rows(judge.finite, piece), found.error > found.limit
     zero = finite & (actual == 0) & (exact != 0)
     if not actual[finite].any():
-        return np.asarray(zero)
+        return zero
     level = (actual == actual[:, :1]).all(1)
     filled = level & ((actual[:, 0] == 0) | (exact != exact[:, :1]).any(1))
     blank = finite & (filled & _standing_out(found))[:, None]
     over &= ~blank
     if over.any() and np.count_nonzero(over & zero) >= _MOSTLY * np.count_nonzero(over):
         blank |= zero & (over.any(0) & _standing_out(found)[:, None])
-    return np.asarray(blank)
+    return blank
 
 
 def _blank_text(values: Array) -> str:
@@ -123,6 +123,6 @@ def _standing_out(found: Score) -> Array:
     """Rows with an error over the limit, or with too many large ones."""
     error = np.minimum(found.error, 2 * found.limit)
     typical = np.sqrt(np.mean(error**2, axis=1))
-    return np.asarray(
-        (error > found.limit).any(1) | (typical > RMS_LIMIT + RMS_ERRORS * error.shape[1] ** -0.5)
+    return (error > found.limit).any(1) | (
+        typical > RMS_LIMIT + RMS_ERRORS * error.shape[1] ** -0.5
     )

@@ -33,7 +33,7 @@ class Judge:
     def score(
         self, piece: Slice, *, replay: bool = False, ignore: Array | None = None, gain: float = 1.0
     ) -> Score:
-        """The slice's finite elements, less those to `ignore`, against `gain` times the reference."""
+        """Its finite elements, less those to `ignore`, against `gain` times the reference."""
         expected = self.expected
         exact = self.rows(expected.exact, piece)
         judged = self.rows(self.finite, piece)

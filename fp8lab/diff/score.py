@@ -89,7 +89,7 @@ def score(
         return Score(_ratio(np.abs(residual), allowed), limit=1.0)
 
     noise = np.where(judged, noise, np.float64(0))
-    count = max(np.count_nonzero(noise), 1)
+    count = int(np.count_nonzero(noise)) or 1
     rms_spread = count**-0.5
     if replays is not None:
         replays = np.where(judged, replays, np.float64(0))

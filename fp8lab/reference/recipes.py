@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from .arrays import check_choice
+from .arrays import Array, check_choice
 from .casts import coded_format
 from .formats import BF16, E4M3, E5M2, Format
 from .scaling import CASTS, RULES
@@ -63,10 +63,10 @@ class Rounding:
         """The fewest of any admitted format."""
         return min(format.mantissa_bits for format in (self.format, *self.admits))
 
-    @property
-    def step_per_amax(self) -> float:
-        """The smallest step, as a share of the amax, in the admitted format of least range."""
-        return max(format.smallest_step / format.max for format in (self.format, *self.admits))
+    def step(self, amax: Array) -> Array:
+        """The largest that the smallest step may be, in the admitted format of least range."""
+        share = max(format.smallest_step / format.max for format in (self.format, *self.admits))
+        return amax * (share * self.headroom)
 
 
 @dataclass(frozen=True)

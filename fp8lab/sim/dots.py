@@ -33,7 +33,7 @@ def dot(
     if tf32 and a.dtype.is_fp32():
         left, right = (_cut_to_tf32(x) for x in (left, right))
     wide = np.int64 if a.dtype.is_int() else np.float64
-    return np.asarray(left.astype(wide) @ right.astype(wide) + start)
+    return left.astype(wide) @ right.astype(wide) + start
 
 
 def _cut_to_tf32(x: Array) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from itertools import product
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 import numpy as np
 import triton
 import triton.language as tl
+from triton.backends.amd.compiler import HIPOptions
+from triton.backends.nvidia.compiler import CUDAOptions
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -35,11 +38,7 @@ _PATCHED = (
     tl.condition,
     tl.core.tensor_descriptor_base,
 )
-_LAUNCH_OPTIONS = frozenset(
-    "num_warps num_stages num_ctas maxnreg enable_fp_fusion enable_reflect_ftz debug extern_libs "
-    "launch_cooperative_grid launch_pdl sanitize_overflow ptx_version ptx_options ir_override "
-    "waves_per_eu matrix_instr_nonkdim kpack".split()
-)
+_LAUNCH_OPTIONS = {field.name for kind in (CUDAOptions, HIPOptions) for field in fields(kind)}
 
 
 class Launcher:

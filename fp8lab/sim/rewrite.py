@@ -35,7 +35,7 @@ def as_python(function: Any, semantic: Any) -> Callable[..., Any]:
     (rewritten,) = made.values()
     rewritten.__defaults__ = tuple(map(unwrap, function.__defaults__ or ()))
     rewritten.__kwdefaults__ = function.__kwdefaults__
-    return rewritten  # type: ignore[no-any-return]
+    return rewritten
 
 
 def unwrap(value: Any) -> Any:

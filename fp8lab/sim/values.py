@@ -24,7 +24,7 @@ def format_of(dtype: Any) -> Format | None:
 
 def values_of(handle: Any) -> Array:
     format = format_of(handle.dtype)
-    return decode(handle.data, format) if format else handle.data  # type: ignore[no-any-return]
+    return decode(handle.data, format) if format else handle.data
 
 
 def handle_of(values: Array, dtype: Any, toward_zero: bool = False) -> Any:

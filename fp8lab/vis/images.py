@@ -49,7 +49,8 @@ def images(outcome: Outcome, max_sequences: int | None) -> tuple[list[Picture], 
         failing.sort(key=lambda pair: -pair[1].error.max())
         for i, part in sorted(failing[:max_sequences], key=lambda pair: pair[0]):
             start, stop = segments.offsets[i : i + 2]
-            title = f"{name}, {segments.name} {i}: length {stop - start}, {segments.axis}s {start}-{stop - 1}"
+            span = f"length {stop - start}, {segments.axis}s {start}-{stop - 1}"
+            title = f"{name}, {segments.name} {i}: {span}"
             words = _causes_in(findings, segments.name, i)
             pictures.append(_picture(f"{name}.{segments.name}{i}", part, result, [title, *words]))
         if max_sequences is not None and len(failing) > max_sequences:

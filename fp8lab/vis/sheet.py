@@ -36,8 +36,8 @@ class Sheet:
     def part(self, number: int, title: str) -> Sheet:
         """One of the parts that lie across, such as a sequence."""
         span = slice(*self.across.edges[number : number + 2])
-        arrays = (x[:, span] for x in (self.exact, self.actual, self.error, self.failing))
-        return Sheet(*arrays, Ruler(title), self.down)
+        arrays = {name: x[:, span] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return Sheet(**arrays, across=Ruler(title), down=self.down)
 
 
 def sheet_of(result: TensorResult) -> Sheet:

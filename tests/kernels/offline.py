@@ -8,6 +8,7 @@ from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
@@ -42,7 +43,7 @@ def ptxas_report(kernel, folder):
     """What `ptxas -v` says of a kernel compiled for sm_90."""
     source = folder / "kernel.ptx"
     source.write_text(kernel.asm["ptx"])
-    command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", source]
+    command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", source]
     done = subprocess.run(
         [*command, "-o", folder / "kernel.cubin"], capture_output=True, text=True, check=True
     )

@@ -120,7 +120,7 @@ def _dq_kernel(
         tl.store(query_stats + stats + q_padded, -delta * (p_top / ds_top))
         tile_stats += (head * q_padded + row) // QUERY_TILE * _TILE_STATS
         tl.store(tile_stats, p_top * do_descale)
-        tl.store(tile_stats + 1, ds_top * q_descale * do_descale)
+        tl.store(tile_stats + 1, ds_top * v_descale * q_descale * do_descale)
         tl.store(tile_stats + 2, p_top / ds_top)
 
 
@@ -208,11 +208,10 @@ def _dkdv_kernel(
                 q = q_transposed.load([head * WIDTH + channel, query])
                 dk_acc = tl.fma(tl.dot(ds_codes, q.T), dk_descale, dk_acc)
 
-    v_descale = load_descale(amaxes[2] + sequence * kv_heads + kv_head)
     channels = channel + tl.arange(0, CHANNELS)
     mask = (keys < k_length)[:, None] & (channels < DIM)[None, :]
     offsets = tile_pointers(0, strides, sequence, k_first + keys, kv_head, channels)
-    tl.store(dk + offsets, dk_acc * (softmax_scale * (1.0 / _TOP) * v_descale), mask=mask)
+    tl.store(dk + offsets, dk_acc * (softmax_scale * (1.0 / _TOP)), mask=mask)
     tl.store(dv + offsets, dv_acc * (1.0 / _TOP), mask=mask)
 
 

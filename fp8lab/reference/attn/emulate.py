@@ -74,4 +74,4 @@ def _dot(a: Operand, b: Operand, recipe: Recipe, skipped: int = 0) -> Array:
         return a.values @ b.values.T
     a_codes, b_codes = (np.pad(x, ((0, 0), (skipped, 0))) for x in (left[0], right[0]))
     sums = accumulate(a_codes, b_codes, (a.format, b.format), recipe.accumulator)
-    return np.asarray(sums * left[1] * right[1].T)
+    return sums * left[1] * right[1].T

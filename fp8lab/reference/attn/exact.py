@@ -49,11 +49,11 @@ class Strip:
 
     @cached_property
     def g(self) -> Array:
-        return np.asarray(self.dp - row_dot(self.dout, self.out))
+        return self.dp - row_dot(self.dout, self.out)
 
     @cached_property
     def ds(self) -> Array:
-        return np.asarray(self.p * self.g)
+        return self.p * self.g
 
     @cached_property
     def results(self) -> dict[str, Array]:
@@ -93,4 +93,4 @@ def blind_rows(unit: Unit) -> int:
 
 
 def row_dot(a: Array, b: Array) -> Array:
-    return np.asarray(np.einsum("ij,ij->i", a, b)[:, None])
+    return np.einsum("ij,ij->i", a, b)[:, None]

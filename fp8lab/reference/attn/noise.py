@@ -11,6 +11,7 @@ import numpy as np
 from ..arrays import Array
 from ..formats import FP16
 from ..recipes import Rounding
+from ..tensor_core import TensorCore
 from .exact import Strip, row_dot
 from .problem import Problem, Unit
 from .ranges import Ranges
@@ -38,12 +39,10 @@ class Noise:
         repeats = self.equal_keys[strip.keys]
 
         # Errors in the scores move P itself; its cast moves only the operand of P·V.
-        s_error = strip.unit.softmax_scale * np.sqrt(
-            self._dot_variance(strip.q, strip.k, strip.dots)
-        )
+        s_error = score_error(strip, recipe.accumulator)
         raised = np.exp(np.minimum(strip.log_u + 3 * s_error - np.log(strip.total), np.log(3)))
         v_score = ((raised - p) / 3) ** 2
-        step = self.ranges.step(recipe.p_forward, "p", p, strip, self.key) / strip.total
+        step = self._step(recipe.p_forward, "p", p, strip) / strip.total
         v_cast, flushed = _rounding(p, recipe.p_forward, step)
         v_cast *= repeats
         v_moved = v_score * repeats
@@ -76,7 +75,7 @@ class Noise:
         least_step = (FP16 if self.half else self.recipe.o_format).smallest_step
         v_stored += np.minimum(np.abs(out), least_step / 2) ** 2
         drifted = (DRIFT * row_dot(dout, out)) ** 2 / 3 + row_dot(flushed, strip.dp) ** 2
-        return np.asarray(v_delta + row_dot(v_moved, g2) + row_dot(dout**2, v_stored) + drifted)
+        return v_delta + row_dot(v_moved, g2) + row_dot(dout**2, v_stored) + drifted
 
     def _backward(
         self,
@@ -92,7 +91,7 @@ class Noise:
         equal_keys = self.equal_keys[strip.keys]
         equal_queries = self.equal_queries[strip.rows, strip.head, None]
 
-        v_dp = self._dot_variance(dout, strip.v, strip.dp)
+        v_dp = dot_error(dout, strip.v, strip.dp, recipe.accumulator) ** 2
         v_delta = v_delta + row_dot(p, v_dp)
         v_own = p2 * v_dp + v_score * strip.g**2  # an element's own error, before the cast
         v_shared = p2 * v_delta + v_lse * ds2  # its part of the errors of its row
@@ -101,8 +100,7 @@ class Noise:
 
         def cast(rounding: Rounding, name: str) -> tuple[Array, Array]:
             usual, most = (p, p) if name == "p" else (size, largest)
-            step = self.ranges.step(rounding, name, most, strip, self.key)
-            return _rounding(usual, rounding, step)
+            return _rounding(usual, rounding, self._step(rounding, name, most, strip))
 
         v_cast, flushed = cast(recipe.ds_for_dq, "ds")
         v_dq = ((v_cast + v_own) * equal_keys) @ k**2 + v_delta * (p @ k) ** 2
@@ -119,18 +117,26 @@ class Noise:
         variance["dv"] = ((v_cast + v_score + p2 * v_lse) * equal_queries).T @ dout**2
         bias["dv"] = flushed.T @ np.abs(dout)
 
-    def _dot_variance(self, a: Array, b: Array, dots: Array) -> Array:
-        """Of `dots = a @ b.T`, summed in the tensor core with no promotion.
-
-        Each of n products is cut to a step set by the largest product, or by the sum. The cuts add
-        at random if the products' signs are mixed, and in line if they are not.
-        """
-        n = a.shape[1]
-        return np.asarray(self.cut**2 * (n / 8 * (a**2 @ b.T**2) + (n / 10 * dots) ** 2))
+    def _step(self, cast: Rounding, name: str, x: Array, strip: Strip) -> Array:
+        return cast.step(self.ranges.amax(cast, name, x, strip, self.key))
 
     def _sum_variance(self, weights: Array, b: Array) -> Array:
         """Of `weights @ b`, promoted. It matters only in long sums, where the casts average out."""
-        return np.asarray((2 * self.cut * (weights @ np.abs(b))) ** 2)
+        return (2 * self.cut * (weights @ np.abs(b))) ** 2
+
+
+def dot_error(a: Array, b: Array, dots: Array, model: TensorCore) -> Array:
+    """The deviation of `dots = a @ b.T`, summed in the tensor core with no promotion.
+
+    Each of n products is cut to a step set by the largest product, or by the sum. The cuts add at
+    random if the products' signs are mixed, and in line if they are not.
+    """
+    n = a.shape[1]
+    return 2.0**-model.fraction_bits * np.sqrt(n / 8 * (a**2 @ b.T**2) + (n / 10 * dots) ** 2)
+
+
+def score_error(strip: Strip, model: TensorCore) -> Array:
+    return strip.unit.softmax_scale * dot_error(strip.q, strip.k, strip.dots, model)
 
 
 def drift(name: str, exact: Array) -> Array:
@@ -147,7 +153,7 @@ def _rounding(size: Array, cast: Rounding, step: Array) -> tuple[Array, Array]:
 def _scatter(weights: Array, v: Array, out: Array) -> Array:
     """The sum over keys of `weights * (v - out) ** 2`."""
     spread = weights @ v**2 - 2 * out * (weights @ v) + out**2 * weights.sum(1, keepdims=True)
-    return np.asarray(np.maximum(spread, 0))
+    return np.maximum(spread, 0)
 
 
 def _multiplicity(a: Array, b: Array) -> Array:
@@ -155,4 +161,4 @@ def _multiplicity(a: Array, b: Array) -> Array:
     rows = np.concatenate([a, b], axis=-1)
     fingerprint = (rows * np.sqrt(np.arange(rows.shape[-1], like=a) + np.pi)).sum(-1)
     _, inverse, counts = np.unique(fingerprint, return_inverse=True, return_counts=True)
-    return np.asarray(counts[inverse].reshape(fingerprint.shape))
+    return counts[inverse].reshape(fingerprint.shape)

@@ -35,12 +35,6 @@ class Ranges:
         amax = blocks.spread(blocks.reduce(magnitudes))
         return amax[skipped:] if len(amax) > 1 else amax
 
-    def step(
-        self, cast: Rounding, name: str, x: Array, strip: Strip, key: tuple[int, int]
-    ) -> Array:
-        """The largest that the cast's smallest step may be."""
-        return self.amax(cast, name, x, strip, key) * (cast.step_per_amax * cast.headroom)
-
     @cached_property
     def _of_tensor(self) -> dict[str, float]:
         return {name: max(heads.values()) for name, heads in self._of_heads.items()}

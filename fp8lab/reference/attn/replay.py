@@ -11,12 +11,13 @@ import numpy as np
 from ..arrays import Array
 from ..recipes import Rounding
 from .exact import Strip, row_dot, strips
-from .noise import DRIFT
+from .noise import DRIFT, dot_error, score_error
 from .problem import Problem
 from .ranges import Ranges
 
 DRAWS = 16
 _TILE = 32
+_SHARED = 0.5  # of `dot_error`, which is an upper estimate
 
 
 def replay(problem: Problem, key: tuple[int, int], ranges: Ranges) -> dict[str, Array]:
@@ -24,71 +25,80 @@ def replay(problem: Problem, key: tuple[int, int], ranges: Ranges) -> dict[str, 
     unit = problem.unit(key)
     errors = unit.zeros(DRAWS)
     for strip in strips(unit, problem.recipe):
-        for draw in range(DRAWS):
-            results = _Draw(problem, key, ranges, strip, draw).results()
+        kernels = _Kernels(problem, key, ranges, strip)
+        for number in range(DRAWS):
             strip.add(
-                {name: x[draw] for name, x in errors.items()},
-                {name: x - strip.results[name] for name, x in results.items()},
+                {name: x[number] for name, x in errors.items()},
+                {name: x - strip.results[name] for name, x in kernels.results(number).items()},
             )
-    return {name: x.astype(np.float32) for name, x in errors.items()}
+    return errors
 
 
-class _Draw:
-    """One imagined kernel. A draw picks the same scales in every unit, as a real kernel may."""
+class _Kernels:
+    """Imagined kernels on one strip. Each has the same scales in every unit, as a real one may."""
 
     def __init__(
-        self, problem: Problem, key: tuple[int, int], ranges: Ranges, strip: Strip, draw: int
+        self, problem: Problem, key: tuple[int, int], ranges: Ranges, strip: Strip
     ) -> None:
         self.recipe, self.key, self.ranges, self.strip = problem.recipe, key, ranges, strip
-        self.draw = draw
-        self.rng = np.random.default_rng([draw, strip.rows.start])
+        self.s_error = score_error(strip, self.recipe.accumulator)
+        if strip.unit.dout is not None:
+            self.dp_error = dot_error(strip.dout, strip.v, strip.dp, self.recipe.accumulator)
 
-    def results(self) -> dict[str, Array]:
+    def results(self, draw: int) -> dict[str, Array]:
         recipe, strip = self.recipe, self.strip
+        # Queries that share a large component share the accumulator's error on each key too.
+        by_key = np.random.default_rng(draw).standard_normal((len(strip.k), 2)) * _SHARED
+        by_key = np.asarray(by_key, like=strip.k)
+        log_u = strip.log_u + self.s_error * by_key[:, 0]
+        top = log_u.max(1, keepdims=True)
+        u = np.exp(log_u - top)
+        # Kernels scale a row's largest P to a value that FP8 holds exactly.
+        inexact = (u < 1) & (strip.u < 1)
 
         def rounded_u(site: int) -> Array:
-            """Kernels scale a row's largest P to a value that FP8 holds exactly."""
-            return np.where(strip.u < 1, self._cast(recipe.p_forward, "p", strip.u, site), 1)
+            return np.where(inexact, self._cast(recipe.p_forward, "p", u, draw, site), u)
 
         # The denominator gets a scale of its own, so that one draw stands both for kernels that
         # sum the rounded P, where the two errors partly cancel, and for those that do not.
-        total = rounded_u(5).sum(1, keepdims=True) if recipe.admits_rounded_sum else strip.total
+        total = (rounded_u(5) if recipe.admits_rounded_sum else u).sum(1, keepdims=True)
         out = rounded_u(0) @ strip.v / total
-        results = {"out": out, "lse": strip.top + np.log(total)}
+        results = {"out": out, "lse": strip.top + top + np.log(total)}
         if strip.unit.dout is None:
             return results
 
-        dither = self._dither(1)
-        stored = _round(out, recipe.o_format.mantissa_bits, recipe.o_format.smallest_step * dither)
-        delta = row_dot(strip.dout, stored) * (1 + DRIFT * (2 * self._spaced(2) - 1))
-        p = strip.u / total
-        ds = p * (strip.dp - delta)
-        for_dq = for_dk = self._cast(recipe.ds_for_dq, "ds", ds, 3)
+        least_step = recipe.o_format.smallest_step * 2.0 ** -_spaced(draw, 1)
+        stored = _round(out, recipe.o_format.mantissa_bits, least_step)
+        delta = row_dot(strip.dout, stored) * (1 + DRIFT * (2 * _spaced(draw, 2) - 1))
+        p = u / total
+        ds = p * (strip.dp + self.dp_error * by_key[:, 1] - delta)
+        for_dq = for_dk = self._cast(recipe.ds_for_dq, "ds", ds, draw, 3)
         if recipe.ds_for_dk != recipe.ds_for_dq:
-            for_dk = self._cast(recipe.ds_for_dk, "ds", ds, 3)
+            for_dk = self._cast(recipe.ds_for_dk, "ds", ds, draw, 3)
         results["dq"] = strip.unit.softmax_scale * (for_dq @ strip.k)
         results["dk"] = strip.unit.softmax_scale * (for_dk.T @ strip.q)
-        results["dv"] = self._cast(recipe.p_backward, "p", p, 4).T @ strip.dout
+        results["dv"] = self._cast(recipe.p_backward, "p", p, draw, 4).T @ strip.dout
         return results
 
-    def _cast(self, cast: Rounding, name: str, x: Array, site: int) -> Array:
-        dither: Array | float = self._dither(site)
-        if self.draw % 4 == 3:  # a scale for each tile
+    def _cast(self, cast: Rounding, name: str, x: Array, draw: int, site: int) -> Array:
+        phase: Array | float = _spaced(draw, site)
+        if draw % 4 == 3:  # a scale for each tile
             rows, keys = (np.arange(n, like=x) // _TILE for n in x.shape)
-            tiles = 2.0 ** -self.rng.random([-(-n // _TILE) for n in x.shape])
-            dither = np.asarray(tiles, like=x)[rows][:, keys]
-        step = self.ranges.step(cast, name, x, self.strip, self.key)
-        return _round(x, cast.mantissa_bits, np.maximum(step * dither, 1e-300))
+            rng = np.random.default_rng([draw, site, self.strip.rows.start])
+            phase = np.asarray(rng.random([-(-n // _TILE) for n in x.shape]), like=x)[rows][:, keys]
+        amax = self.ranges.amax(cast, name, x, self.strip, self.key)
+        rounded = _round(x, cast.mantissa_bits, np.maximum(cast.step(amax) * 2.0**-phase, 1e-300))
+        if cast.scale is None and cast.headroom == 1:  # the amax itself is then held exactly
+            return np.where(np.abs(x) == amax, x, rounded)
+        return rounded
 
-    def _dither(self, site: int) -> float:
-        return float(2.0 ** -self._spaced(site))
 
-    def _spaced(self, site: int) -> float:
-        """In [0, 1). Irrational strides spread few draws more evenly than chance would."""
-        return float((self.draw + 1) * (2, 3, 5, 7, 11, 13)[site] ** 0.5 % 1)
+def _spaced(draw: int, site: int) -> float:
+    """In [0, 1). Irrational strides spread few draws more evenly than chance would."""
+    return (draw + 1) * (2, 3, 5, 7, 11, 13)[site] ** 0.5 % 1
 
 
 def _round(x: Array, mantissa_bits: int, least_step: Array | float) -> Array:
     steps = x / least_step
     exponent = np.maximum(np.frexp(steps)[1] - 1 - mantissa_bits, 0)
-    return np.asarray(np.ldexp(np.rint(np.ldexp(steps, -exponent)), exponent) * least_step)
+    return np.ldexp(np.rint(np.ldexp(steps, -exponent)), exponent) * least_step

@@ -44,7 +44,7 @@ def solve(problem: Problem, only: tuple[int, int] | None = None) -> dict[str, Ex
                 problem.store(name, key, results[name], values[name])
         return results
 
-    unit_bytes = 4 * DRAWS * sum(x.size for x in exact.values()) // len(problem.unit_keys() or [0])
+    unit_bytes = 8 * DRAWS * sum(x.size for x in exact.values()) // len(problem.unit_keys() or [0])
     replay_unit = lru_cache(1 + _REPLAY_CACHE_BYTES // (1 + unit_bytes))(
         partial(replay, problem, ranges=ranges)
     )

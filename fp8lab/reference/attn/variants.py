@@ -39,7 +39,7 @@ def other_readings(problem: Problem) -> Iterator[tuple[str, str, Problem]]:
         other = "top_left" if problem.causal_align == "bottom_right" else "bottom_right"
         yield (
             "causal_alignment",
-            f'the kernel aligns its causal mask {other.replace("_", " ")}: pass causal_align="{other}"',
+            f'the kernel anchors its causal mask in another corner: pass causal_align="{other}"',
             replace(problem, causal_align=other),
         )
     if any(

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+# One known torch for development. For another, such as your CUDA version's: make TORCH=torch==2.11.0
+TORCH ?= torch==2.13.0
+VENV := .venv
+BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8
+TRITON_TESTS := tests/kernels tests/sim
+
+.PHONY: demo test lint clean
+
+demo: $(VENV)/installed
+	$(BIN)/fp8lab demo
+
+test: $(VENV)/installed $(VENV)/triton-oldest/installed $(VENV)/triton-newest/installed
+	$(PYTEST) $(addprefix --ignore ,$(TRITON_TESTS))
+	PYTHONPATH=$(abspath $(VENV))/triton-oldest $(PYTEST) $(TRITON_TESTS)
+	PYTHONPATH=$(abspath $(VENV))/triton-newest $(PYTEST) $(TRITON_TESTS)
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf $(VENV)
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[kernels,dev]"
+	touch $@
+
+# torch pins its own Triton, so the two that the kernels are tested on lie beside the environment.
+$(VENV)/triton-oldest/installed: TRITON := triton==3.6.*
+$(VENV)/triton-newest/installed: TRITON := triton
+$(VENV)/triton-%/installed: $(VENV)/installed
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) "$(TRITON)"
+	touch $@

@@ -1,0 +1,113 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+from fp8lab import compare, reference
+from fp8lab.reference import Expected, quantize
+
+from ..problems import gaussian
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
+)
+def test_a_plain_array_allows_the_rounding_of_the_dtype(dtype, rng):
+    exact = torch.tensor(rng.standard_normal((64, 200))).T
+    assert compare(exact.clone().requires_grad_().to(dtype), exact).ok
+    assert compare(exact, exact.to(dtype)).ok
+    assert compare((exact * 1.1).to(dtype), exact).findings[0].kind == "gain"
+
+
+def test_a_bf16_matmul_passes_and_one_dropped_term_does_not(rng):
+    a, b = (torch.tensor(rng.standard_normal((64, 512))).bfloat16() for _ in range(2))
+    exact = a.double() @ b.double().T
+    assert compare(a @ b.T, exact).ok
+    assert not compare(a[:, 1:] @ b[:, 1:].T, exact).ok
+
+
+def test_tolerances_replace_the_budget_and_never_excuse_nan():
+    x = np.float32([1, 10, 100])
+    assert compare(x + 0.5, x, atol=0.5).ok
+    assert not compare(x + 0.5, x, atol=0.4).ok
+    assert compare(x * 1.05, x, rtol=0.06).ok
+    assert not compare(x * 1.05, Expected(x, noise=5), rtol=0.04).ok
+    assert compare(x * np.nan, x, atol=1e9).findings[0].kind == "nonfinite"
+
+
+def test_nonfinite_values_that_the_reference_shares_pass():
+    x = np.float32([1, np.nan, -np.inf])
+    assert compare(x, x).ok
+    assert not compare(np.abs(x), x).ok
+
+
+def test_two_fp8_arrays_go_code_for_code(rng):
+    x = rng.standard_normal((8, 8)).astype(ml_dtypes.float8_e4m3fn)
+    off = x.copy()
+    off.view(np.uint8)[2, 3] += 1
+    assert compare(x, x).ok
+    assert compare(off, x).findings[0].where == {"row": [2], "column": [3]}
+
+
+def test_two_quantized_go_code_for_code(rng):
+    x = rng.standard_normal((8, 8))
+    wanted = quantize(x, "e4m3", block=-1)
+    assert compare(quantize(x, "e4m3", block=-1), wanted).ok
+    report = compare(quantize(2 * x, "e4m3", block=-1), wanted)
+    assert {name: x.ok for name, x in report.tensors.items()} == {"out": True, "out.descale": False}
+    with pytest.raises(ValueError, match="must have block"):
+        compare(quantize(x, "e4m3"), wanted)
+
+
+def test_results_by_name_by_position_or_alone():
+    expected = reference.attention(*gaussian(9, 9)[0])
+    out, lse = expected["out"].exact, expected["lse"].exact
+    assert compare(out, expected).not_checked == ("lse", "dq", "dk", "dv")
+    assert list(compare((out, lse), expected).tensors) == ["out", "lse"]
+    assert list(compare({"lse": lse}, expected).tensors) == ["lse"]
+    assert "not checked" in str(compare(out, expected))
+    assert not compare([out, lse], [out, lse + 1]).ok
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (5,), (0, 3), (2, 3, 4, 5, 6)])
+def test_any_rank(shape, rng):
+    x = np.asarray(rng.standard_normal(shape))
+    assert compare(x, x).ok
+    assert compare(x + 1, x).ok == (x.size == 0)
+
+
+def test_options_name_the_axes_of_plain_arrays(rng):
+    wanted = {"out": rng.standard_normal((10, 2, 4)), "lse": rng.standard_normal((2, 10))}
+    got = {name: x.copy() for name, x in wanted.items()}
+    got["out"][7, 1] += 1
+    got["lse"][1, 7] += 1
+    (finding,) = compare(got, wanted, cu_seqlens=torch.tensor([0, 4, 10])).findings
+    assert finding.place == "sequence 1 (length 6), row 3; head 1"
+    (finding,) = compare(got["out"][None], wanted["out"][None], layout="bhsd").findings
+    assert finding.place == "head 7; row 1"
+
+
+X = np.ones((4, 2, 8))
+PACKED = Expected(X, segments=[0, 1, 4])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: compare(X[:3], X), r"actual\['out'\] must have shape \(4, 2, 8\), got \(3, 2, 8"),
+        (lambda: compare(X.astype(np.uint8), X), r"actual\['out'\] must hold floats, got uint8"),
+        (lambda: compare({"o": X}, X), "actual must hold one or more of 'out', got 'o'"),
+        (lambda: compare({}, X), "actual must hold one or more of 'out', got none"),
+        (lambda: compare(None, X), "actual must be an array"),
+        (lambda: compare((X, X), X), "actual must have at most 1 parts"),
+        (lambda: compare(PACKED, X), r"the order is \(actual, expected\)"),
+        (lambda: compare(X, X, atol=-1), "atol must be a finite number"),
+        (lambda: compare(X, X, cu_seqlens=[0, 3]), "cu_seqlens must end at the token count 4"),
+        (lambda: compare(X[0], X[0], layout="bshd"), "must have shape .batch, seq, head, dim."),
+        (lambda: compare(X, PACKED, cu_seqlens=[0, 4]), "cu_seqlens must be left out or equal"),
+        (lambda: compare(X, PACKED, layout="bshd"), "layout must be left out or match"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()

@@ -1,0 +1,39 @@
+"""The kernels compile without a GPU, and for Hopper to the instructions that were meant."""
+
+import pytest
+import torch
+
+from fp8lab import kernels
+
+from .offline import compiling_for, matrix_instructions, ptxas_report
+
+_SHARED_BYTES = 227 * 1024  # the most that a Hopper block may have
+
+
+def compile_attention(target, dim, packed, causal):
+    x = torch.zeros(*([] if packed else [1]), 256, 2, dim, dtype=torch.bfloat16, requires_grad=True)
+    options = {"cu_seqlens_q": [0, 9, 256], "cu_seqlens_k": [0, 9, 256]} if packed else {}
+    with compiling_for(target) as compiled:
+        kernels.attention(x, x, x, causal=causal, **options).backward(x)
+    return list(dict.fromkeys(compiled))
+
+
+@pytest.mark.parametrize(
+    ("dim", "packed", "causal"), [(32, True, False), (128, False, True), (256, True, True)]
+)
+def test_every_matmul_is_an_fp8_wgmma_that_is_not_serialised(dim, packed, causal, tmp_path):
+    compiled = [k for k in compile_attention("sm_90", dim, packed, causal) if "cast" not in k.name]
+    assert [kernel.name for kernel in compiled] == ["_forward_kernel", "_dq_kernel", "_dkdv_kernel"]
+    for kernel in compiled:
+        instructions = matrix_instructions(kernel)
+        assert instructions
+        assert all(i.startswith("wgmma") and i.endswith("f32.e4m3.e4m3") for i in instructions)
+        assert "serialized" not in ptxas_report(kernel, tmp_path)
+        assert kernel.metadata.shared <= _SHARED_BYTES
+
+
+@pytest.mark.parametrize(("target", "binary"), [("sm_100", "cubin"), ("gfx950", "hsaco")])
+def test_attention_compiles_for_other_gpus(target, binary):
+    compiled = compile_attention(target, 128, packed=True, causal=True)
+    assert len(compiled) == 5
+    assert all(kernel.asm[binary] for kernel in compiled)

@@ -153,9 +153,8 @@ def test_long_sums_keep_their_size(device):
     q, k, v, _ = gaussian(64, 32768, heads=1, dim=128 if device == "cuda" else 32)[0]
     q, k, v = on(device, (q, k, v + 2))
     exact = oracles.attention(q.double(), k.double(), v.double())[0]
-    assert (kernels.attention(q, k, v) * exact).sum() / exact.square().sum() == pytest.approx(
-        1, abs=0.005
-    )
+    gain = (kernels.attention(q, k, v) * exact).sum() / exact.square().sum()
+    assert gain.item() == pytest.approx(1, abs=0.005)
 
 
 def test_on_the_cpu_it_says_how_to_simulate():

@@ -38,34 +38,38 @@ def _cast_kernel(
     count: tl.tensor,
     sequences: tl.tensor,
     padded: tl.tensor,
-    DIM: tl.constexpr,
+    dim: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    """With nowhere to write codes, this is the first pass, which gathers the amax."""
+    """With nowhere to write codes, this is the first pass, which gathers the amax.
+
+    Hazard: the ptxas of Triton 3.6 (CUDA 12.8) gives wrong bytes when the result of an FP8 cast is
+    packed into a word and also has a second use. So each copy has a load and a cast of its own, and
+    `dim` is no constexpr, which would fold the padding's casts into one.
+    """
     row = tl.program_id(0) * PAD
     head = tl.program_id(1)
     sequence = sequence_at(cu_seqlens, count, sequences, row)
     first, length, start = span(cu_seqlens, count, sequence)
     tokens = row - start + tl.arange(0, PAD)
     channels = tl.arange(0, WIDTH)
-    values = tl.load(
-        tile_pointers(x, strides, sequence, first + tokens, head, channels),
-        mask=((tokens >= 0) & (tokens < length))[:, None] & (channels < DIM)[None, :],
-        other=0.0,
-    )
+    source = tile_pointers(x, strides, sequence, first + tokens, head, channels)
+    mask = ((tokens >= 0) & (tokens < length))[:, None] & (channels < dim)[None, :]
     amax += sequence * tl.num_programs(1) + head
     if by_token is None and by_channel is None:
-        tl.atomic_max(amax, tl.max(magnitude_bits(values)), sem="relaxed")
+        tl.atomic_max(amax, tl.max(magnitude_bits(tl.load(source, mask, 0.0))), sem="relaxed")
     else:
         scale, _ = pow2_scales(tl.load(amax))
-        codes = (values.to(tl.float32) * scale).to(tl.float8e4nv)
         rows = row + tl.arange(0, PAD)
         stride = (padded // PAD).to(tl.int64) * PAD  # tells the compiler that it is aligned
         if by_token is not None:
+            codes = (tl.load(source, mask, 0.0).to(tl.float32) * scale).to(tl.float8e4nv)
             tl.store(by_token + (head * stride + rows)[:, None] * WIDTH + channels[None, :], codes)
         if by_channel is not None:
+            values = tl.load(source, mask, 0.0, eviction_policy="evict_first")
+            codes = operand_order(tl.trans((values.to(tl.float32) * scale).to(tl.float8e4nv)))
             lines = (head * WIDTH + channels) * stride
-            tl.store(by_channel + lines[:, None] + rows[None, :], operand_order(tl.trans(codes)))
+            tl.store(by_channel + lines[:, None] + rows[None, :], codes)
 
 
 def cast(x: torch.Tensor, tokens: Tokens, *, by_token: bool, by_channel: bool) -> Codes:
@@ -84,6 +88,6 @@ def cast(x: torch.Tensor, tokens: Tokens, *, by_token: bool, by_channel: bool) -
     for outputs in ((codes.amax, None, None), codes):
         _cast_kernel[padded // PAD.value, heads](
             x, x.stride(), *outputs, tokens.cu_seqlens, tokens.count, tokens.sequences, padded,
-            DIM=dim, WIDTH=width, num_warps=8, enable_fp_fusion=False,
+            dim, WIDTH=width, num_warps=8, enable_fp_fusion=False,
         )  # fmt: skip
     return codes

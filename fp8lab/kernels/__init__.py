@@ -10,5 +10,6 @@ except ImportError as error:
     ) from error
 
 from .attn.op import attention
+from .quant.op import quantize
 
-__all__ = ["attention"]
+__all__ = ["attention", "quantize"]

@@ -1,4 +1,4 @@
-"""Where a kernel can run."""
+"""What a kernel can take, and where it can run."""
 
 from __future__ import annotations
 
@@ -10,9 +10,16 @@ import triton
 _FIRST_WITH_FP8 = (8, 9)
 
 
+def check_float_tensor(x: object, name: str) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} must be a torch tensor, got {type(x).__name__}")
+    if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise TypeError(f"{name} must be bfloat16, float16 or float32, got {x.dtype}")
+
+
 def launching_on(device: torch.device, operation: str) -> AbstractContextManager[object]:
     """The context in which to launch `operation`'s kernels on tensors of `device`."""
-    if getattr(triton.JITFunction, "fp8lab_launcher", None):  # set inside simulate()
+    if getattr(triton.JITFunction, "fp8lab_needs_no_gpu", False):  # set inside simulate()
         return nullcontext()
     if device.type != "cuda":
         problem = f"its tensors are on {device}"

@@ -1,9 +1,35 @@
 """Scales on the device, from an amax held as the bits of a float32."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-_INF_BITS = tl.constexpr(0x7F800000)
+from ..reference.formats import E4M3, Format
+from ..reference.scaling import raising_significand
+
+INF_BITS = tl.constexpr(0x7F800000)
+_ONE = 1 << 23  # the significand 1.0, as bits
+
+
+class Rule(NamedTuple):
+    """A rule of `reference.quantize` for one format, as constants for a kernel."""
+
+    top: float  # the format's maximum
+    power_of_two: bool
+    mx: bool
+    addend: int  # added to an amax's bits, it leaves the descale's exponent in theirs
+
+
+def rule_for(format: Format, rule: str) -> Rule:
+    threshold, inclusive = raising_significand(format, rule)
+    carry = max(2 * _ONE - int(threshold * _ONE) - 1 + inclusive, 0)
+    return Rule(
+        format.max, rule != "amax", rule.startswith("mx_"), carry - format.max_exponent * _ONE
+    )
+
+
+_POW2_ADDEND = tl.constexpr(rule_for(E4M3, "pow2").addend)
 
 
 @triton.jit
@@ -13,18 +39,26 @@ def magnitude_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def pow2_scales(amax_bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def power_of_two_scales(
+    amax_bits: tl.tensor, ADDEND: tl.constexpr, MX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scale, and the descale's biased exponent, of a finite amax."""
+    exponent = tl.maximum((amax_bits + ADDEND) >> 23, 0 if MX else 1)
+    if not MX:
+        exponent = tl.where(amax_bits == 0, 127, exponent)
+    return ((254 - exponent) << 23).to(tl.float32, bitcast=True), exponent
+
+
+@triton.jit
+def e4m3_scales(amax_bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The scale and descale of the rule "pow2" for e4m3; NaN if the amax is not finite."""
-    # 448 is 1.75 * 2**8: the sum carries into the exponent when the significand is over 1.75.
-    exponent = ((tl.minimum(amax_bits, _INF_BITS) + 0x1FFFFF) >> 23) - 127 - 8
-    exponent = tl.where(amax_bits == 0, 0, tl.maximum(exponent, -126))
-    scale = ((127 - exponent) << 23).to(tl.float32, bitcast=True)
-    descale = ((127 + exponent) << 23).to(tl.float32, bitcast=True)
-    finite = amax_bits < _INF_BITS
+    scale, exponent = power_of_two_scales(amax_bits, _POW2_ADDEND, False)
+    descale = (exponent << 23).to(tl.float32, bitcast=True)
+    finite = amax_bits < INF_BITS
     return tl.where(finite, scale, float("nan")), tl.where(finite, descale, float("nan"))
 
 
 @triton.jit
 def load_descale(amax_bits: tl.tensor) -> tl.tensor:
-    _, descale = pow2_scales(tl.load(amax_bits))
+    _, descale = e4m3_scales(tl.load(amax_bits))
     return descale

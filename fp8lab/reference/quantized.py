@@ -11,6 +11,7 @@ from .arrays import Array, as_floats, as_offsets, check_choice, dtype_name, on_h
 from .blocks import Blocks, as_block
 from .casts import code_dtype, coded_format, decode
 from .formats import DTYPE_FORMATS, Format
+from .layouts import SWIZZLE, swizzle_scales, swizzled_shape, unswizzle_scales
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -18,8 +19,9 @@ class Quantized:
     """A tensor whose values are `code * descale`, with one descale for each block.
 
     `codes` are integers, or an array of `format`'s own dtype. `descale` has the shape
-    `ceil(shape / block)`; with `scale_format` it holds codes of that format. Both may be torch
-    tensors, which stay on their device.
+    `ceil(shape / block)`, or that of `swizzle_scales` with `scale_layout="128x4"`; with
+    `scale_format` it holds codes of that format. Both may be torch tensors, which stay on their
+    device. `tensor_descale` is a second factor for the whole tensor, as NVFP4 has.
     """
 
     codes: Any
@@ -30,6 +32,7 @@ class Quantized:
     cu_seqlens: tuple[int, ...] | None
     scale_format: Format | None
     scale_layout: str | None
+    tensor_descale: float | None
 
     def __init__(
         self,
@@ -41,8 +44,9 @@ class Quantized:
         cu_seqlens: Any = None,
         scale_format: Format | str | None = None,
         scale_layout: str | None = None,
+        tensor_descale: float | None = None,
     ) -> None:
-        check_choice(scale_layout, (None,), "scale_layout")
+        check_choice(scale_layout, (None, SWIZZLE), "scale_layout")
         codes = codes if hasattr(codes, "dtype") else np.asarray(codes)
         descale = descale if hasattr(descale, "dtype") else np.asarray(descale)
         if cu_seqlens is not None:
@@ -57,6 +61,7 @@ class Quantized:
             cu_seqlens=cu_seqlens,
             scale_format=scale_format and coded_format(scale_format, "scale_format"),
             scale_layout=scale_layout,
+            tensor_descale=None if tensor_descale is None else float(tensor_descale),
         )
         _check_holds_codes(codes, self.format, "codes")
         if self.scale_format:
@@ -81,7 +86,18 @@ class Quantized:
             values = decode(_bits(self.descale, self.scale_format), self.scale_format)
         else:
             values = as_floats(self.descale, "descale", integers=True)
+        if self.scale_layout:
+            values = unswizzle_scales(values, self.blocks.scale_shape)
+        if self.tensor_descale is not None:
+            values = values * np.float64(self.tensor_descale)
         return values.reshape(self.blocks.scale_shape)
+
+    def swizzled(self) -> Quantized:
+        """A copy in numpy arrays, with its descales in the 128x4 layout."""
+        copy = self.to_numpy()
+        if self.scale_layout:
+            return copy
+        return replace(copy, descale=swizzle_scales(copy.descale), scale_layout=SWIZZLE)
 
     @np.errstate(over="ignore", invalid="ignore")
     def dequantize(self, dtype: Any = np.float32) -> Array:
@@ -98,6 +114,8 @@ class Quantized:
 
     def _check_descale_shape(self) -> None:
         wanted, got = self.blocks.scale_shape, tuple(self.descale.shape)
+        if self.scale_layout:
+            wanted = swizzled_shape(wanted, "descale")
         if got != wanted and not (wanted == () and set(got) == {1}):
             raise ValueError(
                 f"descale must have shape {wanted} for codes of shape {self.shape} "

@@ -10,11 +10,11 @@ import numpy as np
 
 from .arrays import Array, as_floats, as_offsets, check_choice
 from .blocks import Blocks, as_block
-from .casts import coded_format, encode
-from .formats import E8M0, Format
+from .casts import coded_format, encode, round_to
+from .formats import E4M3, E8M0, Format
 from .quantized import Quantized
 
-RULES = ("amax", "pow2", "mx_floor", "mx_ceil", "mx_even", "mx_rceil")
+RULES = ("amax", "pow2", "mx_floor", "mx_ceil", "mx_even", "mx_rceil", "nvfp4")
 CASTS = ("multiply", "divide")
 # A float32 scale and its descale both stay normal numbers, so that no GPU flushes either.
 _EXPONENT_LIMIT = 126
@@ -44,19 +44,21 @@ def quantize(
     format = coded_format(format)
     check_choice(rule, RULES, "rule")
     check_choice(cast, CASTS, "cast")
-    if not 0 <= amax_floor <= amax_cap or amax_cap == 0 or math.isinf(amax_floor):
-        raise ValueError(
-            "amax_floor must be finite and from 0 to amax_cap, and amax_cap positive, "
-            f"got amax_floor={amax_floor} and amax_cap={amax_cap}"
-        )
+    check_amax_bounds(amax_floor, amax_cap)
     values = as_floats(x, "x", integers=True)
     if cu_seqlens is not None:
         cu_seqlens = as_offsets(cu_seqlens, len(values) if values.ndim else 0)
     blocks = Blocks(values.shape, as_block(block, values.ndim), cu_seqlens)
 
     with np.errstate(all="ignore"):
-        amax = np.clip(blocks.reduce(np.abs(values)), amax_floor, amax_cap).astype(np.float32)
-        scale, descale = scales_for(amax, format, rule)
+        amax = np.clip(blocks.reduce(np.abs(values)), amax_floor, amax_cap)
+        if rule == "nvfp4":
+            stored, tensor_descale = _nvfp4_scales(amax, format)
+            descale = stored * tensor_descale
+            scale = 1 / descale
+        else:
+            scale, descale = _scales(amax, format, rule)
+            stored, tensor_descale = descale, None
         if cast == "multiply":
             scaled = values * blocks.spread(scale)
         else:
@@ -65,22 +67,48 @@ def quantize(
     if np.isnan(descale).any():
         scaled = np.where(blocks.spread(np.isnan(descale)), 0, scaled)
     codes = encode(scaled, format, rounding=rounding, saturate=saturate, seed=seed)
-    mx = rule.startswith("mx_")
+    scale_format = scale_format_of(rule)
     return Quantized(
         codes,
-        encode(descale, E8M0) if mx else descale,
+        encode(stored, scale_format) if scale_format else stored,
         format,
         blocks.block,
         cu_seqlens=cu_seqlens,
-        scale_format=E8M0 if mx else None,
+        scale_format=scale_format,
+        tensor_descale=None if tensor_descale is None else float(tensor_descale),
     )
 
 
-@np.errstate(all="ignore")
-def scales_for(amax: Array, format: Format, rule: str) -> tuple[Array, Array]:
+def scale_format_of(rule: str) -> Format | None:
+    """The format in which a rule stores its descales; None for float32."""
+    return E8M0 if rule.startswith("mx_") else E4M3 if rule == "nvfp4" else None
+
+
+def check_amax_bounds(amax_floor: float, amax_cap: float) -> None:
+    if not 0 <= amax_floor <= amax_cap or amax_cap == 0 or math.isinf(amax_floor):
+        raise ValueError(
+            "amax_floor must be finite and from 0 to amax_cap, and amax_cap positive, "
+            f"got amax_floor={amax_floor} and amax_cap={amax_cap}"
+        )
+
+
+def raising_significand(format: Format, rule: str) -> tuple[float, bool]:
+    """Every power-of-two rule takes the descale `2 ** (floor(log2 amax) - max_exponent)`, and
+    doubles it if the amax's significand is over this, or, with True, equal to it."""
+    if rule == "mx_floor":
+        return 2.0, False
+    if rule == "mx_ceil":
+        return 1.0, False
+    if rule == "mx_even":
+        return 2 - 2.0 ** -(format.mantissa_bits + 1), True
+    return format.max / 2.0**format.max_exponent, False
+
+
+def _scales(amax: Array, format: Format, rule: str) -> tuple[Array, Array]:
     """The float32 scale and descale of each amax; NaN where it is not finite."""
     one = np.float32(1)
     if rule == "amax":
+        amax = amax.astype(np.float32)
         top, limit = np.float32(format.max), np.float32(2.0**_EXPONENT_LIMIT)
         scale, descale = np.minimum(top / amax, limit), np.maximum(amax / top, one / limit)
     else:
@@ -95,15 +123,17 @@ def scales_for(amax: Array, format: Format, rule: str) -> tuple[Array, Array]:
 
 
 def _descale_exponent(amax: Array, format: Format, rule: str) -> Array:
-    """Every power-of-two rule is `floor(log2 amax) - max_exponent`, plus one past a threshold."""
     half, exponent = np.frexp(amax)
-    significand = 2 * half
-    if rule == "mx_floor":
-        raised: Any = 0
-    elif rule == "mx_ceil":
-        raised = significand > 1
-    elif rule == "mx_even":
-        raised = significand >= 2 - 2.0 ** -(format.mantissa_bits + 1)
-    else:
-        raised = significand > format.max / 2.0**format.max_exponent
-    return np.asarray(exponent - 1 - format.max_exponent + raised)
+    threshold, inclusive = raising_significand(format, rule)
+    raised = 2 * half >= threshold if inclusive else 2 * half > threshold
+    return exponent - 1 - format.max_exponent + raised
+
+
+def _nvfp4_scales(amax: Array, format: Format) -> tuple[Array, np.float32]:
+    """Each block's descale as an e4m3 value, and the tensor's, which brings those into range."""
+    amax = np.where(np.isfinite(amax), amax, np.nan).astype(np.float32)
+    largest = np.nanmax(amax, initial=0)
+    whole = largest / np.float32(E4M3.max * format.max) if largest else np.float32(1)
+    whole = np.maximum(whole, np.float32(2.0**-120))  # keeps each block's product a normal number
+    least = np.float32(2.0**E4M3.min_exponent)
+    return round_to(np.maximum(amax / np.float32(format.max) / whole, least), E4M3), whole

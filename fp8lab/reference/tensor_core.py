@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -22,29 +23,40 @@ class TensorCore:
     """One step adds `products` exact products to the accumulator.
 
     With E the largest exponent among them all, each term is cut toward zero to a multiple of
-    `2 ** (E - fraction_bits)`; the exact sum of these is cut to `fraction_bits` too. Products are
-    not normalised: their exponent is the sum of their operands', and zeros take no part.
+    `2 ** (E - fraction_bits)`; the exact sum of these is cut to `sum_bits` fraction bits.
+    Products are not normalised: their exponent is the sum of their operands', and zeros take no
+    part. `recorded_on` names the GPU whose recorded outputs confirm the model, if any do.
     """
 
     name: str
     products: int
     fraction_bits: int
+    sum_bits: int
+    recorded_on: str | None = None
 
     def __post_init__(self) -> None:
-        if not 1 <= self.products <= 64:
-            raise ValueError(f"products must be from 1 to 64, got {self.products}")
-        if not 1 <= self.fraction_bits <= 23:
-            raise ValueError(f"fraction_bits must be from 1 to 23, got {self.fraction_bits}")
+        for name, most in (("products", 64), ("fraction_bits", 26), ("sum_bits", 23)):
+            if not 1 <= getattr(self, name) <= most:
+                raise ValueError(f"{name} must be from 1 to {most}, got {getattr(self, name)}")
 
 
-HOPPER = TensorCore("hopper", products=32, fraction_bits=13)
-_MODELS = {HOPPER.name: HOPPER}
+HOPPER = TensorCore("hopper", products=32, fraction_bits=13, sum_bits=13, recorded_on="H200")
+ADA = TensorCore("ada", products=16, fraction_bits=13, sum_bits=13)
+BLACKWELL = TensorCore("blackwell", products=32, fraction_bits=25, sum_bits=23)
+_MODELS = {model.name: model for model in (HOPPER, ADA, BLACKWELL)}
 
 
 def as_model(model: TensorCore | str) -> TensorCore:
+    """The model itself, or the one with that name, with a warning if no recording confirms it."""
     if isinstance(model, TensorCore):
         return model
     if isinstance(model, str) and model in _MODELS:
+        if _MODELS[model].recorded_on is None:
+            warnings.warn(
+                f"the {model!r} model follows published descriptions; no recording in fp8lab "
+                f"confirms it (pass reference.{model.upper()} to use it without this warning)",
+                stacklevel=3,
+            )
         return _MODELS[model]
     raise ValueError(f"model must be a TensorCore or one of {', '.join(_MODELS)}, got {model!r}")
 
@@ -145,7 +157,7 @@ def _top_exponents(a_weights: Array, b_weights: Array) -> Array:
 
 def _steps(a: Array, b: Array, exponents: Array, acc: Array, model: TensorCore) -> Array:
     bits = model.fraction_bits
-    keep = np.uint64(-1 << (52 - bits) & (1 << 64) - 1)
+    keep = np.uint64(-1 << (52 - model.sum_bits) & (1 << 64) - 1)
     sum_dtype = np.float32 if bits <= 15 else np.float64  # either way the sum is exact
     terms = np.empty((model.products, *acc.shape), np.float32)
     for a_step, b_step, top in zip(a, b, exponents, strict=True):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 import triton.language as tl
@@ -18,6 +20,14 @@ from .memory import Memory
 from .values import format_of, handle_of, values_of
 
 _NEVER_PROMOTE = 2**30  # Triton's default on Hopper
+_REDUCTIONS = {
+    "ADD": np.add,
+    "MIN": np.fmin,
+    "MAX": np.fmax,
+    "AND": np.bitwise_and,
+    "OR": np.bitwise_or,
+    "XOR": np.bitwise_xor,
+}
 
 
 class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
@@ -25,14 +35,19 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         super().__init__()
         self.model, self.memory = model, memory
         self.warps = options.get("num_warps") or 4
+        fusing = os.environ.get("TRITON_DEFAULT_FP_FUSION", "1") != "0"
+        self.fusing = options.get("enable_fp_fusion", fusing)
         self.options: Any = replace(
             self.options, sanitize_overflow=False, max_num_imprecise_acc_default=_NEVER_PROMOTE
         )
 
-    def patch_language(self) -> None:
-        """Mend what the interpreter's own patches of `triton.language` leave wrong."""
-        tl.tensor.__index__ = lambda x: int(x.handle.data.item())
-        tl.dtype.to_ir = lambda dtype, builder: dtype
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("create_"):
+            self.refuse(f"Triton's {name.removeprefix('create_')} operation")
+        raise AttributeError(name)
+
+    def refuse(self, what: str) -> NoReturn:
+        raise SimulationError(f"{self.memory.kernel_name} uses {what}, which simulate() cannot run")
 
     # Casts
 
@@ -48,7 +63,7 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
     # Arithmetic
 
     def binary_op(self, lhs: Any, rhs: Any, op: Callable[..., Any]) -> Any:
-        if not format_of(lhs.dtype):
+        if lhs.dtype.scalar.is_bool():
             return super().binary_op(lhs, rhs, op)
         result = op(values_of(lhs), values_of(rhs))
         return handle_of(result, tl.int1 if result.dtype == bool else lhs.dtype)
@@ -59,6 +74,35 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
     def create_fma(self, x: Any, y: Any, z: Any) -> Any:
         product = np.multiply(values_of(x), values_of(y), dtype=np.float64)
         return handle_of(product + values_of(z), z.dtype)
+
+    # The compiler folds an addition into the multiplication or the dot before it. The results of
+    # those remember, as "plus", how they would be computed with the addend folded in.
+
+    def create_fmul(self, lhs: Any, rhs: Any) -> Any:
+        result = self.binary_op(lhs, rhs, np.multiply)
+        if self.fusing:
+            factors = lhs.clone(), rhs.clone()  # a clone remembers nothing, so no chain grows
+            result.attr["plus"] = result.attr["minus"] = partial(self.create_fma, *factors)
+        return result
+
+    def create_fadd(self, lhs: Any, rhs: Any) -> Any:
+        for first, addend in ((lhs, rhs), (rhs, lhs)):
+            if "plus" in first.attr:
+                return first.attr["plus"](addend)
+        return self.binary_op(lhs, rhs, np.add)
+
+    def create_fsub(self, lhs: Any, rhs: Any) -> Any:
+        if "minus" in lhs.attr:
+            return lhs.attr["minus"](self.unary_op(rhs, np.negative))
+        if "minus" in rhs.attr:
+            negated = rhs.attr["minus"](self.unary_op(lhs, np.negative))
+            return self.unary_op(negated, lambda x: 0 - x)
+        return self.binary_op(lhs, rhs, np.subtract)
+
+    def create_clampf(self, x: Any, low: Any, high: Any, propagate_nan: Any) -> Any:
+        keep = propagate_nan == ir.PROPAGATE_NAN.ALL
+        raised = self.binary_op(x, low, np.maximum if keep else np.fmax)
+        return self.binary_op(raised, high, np.minimum if keep else np.fmin)
 
     def create_exp2(self, x: Any) -> Any:
         result = np.exp2(values_of(x), dtype=np.float64)
@@ -74,7 +118,27 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
 
     def create_dot(self, a: Any, b: Any, acc: Any, precision: Any, imprecise: int) -> Any:
         tf32 = precision == ir.INPUT_PRECISION.TF32
-        return handle_of(dots.dot(a, b, acc, tf32, imprecise, self.warps, self.model), acc.dtype)
+
+        def plus(start: Any) -> Any:
+            sums = dots.dot(a, b, start, tf32, imprecise, self.warps, self.model)
+            return handle_of(sums, acc.dtype)
+
+        result = plus(acc)
+        if not imprecise and not acc.data.any():  # never for FP8 on the tensor cores
+            result.attr["plus"] = plus
+        return result
+
+    def create_dot_scaled(
+        self,
+        a: Any, a_scales: Any, a_type: Any,
+        b: Any, b_scales: Any, b_type: Any,
+        fast_math: bool, a_packs_k: bool, b_packs_k: bool, acc: Any,
+    ) -> Any:  # fmt: skip
+        """Hopper has no scaled instruction: the operands are scaled in 16 bits."""
+        wide = tl.float16 if a.dtype.is_fp16() or b.dtype.is_fp16() else tl.bfloat16
+        left = dots.scaled(a, a_scales, wide, summed=-1, packs_k=a_packs_k)
+        right = dots.scaled(b, b_scales, wide, summed=-2, packs_k=b_packs_k)
+        return self.create_dot(left, right, acc, ir.INPUT_PRECISION.IEEE, 0)
 
     # Memory
 
@@ -88,16 +152,29 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
 
     def create_atomic_rmw(self, op: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
         self._check("atomic operation", pointers, mask)
+        if format_of(value.dtype):
+            self.refuse(f"an atomic operation on {value.dtype}")
         return super().create_atomic_rmw(op, pointers, value, mask, *rest)
+
+    def create_descriptor_reduce(self, kind: Any, descriptor: Any, value: Any, offsets: Any) -> Any:
+        pointers, mask = descriptor.materialize_pointers(offsets)
+        self._check("reduction", pointers, mask)
+        old = value.clone()
+        old.data = interpreter._interpreter.load(
+            pointers.data, _as_handle(mask).data, old.data, old.data.dtype
+        )
+        new = self.binary_op(old, value, _REDUCTIONS[kind.name])
+        return self.create_descriptor_store(descriptor, new, offsets)
 
     def create_int_to_ptr(self, source: Any, dtype: Any) -> Any:
         self.memory.trust_addresses()
         return self.create_bitcast(source, dtype)
 
     def create_inline_asm(self, *_: Any) -> Any:
-        raise SimulationError(
-            f"{self.memory.kernel_name} uses inline assembly, which simulate() cannot run"
-        )
+        self.refuse("inline assembly")
+
+    def create_extern_elementwise(self, library: str, path: str, symbol: str, *_: Any) -> Any:
+        self.refuse(f"the external function {symbol}")
 
     def _check(self, action: str, pointers: Any, mask: Any) -> None:
         size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import triton
+from triton.runtime.autotuner import Autotuner
 
 from ..reference.tensor_core import TensorCore, as_model
 from .errors import SimulationError
-from .launch import Launcher
+from .launch import launch
 from .patches import restoring
 
 TESTED_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
@@ -23,17 +24,31 @@ def simulate(model: TensorCore | str = "hopper") -> Iterator[None]:
 
     It changes Triton for the whole process, not for one thread, and restores it on exit.
     """
-    launcher = Launcher(as_model(model))
+    core = as_model(model)
     _check_triton()
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         if not warmup:
-            launcher.launch(kernel, grid, args, kwargs)
+            launch(kernel, grid, args, kwargs, core)
 
-    with restoring(triton.JITFunction):
+    with restoring(triton.JITFunction, Autotuner):
+        Autotuner.run = _run_first_config
         triton.JITFunction.run = run
-        triton.JITFunction.fp8lab_launcher = launcher
+        triton.JITFunction.fp8lab_needs_no_gpu = True  # read by fp8lab.kernels
         yield
+
+
+def _run_first_config(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    """The first config that the tuner's own pruning keeps. Its cache is left for the GPU."""
+    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    try:
+        config = (tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)[0]
+        tuner.best_config = config
+        if config.pre_hook is not None:
+            config.pre_hook(tuner.nargs | kwargs | config.all_kwargs())
+        return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+    finally:
+        tuner.nargs = None
 
 
 def _check_triton() -> None:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from ..reference.arrays import Array
-from ..reference.formats import E4M3, E5M2
+from ..reference.casts import decode
+from ..reference.formats import E2M1, E4M3, E5M2, E8M0
+from ..reference.layouts import unpack_fp4
 from ..reference.tensor_core import TensorCore, accumulate
-from .values import format_of, values_of
+from .values import format_of, handle_of, values_of
 
 
 def dot(
@@ -34,6 +36,21 @@ def dot(
         left, right = (_cut_to_tf32(x) for x in (left, right))
     wide = np.int64 if a.dtype.is_int() else np.float64
     return left.astype(wide) @ right.astype(wide) + start
+
+
+def scaled(operand: Any, scales: Any, dtype: Any, summed: int, packs_k: bool) -> Any:
+    """An operand of `tl.dot_scaled` times its scales, in `dtype`. `summed` is its K axis."""
+    if operand.dtype.is_int():
+        axis = summed if packs_k else -3 - summed
+        codes = unpack_fp4(operand.data.view(np.uint8).swapaxes(axis, -1)).swapaxes(axis, -1)
+        values = decode(codes, E2M1)
+    else:
+        values = values_of(operand)
+    if scales is not None:
+        factors = decode(scales.data, E8M0) if scales.dtype.is_int() else values_of(scales)
+        factors = np.repeat(factors, values.shape[summed] // factors.shape[-1], axis=-1)
+        values = values * factors.swapaxes(summed, -1)
+    return handle_of(values, dtype)
 
 
 def _cut_to_tf32(x: Array) -> Array:

@@ -1,13 +1,10 @@
-"""One launch: bind the arguments, point `triton.language` at the simulator, walk the grid."""
+"""One launch: bind the arguments and walk the grid."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import fields
 from itertools import product
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,84 +12,52 @@ import triton
 import triton.language as tl
 from triton.backends.amd.compiler import HIPOptions
 from triton.backends.nvidia.compiler import CUDAOptions
-from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..reference.tensor_core import TensorCore
 from .builder import Builder
+from .errors import SimulationError
+from .language import interpreting
 from .memory import Memory
-from .patches import restoring
-from .rewrite import as_python, unwrap
+from .rewrite import unwrap
 
-# Triton's interpreter patches whichever of its modules a kernel's globals name.
-_NAMES_ALL_OF_TL = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
-_PATCHED = (
-    interpreter,
-    triton.JITFunction,
-    tl,
-    tl.core,
-    tl.math,
-    tl.dtype,
-    tl.tensor,
-    tl.condition,
-    tl.core.tensor_descriptor_base,
-)
 _LAUNCH_OPTIONS = {field.name for kind in (CUDAOptions, HIPOptions) for field in fields(kind)}
 
 
-class Launcher:
-    def __init__(self, model: TensorCore) -> None:
-        self.model = model
-
-    def launch(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for hook in kernel.pre_run_hooks:
-            hook(*args, **kwargs)
-        signature = inspect.signature(kernel.fn)
-        own = {
-            k: v for k, v in kwargs.items() if k in signature.parameters or k not in _LAUNCH_OPTIONS
-        }
-        bound = signature.bind(*args, **own)
-        bound.apply_defaults()
-        sizes = tuple(
-            int(unwrap(n)) for n in (grid(dict(bound.arguments)) if callable(grid) else grid)
+def launch(
+    kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], model: TensorCore
+) -> None:
+    """Programs run one after another, in the order of their ids."""
+    if kernel.is_gluon():
+        raise SimulationError(
+            f"{kernel.fn.__name__} is a Gluon kernel, which simulate() cannot run"
         )
-        if not 1 <= len(sizes) <= 3:
-            raise ValueError(f"grid must have 1 to 3 sizes, got {sizes}")
-        sizes += (1,) * (3 - len(sizes))
+    for hook in kernel.pre_run_hooks:
+        hook(*args, **kwargs)
+    signature = inspect.signature(kernel.fn)
+    options = _LAUNCH_OPTIONS - signature.parameters.keys()
+    bound = signature.bind(*args, **{k: v for k, v in kwargs.items() if k not in options})
+    bound.apply_defaults()
+    sizes = [int(unwrap(n)) for n in (grid(dict(bound.arguments)) if callable(grid) else grid)]
+    if not 1 <= len(sizes) <= 3:
+        raise ValueError(f"grid must have 1 to 3 sizes, got {sizes}")
+    sizes += [1] * (3 - len(sizes))
 
-        memory = Memory(kernel.fn.__name__)
-        builder = Builder(self.model, memory, kwargs)
-        builder.set_grid_dim(*sizes)
-        with _interpreting(builder) as (semantic, call), np.errstate(all="ignore"):
-            values = {
-                param.name: unwrap(value)
-                if param.is_constexpr
-                else _argument(value, param.annotation_type, memory, semantic)
-                for param, value in zip(kernel.params, bound.arguments.values(), strict=True)
-            }
-            for program in product(*map(range, reversed(sizes))):
-                builder.set_grid_idx(*reversed(program))
-                call(kernel, **values)
-        memory.write_back()
-
-
-@contextmanager
-def _interpreting(builder: Builder) -> Iterator[tuple[Any, Callable[..., Any]]]:
-    semantic = TritonSemantic(builder)
-    functions: dict[Any, Callable[..., Any]] = {}
-
-    def call(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kernel.fn not in functions:
-            functions[kernel.fn] = as_python(kernel.fn, semantic)
-        return functions[kernel.fn](*map(unwrap, args), **{k: unwrap(v) for k, v in kwargs.items()})
-
-    with restoring(*_PATCHED):
-        interpreter.interpreter_builder, interpreter.interpreter_semantic = builder, semantic
-        interpreter._patch_lang(_NAMES_ALL_OF_TL)
-        builder.patch_language()
-        triton.JITFunction.__call__ = call
-        yield semantic, call
+    memory = Memory(kernel.fn.__name__)
+    builder = Builder(model, memory, kwargs)
+    builder.set_grid_dim(*sizes)
+    with interpreting(builder) as semantic:
+        values = {
+            param.name: unwrap(value)
+            if param.is_constexpr
+            else _argument(value, param.annotation_type, memory, semantic)
+            for param, value in zip(kernel.params, bound.arguments.values(), strict=True)
+        }
+        for program in product(*map(range, reversed(sizes))):
+            builder.set_grid_idx(*reversed(program))
+            kernel(**values)
+    memory.write_back()
 
 
 def _argument(value: Any, annotation: str, memory: Memory, semantic: Any) -> Any:

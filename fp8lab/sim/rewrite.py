@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import inspect
+import sys
 import textwrap
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import triton.language as tl
@@ -20,8 +21,9 @@ def as_python(function: Any, semantic: Any) -> Callable[..., Any]:
     code, names = _compile(function)
     for name in names & scope.keys():
         scope[name] = value = unwrap(scope[name])
-        if inspect.isfunction(value) and tl.core.is_builtin(value):  # imported by name
-            scope[name] = partial(value, _semantic=semantic)
+        if isinstance(value, FunctionType | type) and value.__module__.startswith("triton."):
+            # Imported by name, so it missed the patches that its module has had.
+            scope[name] = getattr(sys.modules[value.__module__], value.__name__, value)
     scope.update(
         __assigned__=partial(_assigned, semantic),
         __counted__=partial(_counted, semantic),

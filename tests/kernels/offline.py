@@ -33,7 +33,7 @@ def compiling_for(target):
 
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(triton.JITFunction, "fp8lab_launcher", "compile", create=True),
+        mock.patch.object(triton.JITFunction, "fp8lab_needs_no_gpu", True, create=True),
         mock.patch.object(triton.runtime.driver, "_active", driver),
     ):
         yield compiled

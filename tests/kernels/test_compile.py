@@ -5,7 +5,7 @@ import torch
 
 from fp8lab import kernels
 
-from .offline import compiling_for, matrix_instructions, ptxas_report
+from .offline import TARGETS, compiling_for, matrix_instructions, ptxas_report
 
 _SHARED_BYTES = 227 * 1024  # the most that a Hopper block may have
 
@@ -37,3 +37,16 @@ def test_attention_compiles_for_other_gpus(target, binary):
     compiled = compile_attention(target, 128, packed=True, causal=True)
     assert len(compiled) == 5
     assert all(kernel.asm[binary] for kernel in compiled)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_quantization_compiles(target):
+    x = torch.zeros(64, 3, 256, dtype=torch.bfloat16)
+    with compiling_for(target) as compiled:
+        kernels.quantize(x, "e4m3", block=-1)
+        kernels.quantize(x, "e5m2", block=32, rule="mx_floor", transposed=True)
+        kernels.quantize(x, "e4m3", block=(-1, 1, -1), rule="pow2")
+    assert [kernel.name for kernel in compiled] == ["_one_pass_kernel"] * 2 + [
+        "_two_pass_kernel"
+    ] * 2
+    assert all(kernel.kernel for kernel in compiled)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..scales import magnitude_bits, pow2_scales
+from ..scales import e4m3_scales, magnitude_bits
 from .padding import PAD, Tokens, operand_order, sequence_at, span, tile_pointers
 
 
@@ -59,7 +59,7 @@ def _cast_kernel(
     if by_token is None and by_channel is None:
         tl.atomic_max(amax, tl.max(magnitude_bits(tl.load(source, mask, 0.0))), sem="relaxed")
     else:
-        scale, _ = pow2_scales(tl.load(amax))
+        scale, _ = e4m3_scales(tl.load(amax))
         rows = row + tl.arange(0, PAD)
         stride = (padded // PAD).to(tl.int64) * PAD  # tells the compiler that it is aligned
         if by_token is not None:

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from ...reference.attn.shapes import attention_shape, check_mask, softmax_scale_or_default
 from ...reference.recipes import FP8LAB, Recipe, as_recipe
-from ..device import launching_on
+from ..device import check_float_tensor, launching_on
 from ..offsets import device_offsets
 from .backward import backward
 from .cast import Codes, cast
@@ -19,7 +19,6 @@ from .padding import Tokens
 from .plan import Plan
 
 _NAME = "fp8lab.kernels.attention"
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _MOST_DIM = 256
 
 
@@ -131,10 +130,7 @@ def _as_bshd(x: torch.Tensor, layout: str, plan: Plan) -> torch.Tensor:
 
 def _check_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(x, torch.Tensor):
-            raise TypeError(f"{name} must be a torch tensor, got {type(x).__name__}")
-        if x.dtype not in _DTYPES:
-            raise TypeError(f"{name} must be bfloat16, float16 or float32, got {x.dtype}")
+        check_float_tensor(x, name)
         if x.dtype != q.dtype:
             raise TypeError(f"{name} must have q's dtype {q.dtype}, got {x.dtype}")
         if x.device != q.device:

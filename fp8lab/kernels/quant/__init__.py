@@ -1,0 +1,1 @@
+"""`kernels.quantize`: one pass where a block fits in registers, and two where not."""

@@ -1,0 +1,102 @@
+"""`kernels.quantize`: validate, allocate, launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...reference.arrays import check_choice
+from ...reference.blocks import Blocks, as_block
+from ...reference.formats import E4M3, E5M2, Format, as_format
+from ...reference.quantized import Quantized
+from ...reference.scaling import RULES, check_amax_bounds, scale_format_of
+from ..device import check_float_tensor, launching_on
+from ..scales import rule_for
+from .one_pass import fits, one_pass
+from .two_pass import two_pass
+
+_DTYPES = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
+_RULES = tuple(rule for rule in RULES if rule != "nvfp4")
+
+
+def quantize(
+    x: torch.Tensor,
+    format: Format | str,
+    *,
+    block: Sequence[int] | int | None = None,
+    rule: str = "amax",
+    amax_floor: float = 0.0,
+    amax_cap: float = math.inf,
+    transposed: bool = False,
+) -> Quantized | tuple[Quantized, Quantized]:
+    """`reference.quantize` on the GPU, code for code, to e4m3 or e5m2. The host never waits.
+
+    The codes have torch's FP8 dtype; the descales are float32, or uint8 under an MX rule. With
+    `transposed`, the result is a pair, whose second holds the same codes and descales with the
+    last two axes swapped, and its codes contiguous that way.
+    """
+    check_float_tensor(x, "x")
+    format = as_format(format)
+    if format not in _DTYPES:
+        raise ValueError(f"format must be e4m3 or e5m2 in this kernel, got {format.name}")
+    check_choice(rule, _RULES, "rule")
+    check_amax_bounds(amax_floor, amax_cap)
+    if transposed and x.ndim < 2:
+        raise ValueError(f"x must have two or more axes to be transposed, got {tuple(x.shape)}")
+    blocks = Blocks(tuple(x.shape), as_block(block, x.ndim))
+
+    scale_format = scale_format_of(rule)
+    codes = x.new_empty(x.shape, dtype=_DTYPES[format])
+    descales = x.new_empty(blocks.scale_shape, dtype=torch.uint8 if scale_format else torch.float32)
+    turned = codes.new_empty(codes.mT.shape) if transposed else None
+    arguments = {
+        "codes": codes,
+        "transposed": turned,
+        "descales": descales,
+        "bounds": tuple(_bits(bound) for bound in (amax_floor, amax_cap)),
+        "enable_fp_fusion": False,
+    } | {name.upper(): value for name, value in rule_for(format, rule)._asdict().items()}
+    with launching_on(x.device, "fp8lab.kernels.quantize"):
+        if x.numel():
+            _launch(x.detach(), blocks.sizes, arguments)
+        else:
+            descales.fill_(0 if scale_format else 1)
+
+    result = Quantized(codes, descales, format, blocks.block, scale_format=scale_format)
+    if turned is None:
+        return result
+    if blocks.block is None:
+        return result, Quantized(turned, descales, format, scale_format=scale_format)
+    *others, high, wide = blocks.sizes
+    swapped = (*others, wide, high)
+    return result, Quantized(turned, descales.mT, format, swapped, scale_format=scale_format)
+
+
+def _launch(x: torch.Tensor, sizes: tuple[int, ...], arguments: dict[str, Any]) -> None:
+    """Merge the axes whose blocks allow it, so that most blocks become those of a matrix."""
+    axes = [(n, n if size == -1 else min(size, n)) for n, size in zip(x.shape, sizes, strict=True)]
+    kept = 0 if arguments["transposed"] is None else 2  # the transposed axes must stay apart
+    merged = [(1, 1)]
+    for length, size in axes[: len(axes) - kept]:
+        outer, outer_size = merged[-1]
+        if 1 in (outer, length) or outer_size == size == 1 or (outer_size > 1 and size == length):
+            merged[-1] = (outer * length, outer_size * size)
+        else:
+            merged.append((length, size))
+    merged = [(1, 1)] * 2 + merged + axes[len(axes) - kept :]
+    while len(merged) > 3 and merged[0] == (1, 1):
+        del merged[0]
+    shape, block = zip(*merged, strict=True)
+    if len(shape) == 3 and fits(shape, block):
+        one_pass(x.reshape(shape), block, arguments)
+    else:
+        two_pass(x.reshape(shape), block, arguments)
+
+
+@np.errstate(over="ignore")
+def _bits(value: float) -> int:
+    return int(np.float32(abs(value)).view(np.int32))

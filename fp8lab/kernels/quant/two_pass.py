@@ -1,0 +1,92 @@
+"""Blocks of any size: gather each amax with atomics, then cast."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from ..scales import magnitude_bits
+from .tile import elements, scales_of, store_codes, tile_at
+
+_TILE_ELEMENTS = 1 << 12
+_USUAL_ROWS = 32
+
+
+@triton.jit
+def _two_pass_kernel(
+    x: tl.tensor,
+    shape: tl.tuple,
+    strides: tl.tuple,
+    amax: tl.tensor,
+    lengths: tl.tuple,
+    block: tl.tuple,
+    codes: tl.tensor,
+    transposed: tl.tensor,
+    descales: tl.tensor,
+    bounds: tl.tuple,
+    TOP: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    MX: tl.constexpr,
+    ADDEND: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ONE_BLOCK_ACROSS: tl.constexpr,
+    GATHER: tl.constexpr,
+) -> None:
+    """`lengths` and `block` are those of the user's tensor, last axis first."""
+    batch, row, column = tile_at(shape, ROWS, COLUMNS)
+    rows = row * ROWS + tl.arange(0, ROWS)
+    columns = column * COLUMNS + tl.arange(0, COLUMNS)
+    offsets, mask = elements(shape, strides, batch, rows, columns)
+    values = tl.load(x + offsets, mask, 0.0)
+
+    # An element's block is `by_row + by_column`. Rows and columns past the end repeat the last.
+    by_column = tl.minimum(columns, shape[2] - 1) // block[0]
+    index = batch * shape[1] + tl.minimum(rows, shape[1] - 1)
+    by_row = tl.zeros_like(index)
+    leading = rows < shape[1]  # the rows that are the first of their blocks
+    stride = tl.full((), 1, tl.int64) * tl.cdiv(lengths[0], block[0])
+    for axis in tl.static_range(1, len(lengths)):
+        by_row += index % lengths[axis] // block[axis] * stride
+        leading &= index % lengths[axis] % block[axis] == 0
+        index //= lengths[axis]
+        stride *= tl.cdiv(lengths[axis], block[axis])
+    if ONE_BLOCK_ACROSS:
+        blocks = by_row[:, None] + column * COLUMNS // block[0]
+        first = leading[:, None] & (column * COLUMNS % block[0] == 0)
+    else:
+        blocks = by_row[:, None] + by_column[None, :]
+        first = leading[:, None] & (columns % block[0] == 0)[None, :] & mask
+
+    if GATHER:
+        bits = magnitude_bits(values)
+        if ONE_BLOCK_ACROSS:
+            bits = tl.max(bits, 1, keep_dims=True)
+        if tl.min(by_row) == tl.max(by_row):
+            tl.atomic_max(amax + tl.min(blocks, 0), tl.max(bits, 0), sem="relaxed")
+        else:
+            tl.atomic_max(amax + blocks, bits, sem="relaxed")
+    else:
+        scale, descale = scales_of(tl.load(amax + blocks), bounds, TOP, POWER_OF_TWO, MX, ADDEND)
+        tl.store(descales + blocks, descale, first)
+        store_codes(
+            x + offsets, values, scale, codes, transposed, shape, batch, rows, columns, mask
+        )
+
+
+def two_pass(x: torch.Tensor, block: tuple[int, ...], arguments: dict[str, Any]) -> None:
+    """`x` has at least two axes, and `block` a size for each."""
+    matrices = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
+    batch, rows, columns = matrices.shape
+    shape, high, wide = tuple(matrices.shape), *map(triton.next_power_of_2, (rows, columns))
+    across = min(wide, _TILE_ELEMENTS // min(high, _USUAL_ROWS))
+    down = min(high, _TILE_ELEMENTS // across)
+    amax = torch.zeros_like(arguments["descales"], dtype=torch.int32)
+    for gather in (True, False):
+        _two_pass_kernel[batch * triton.cdiv(rows, down) * triton.cdiv(columns, across),](
+            matrices, shape, matrices.stride(), amax, tuple(x.shape)[::-1], block[::-1],
+            **arguments, ROWS=down, COLUMNS=across,
+            ONE_BLOCK_ACROSS=block[-1] == columns or block[-1] % across == 0, GATHER=gather,
+        )  # fmt: skip

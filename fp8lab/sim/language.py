@@ -1,0 +1,101 @@
+"""Point `triton.language` at the simulator for one launch."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.language.semantic import TritonSemantic
+from triton.runtime import interpreter
+
+from .builder import Builder
+from .patches import restoring
+from .rewrite import as_python, unwrap
+from .values import format_of, handle_of, values_of
+
+# Triton's interpreter patches whichever of its modules a kernel's globals name.
+_NAMES_ALL_OF_TL = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+_PATCHED = (
+    interpreter,
+    interpreter.ReduceOps,
+    triton.JITFunction,
+    libdevice,
+    cuda_libdevice,
+    tl,
+    tl.core,
+    tl.math,
+    tl.dtype,
+    tl.tensor,
+    tl.condition,
+    tl.core.tensor_descriptor_base,
+)
+_LIBDEVICE: dict[str, Callable[..., Any]] = {
+    name: getattr(np, name)
+    for name in ("tanh", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "pow", "rint")
+} | {"erf": np.vectorize(math.erf), "rsqrt": lambda x: x**-0.5}
+
+
+class _Semantic(TritonSemantic):  # type: ignore[misc]
+    def dot_scaled(self, *args: Any) -> Any:
+        """Triton 3.6 wants the formats as constexprs."""
+        wrap = tl.constexpr if triton.__version__.startswith("3.6.") else str
+        return super().dot_scaled(*(wrap(x) if isinstance(x, str) else x for x in args))
+
+    def _has_native_tma(self) -> bool:
+        return True
+
+
+@contextmanager
+def interpreting(builder: Builder) -> Iterator[Any]:
+    """Inside, calling a jitted function runs it on `builder`. Yields the semantic to go with it."""
+    semantic = _Semantic(builder)
+    functions: dict[Any, Callable[..., Any]] = {}
+
+    def call(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kernel.fn not in functions:
+            functions[kernel.fn] = as_python(kernel.fn, semantic)
+        return functions[kernel.fn](*map(unwrap, args), **{k: unwrap(v) for k, v in kwargs.items()})
+
+    with restoring(*_PATCHED), np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
+        interpreter.interpreter_builder, interpreter.interpreter_semantic = builder, semantic
+        interpreter.TritonSemantic = _Semantic
+        interpreter._patch_lang(_NAMES_ALL_OF_TL)
+        triton.JITFunction.__call__ = call
+        tl.tensor.__index__ = lambda x: int(x.handle.data.item())
+        tl.dtype.to_ir = lambda dtype, builder: dtype
+        interpreter.ReduceOps.sum = _in_float32(interpreter.ReduceOps.sum)
+        for module in (libdevice, cuda_libdevice):
+            for name, _ in inspect.getmembers(module, inspect.isfunction):
+                setattr(module, name, partial(_libdevice_call, builder, name))
+        yield semantic
+
+
+def _in_float32(reduce: Callable[..., Any]) -> Callable[..., Any]:
+    """The interpreter would add up bf16 codes as integers."""
+
+    def widened(self: Any, x: Any) -> Any:
+        return reduce(self, x.to(tl.float32)).to(x.dtype) if format_of(x.dtype) else reduce(self, x)
+
+    return widened
+
+
+def _libdevice_call(builder: Builder, name: str, *args: Any) -> Any:
+    """Correctly rounded, where the GPU's functions may be a few units off in the last place."""
+    if name not in _LIBDEVICE:
+        builder.refuse(f"libdevice.{name}")
+    like = max((x for x in args if isinstance(x, tl.tensor)), key=lambda x: x.handle.data.size)
+    operands = [values_of(x.handle) if isinstance(x, tl.tensor) else unwrap(x) for x in args]
+    result = _LIBDEVICE[name](*(np.asarray(x, np.float64) for x in operands))
+    return tl.tensor(handle_of(result, like.dtype), like.type)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 
 import torch
 import triton
 
 _FIRST_WITH_FP8 = (8, 9)
+_capability = cache(torch.cuda.get_device_capability)
 
 
 def check_float_tensor(x: object, name: str) -> None:
@@ -23,7 +25,7 @@ def launching_on(device: torch.device, operation: str) -> AbstractContextManager
         return nullcontext()
     if device.type != "cuda":
         problem = f"its tensors are on {device}"
-    elif torch.cuda.get_device_capability(device) < _FIRST_WITH_FP8:
+    elif _capability(device) < _FIRST_WITH_FP8:
         problem = f"{torch.cuda.get_device_name(device)} has no FP8 tensor cores"
     else:
         return torch.cuda.device(device)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from numbers import Integral
@@ -45,7 +45,10 @@ class Blocks:
     def scale_shape(self) -> tuple[int, ...]:
         if self.block is None and self.offsets is None:
             return ()
-        return tuple(len(self._edges(axis)) - 1 for axis in range(len(self.shape)))
+        return tuple(
+            sum(1 if size == -1 else -((start - stop) // size) for start, stop in self._spans(axis))
+            for axis, size in enumerate(self.sizes)
+        )
 
     def reduce(self, magnitudes: Array) -> Array:
         """Each block's largest element: NaN if it holds one, 0 if it is empty."""
@@ -68,8 +71,11 @@ class Blocks:
                 scales = np.repeat(scales, np.diff(self._edges(axis)), axis)
         return scales
 
+    def _spans(self, axis: int) -> Iterator[tuple[int, int]]:
+        return pairwise(self.offsets if axis == 0 and self.offsets else (0, self.shape[axis]))
+
     def _edges(self, axis: int) -> Array:
         size, length = self.sizes[axis], self.shape[axis]
-        spans = pairwise(self.offsets if axis == 0 and self.offsets else (0, length))
+        spans = self._spans(axis)
         starts = [[start] if size == -1 else np.arange(start, stop, size) for start, stop in spans]
         return np.concatenate([*starts, [length]]).astype(np.intp)

@@ -12,10 +12,11 @@ import numpy as np
 
 from .arrays import Array, as_floats
 from .casts import as_codes, coded_format, decode
-from .formats import Format
+from .formats import FP32, Format
 
 _TILE = (32, 128)  # outputs at a time: a step's products stay in the cache
 _STEPS_AT_ONCE = 16
+_NAN = np.uint32(0x7FFFFFFF).view(np.float32)  # the only one that the GPU gives
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ def accumulate(
         for at in range(0, depth, promote_every):
             part = slice(at, at + promote_every)
             out += accumulate(a[:, part], b[:, part], formats, model)
-        return out
+        return np.where(np.isnan(out), _NAN, out)
 
     special = None
     if not all(np.isfinite(x).all() for x in (a, b, out)):  # NaN and Inf spread as in IEEE 754
@@ -131,14 +132,14 @@ def accumulate(
                 exponents = _top_exponents(a_weights[..., m], b_weights[..., n])
                 out[m, n] = _steps(a_values[..., m], b_values[..., n], exponents, out[m, n], model)
     if special is not None:
-        np.copyto(out, special, casting="same_kind", where=~np.isfinite(special))
+        np.copyto(out, special, casting="same_kind", where=np.isinf(special))
+        np.copyto(out, _NAN, where=np.isnan(special))
     return out
 
 
 # A matmul of 2 ** (_SPREAD * exponent) finds the largest exponent among the products, because a
 # step has fewer than 2 ** _SPREAD of them.
 _SPREAD = 7
-_NO_EXPONENT = -100  # below every product's, yet its scale fits float32
 
 
 def _by_step(x: Array, format: Format, model: TensorCore) -> tuple[Array, Array]:
@@ -152,7 +153,7 @@ def _by_step(x: Array, format: Format, model: TensorCore) -> tuple[Array, Array]
 
 def _top_exponents(a_weights: Array, b_weights: Array) -> Array:
     total = a_weights.transpose(0, 2, 1) @ b_weights
-    return np.maximum((np.frexp(total + 2.0**-1000)[1] - 1) // _SPREAD, _NO_EXPONENT)
+    return np.maximum((np.frexp(total + 2.0**-1000)[1] - 1) // _SPREAD, FP32.min_exponent)
 
 
 def _steps(a: Array, b: Array, exponents: Array, acc: Array, model: TensorCore) -> Array:
@@ -162,11 +163,11 @@ def _steps(a: Array, b: Array, exponents: Array, acc: Array, model: TensorCore) 
     terms = np.empty((model.products, *acc.shape), np.float32)
     for a_step, b_step, top in zip(a, b, exponents, strict=True):
         top = np.where(acc == 0, top, np.maximum(top, np.frexp(acc)[1] - 1))
-        per_unit = np.ldexp(np.float32(1), bits - top)
+        shift = bits - top  # past 127 only where there are no products
         np.einsum("km,kn->kmn", a_step, b_step, out=terms)
-        terms *= per_unit
+        terms *= np.ldexp(np.float32(1), np.minimum(shift, FP32.max_exponent))
         np.trunc(terms, out=terms)
-        units = terms.sum(0, dtype=sum_dtype) + np.trunc(acc * per_unit)
-        total = units.astype(np.float64) / per_unit + 0.0  # a zero sum is +0
+        units = terms.sum(0, dtype=sum_dtype) + np.trunc(np.ldexp(acc, shift))
+        total = np.ldexp(units.astype(np.float64), -shift) + 0.0  # a zero sum is +0
         acc = (total.view(np.uint64) & keep).view(np.float64).astype(np.float32)
     return acc

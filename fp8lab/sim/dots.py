@@ -8,10 +8,16 @@ import numpy as np
 
 from ..reference.arrays import Array
 from ..reference.casts import decode
-from ..reference.formats import E2M1, E4M3, E5M2, E8M0
+from ..reference.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16
 from ..reference.layouts import unpack_fp4
 from ..reference.tensor_core import TensorCore, accumulate
 from .values import format_of, handle_of, values_of
+
+
+# Hopper's other tensor-core instructions, which also serve FP8 dots that cannot use wgmma.
+_SIXTEEN_BIT = TensorCore("hopper, 16-bit", 16, fraction_bits=25, sum_bits=23, recorded_on="H100")
+_TF32 = TensorCore("hopper, tf32", 8, fraction_bits=25, sum_bits=23, recorded_on="H100")
+_MODELLED_RANGE = 2.0**45  # products of wider operands would leave float32
 
 
 def dot(
@@ -21,19 +27,21 @@ def dot(
     left, right, start = values_of(a), values_of(b), values_of(acc)
     a_format, b_format = format_of(a.dtype), format_of(b.dtype)
     depth = left.shape[-1]
-    on_fp8_cores = (
-        {a_format, b_format} <= {E4M3, E5M2}
-        and left.ndim == 2
-        and left.shape[0] % 64 == 0
-        and right.shape[1] % 16 == 0
-        and warps % 4 == 0
-        and imprecise >= 32
-    )
-    if on_fp8_cores and a_format and b_format and acc.dtype.is_fp32():
-        every = -(-imprecise // 32) * 32 if imprecise <= depth else None
-        return accumulate(left, right.T, (a_format, b_format), model, start, every)
     if tf32 and a.dtype.is_fp32():
         left, right = (_cut_to_tf32(x) for x in (left, right))
+    if left.ndim == 2 and acc.dtype.is_fp32():
+        if a_format in (E4M3, E5M2) and b_format in (E4M3, E5M2) and depth >= 32:
+            wgmma = len(left) % 64 == 0 and right.shape[1] % 16 == 0 and warps % 4 == 0
+            if wgmma and imprecise >= 32:
+                every = -(-imprecise // 32) * 32 if imprecise <= depth else None
+                return accumulate(left, right.T, (a_format, b_format), model, start, every)
+            order = _widened_order(depth)
+            return accumulate(left[:, order], right[order].T, (FP16, FP16), _SIXTEEN_BIT, start)
+        core = _TF32 if tf32 and a.dtype.is_fp32() else _SIXTEEN_BIT
+        modelled = core is _TF32 or a.dtype.primitive_bitwidth == 16
+        if modelled and _in_range(left) and _in_range(right):
+            format = FP16 if a.dtype.is_fp16() else BF16  # tf32 has bf16's exponents
+            return accumulate(left, right.T, (format, format), core, start)
     wide = np.int64 if a.dtype.is_int() else np.float64
     return left.astype(wide) @ right.astype(wide) + start
 
@@ -55,3 +63,14 @@ def scaled(operand: Any, scales: Any, dtype: Any, summed: int, packs_k: bool) ->
 
 def _cut_to_tf32(x: Array) -> Array:
     return np.where(np.isnan(x), x, (x.view(np.uint32) & 0xFFFFE000).view(np.float32))
+
+
+def _widened_order(depth: int) -> Array:
+    """FP8 operands that are widened to fp16 keep their registers, so of each 32 values of K one
+    step takes the even pairs and the next the odd ones."""
+    return np.arange(depth).reshape(-1, 8, 2, 2).swapaxes(1, 2).ravel()
+
+
+def _in_range(x: Array) -> bool:
+    sizes = np.abs(x[np.isfinite(x) & (x != 0)], dtype=np.float64)
+    return bool(((sizes < _MODELLED_RANGE) & (sizes > 1 / _MODELLED_RANGE)).all())

@@ -30,7 +30,7 @@ def values_of(handle: Any) -> Array:
 def handle_of(values: Array, dtype: Any, toward_zero: bool = False) -> Any:
     """`values` rounded once to a Triton dtype, as a GPU converts them."""
     dtype = dtype.scalar
-    format = format_of(dtype) or (FP16 if dtype.is_fp16() and toward_zero else None)
+    format = format_of(dtype) or (FP16 if dtype.is_fp16() else None)
     storage = interpreter._get_np_dtype(dtype)
     if format:
         rounding = "toward_zero" if toward_zero else "nearest_even"

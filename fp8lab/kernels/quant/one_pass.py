@@ -1,5 +1,6 @@
 """Blocks that fit in a tile: read once, reduce in registers, and cast."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,6 +12,10 @@ from .tile import elements, scales_of, store_codes, tile_at
 
 _MOST_ELEMENTS = 1 << 15
 _TILE_ELEMENTS = 1 << 12
+_WARP_ELEMENTS = 1 << 10
+_RUN = 64  # contiguous codes, at the least
+
+Tiling = tuple[int, dict[str, int]]
 
 
 @triton.jit
@@ -54,29 +59,35 @@ def _one_pass_kernel(
     tl.store(descales + blocks, descale, exist)
 
 
-def fits(shape: tuple[int, ...], block: tuple[int, ...]) -> bool:
-    """Whether a block of a (batch, row, column) tensor can be held in one tile."""
-    high, wide = padded = [triton.next_power_of_2(n) for n in block[1:]]
-    whole = all(n in (size, p) for n, size, p in zip(block[1:], shape[1:], padded, strict=True))
-    return block[0] == 1 and whole and high * wide <= _MOST_ELEMENTS
-
-
-def one_pass(x: torch.Tensor, block: tuple[int, ...], arguments: dict[str, Any]) -> None:
-    batch, rows, columns = x.shape
+@lru_cache(256)
+def tiling(shape: tuple[int, ...], block: tuple[int, ...], transposed: bool) -> Tiling | None:
+    """The tile count and launch options for a (batch, row, column) tensor; None if a block does not
+    fit in a tile."""
+    if len(shape) != 3 or block[0] != 1:
+        return None
+    batch, rows, columns = shape
     high, wide = (triton.next_power_of_2(n) for n in block[1:])
-    most_down, most_across = (
-        triton.next_power_of_2(triton.cdiv(*pair)) for pair in ((rows, high), (columns, wide))
-    )
-    room = max(_TILE_ELEMENTS // (high * wide), 1)  # blocks in a tile
-    if arguments["transposed"] is None:  # as wide as can be, so that the descales are contiguous
-        across = min(max(room, 64 // wide if high * 64 <= _MOST_ELEMENTS else 1), most_across)
-        down = min(max(room // across, 1), most_down)
-    else:  # nearly square, so that both copies are written in whole sectors
-        across = min(max(64 // wide, 1), most_across, max(_MOST_ELEMENTS // (high * wide), 1))
-        down = min(max(64 // high, 1), most_down, max(_MOST_ELEMENTS // (high * wide * across), 1))
+    if block[1] not in (rows, high) or block[2] not in (columns, wide):
+        return None
+    most = _MOST_ELEMENTS // (high * wide)  # blocks in a tile
+    if not most:
+        return None
+
+    def blocks(wanted: int, length: int, size: int, room: int) -> int:
+        return min(max(wanted, 1), triton.next_power_of_2(triton.cdiv(length, size)), room)
+
+    usual = _TILE_ELEMENTS // (high * wide)
+    if transposed:  # nearly square, so that both copies are written in whole sectors
+        across = blocks(_RUN // wide, columns, wide, most)
+        down = blocks(_RUN // high, rows, high, most // across)
+    else:  # wide, so that the descales are contiguous too
+        across = blocks(max(usual, _RUN // wide), columns, wide, most)
+        down = blocks(usual // across, rows, high, most // across)
     tiles = batch * triton.cdiv(rows, down * high) * triton.cdiv(columns, across * wide)
-    warps = min(max(down * high * across * wide // 1024, 1), 16)
-    _one_pass_kernel[tiles,](
-        x, tuple(x.shape), x.stride(), **arguments,
-        HIGH=high, WIDE=wide, DOWN=down, ACROSS=across, num_warps=warps,
-    )  # fmt: skip
+    warps = min(max(down * high * across * wide // _WARP_ELEMENTS, 1), 16)
+    return tiles, {"HIGH": high, "WIDE": wide, "DOWN": down, "ACROSS": across, "num_warps": warps}
+
+
+def one_pass(x: torch.Tensor, tiling: Tiling, arguments: dict[str, Any]) -> None:
+    tiles, options = tiling
+    _one_pass_kernel[tiles,](x, tuple(x.shape), x.stride(), **arguments, **options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from ...reference.quantized import Quantized
 from ...reference.scaling import RULES, check_amax_bounds, scale_format_of
 from ..device import check_float_tensor, launching_on
 from ..scales import rule_for
-from .one_pass import fits, one_pass
+from .one_pass import one_pass, tiling
 from .two_pass import two_pass
 
 _DTYPES = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
@@ -53,13 +54,8 @@ def quantize(
     codes = x.new_empty(x.shape, dtype=_DTYPES[format])
     descales = x.new_empty(blocks.scale_shape, dtype=torch.uint8 if scale_format else torch.float32)
     turned = codes.new_empty(codes.mT.shape) if transposed else None
-    arguments = {
-        "codes": codes,
-        "transposed": turned,
-        "descales": descales,
-        "bounds": tuple(_bits(bound) for bound in (amax_floor, amax_cap)),
-        "enable_fp_fusion": False,
-    } | {name.upper(): value for name, value in rule_for(format, rule)._asdict().items()}
+    arguments = {"codes": codes, "transposed": turned, "descales": descales}
+    arguments |= _constants(format, rule, amax_floor, amax_cap)
     with launching_on(x.device, "fp8lab.kernels.quantize"):
         if x.numel():
             _launch(x.detach(), blocks.sizes, arguments)
@@ -91,12 +87,16 @@ def _launch(x: torch.Tensor, sizes: tuple[int, ...], arguments: dict[str, Any]) 
     while len(merged) > 3 and merged[0] == (1, 1):
         del merged[0]
     shape, block = zip(*merged, strict=True)
-    if len(shape) == 3 and fits(shape, block):
-        one_pass(x.reshape(shape), block, arguments)
+    tiles = tiling(shape, block, transposed=bool(kept))
+    if tiles:
+        one_pass(x.reshape(shape), tiles, arguments)
     else:
         two_pass(x.reshape(shape), block, arguments)
 
 
+@lru_cache(256)
 @np.errstate(over="ignore")
-def _bits(value: float) -> int:
-    return int(np.float32(abs(value)).view(np.int32))
+def _constants(format: Format, rule: str, amax_floor: float, amax_cap: float) -> dict[str, Any]:
+    bounds = tuple(np.abs(np.array([amax_floor, amax_cap], np.float32)).view(np.int32).tolist())
+    names = {name.upper(): value for name, value in rule_for(format, rule)._asdict().items()}
+    return {"bounds": bounds, "enable_fp_fusion": False, **names}

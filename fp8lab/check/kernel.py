@@ -39,8 +39,7 @@ def compare_kernel(
             "ref and impl must both be callables or both be results, "
             f"got {type(ref).__name__} and {type(impl).__name__}"
         )
-    backward = {} if dout is None else {"dout": dout}
-    for_ref = backward | ({} if recipe is None else {"recipe": recipe})
+    for_ref = {name: x for name, x in (("dout", dout), ("recipe", recipe)) if x is not None}
     if not callable(ref):
         unused = ["inputs"] * bool(inputs) + ["grad"] * (grad != "autograd") + [*for_ref, *options]
         if unused:
@@ -54,11 +53,15 @@ def compare_kernel(
         raise ValueError("dout must be given with grad='returned', got None")
 
     copy = to_numpy if _is_ours(ref) else copy_of
-    expected = ref(*copy(inputs), **copy(options | for_ref))
-    if dout is None or grad == "returned":
-        return compare(_labelled(impl(*inputs, **options, **backward), outputs), expected)
-
+    expected = _run_ref(ref, copy(inputs), copy(options | for_ref))
     wanted = named(expected, None, "ref's result")
+    if dout is None:
+        return compare(_labelled(impl(*inputs, **options), outputs), wanted)
+    if grad == "returned":
+        result = _labelled(impl(*inputs, **options, dout=dout), outputs)
+        _check_has_gradients(result, expected, list(wanted))
+        return compare(result, wanted)
+
     with with_leaves(inputs) as (arguments, leaves):
         names = _gradient_names(expected, list(wanted), len(leaves))
         result = _labelled(impl(*arguments, **options), outputs)
@@ -74,6 +77,40 @@ def _is_ours(function: Callable[..., Any]) -> bool:
     while isinstance(function, partial):
         function = function.func
     return str(getattr(function, "__module__", "")).startswith("fp8lab.reference.")
+
+
+def _run_ref(ref: Callable[..., Any], inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    try:
+        return ref(*inputs, **options)
+    except TypeError as error:
+        if "unexpected keyword argument 'dout'" not in str(error):
+            raise
+        raise TypeError(
+            "ref must take dout and return the gradients after its output, as "
+            "reference.attention does; autograd is used for impl alone"
+        ) from error
+
+
+def _check_has_gradients(result: Any, expected: Any, names: list[str]) -> None:
+    """Else a check of the backward pass could pass on the forward's results alone."""
+    if not isinstance(expected, Mapping):
+        return
+    given = named(result, names, "impl's result")
+    if (
+        isinstance(result, list | tuple)
+        and not hasattr(result, "_fields")
+        and len(result) < len(names)
+    ):
+        raise ValueError(
+            f"outputs must name impl's {len(result)} parts, "
+            f"as they are not all of {', '.join(names)}"
+        )
+    wanted = [name for name in names[1:] if name.startswith("d")]
+    if wanted and not given.keys() & set(wanted):
+        raise ValueError(
+            f"impl must return one or more of {', '.join(wanted)} with grad='returned', "
+            f"got {', '.join(given) or 'nothing'}"
+        )
 
 
 def _labelled(result: Any, outputs: Sequence[str | None] | None) -> Any:

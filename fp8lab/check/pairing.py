@@ -17,6 +17,11 @@ from ..reference.quantized import Quantized
 
 Pairs = dict[str, tuple[Actual, Expected]]
 
+_PLAIN_HINT = (
+    "expected is a plain array, so only one rounding of the dtype was allowed for; for more, "
+    "compare with one of fp8lab's references or an Expected, or pass atol and rtol"
+)
+
 
 @dataclass(frozen=True)
 class Options:
@@ -62,7 +67,7 @@ def pairs(name: str, actual: Any, expected: Any, options: Options) -> Pairs:
     if got.format and got.format.bits <= 8 and got.format == plain.format and not scaled:
         return {name: (Actual(got.values), frame)}
     noise = np.maximum(row_noise(frame.exact, got), row_noise(frame.exact, plain))
-    return {name: (got, _like(frame, frame.exact, noise=noise))}
+    return {name: (got, _like(frame, frame.exact, noise=noise, hint=_PLAIN_HINT))}
 
 
 def _read(x: Any, name: str) -> Actual:

@@ -13,7 +13,7 @@ from ..vis import text
 from . import folders
 from .serialise import to_json
 
-_SEQUENCE_IMAGES = 16
+_SEQUENCE_IMAGES = 30
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,8 +49,8 @@ class Report(Outcome):
     ) -> list[Path]:
         """Write report.txt, report.json and the images, and return their paths.
 
-        Each failing tensor gets one image, and one more for each of its failing sequences: the
-        `max_sequences` worst, or all if that is None. Images of an earlier report in `dir` go.
+        Each failing tensor gets one image, and each of its failing sequences one more, up to
+        `max_sequences` in all (None for no limit). Images of an earlier report in `dir` go.
         """
         from ..vis.images import images
 
@@ -59,7 +59,9 @@ class Report(Outcome):
         folder = folders.prepare(Path(dir))
         pictures, left_out = images(self, max_sequences)
         names = folders.file_names([picture.name for picture in pictures], ".png")
-        lines = self._lines() + [("note", f"{x}: pass max_sequences=None") for x in left_out]
+        lines = self._lines()
+        if left_out:
+            lines.append(("note", f"{left_out} more sequence images need max_sequences=None"))
         written = {
             "report.txt": text.plain(lines) + "\n",
             "report.json": to_json(self, self.not_checked, names),

@@ -9,8 +9,9 @@ import numpy as np
 
 from ..reference.arrays import Array
 from ..reference.expected import Expected
+from .fit import Gain
 from .outcome import Actual
-from .score import Gain, Score, score
+from .score import Score, score
 from .slices import Slice, column_axis, slices_of
 
 # Once this many slices fail in spite of their replays, and replays have saved none, the verdict
@@ -31,57 +32,65 @@ class Judge:
         self.slices = [piece for piece in slices_of(expected) if valid[piece.index].any()]
 
     def score(
-        self, piece: Slice, *, replay: bool = False, ignore: Array | None = None, gain: float = 1.0
+        self,
+        piece: Slice,
+        *,
+        replay: bool = False,
+        ignore: Array | None = None,
+        gain: Array | float = 1.0,
     ) -> Score:
         """Its finite elements, less those to `ignore`, against `gain` times the reference."""
         expected = self.expected
-        exact = self.rows(expected.exact, piece)
-        judged = self.rows(self.finite, piece)
+
+        def rows(values: Array | float) -> Array:
+            return self.rows(np.broadcast_to(values, expected.shape), piece)
+
+        gain, judged = rows(gain), rows(self.finite)
         replays = None
         if replay and expected.replay:
-            replays = expected.replay(piece.place).reshape(-1, *exact.shape) * np.float64(gain)
-
-        def budget(values: Array) -> Array:
-            return self.rows(values, piece) * abs(gain)
-
-        descale = self.rows(np.broadcast_to(self.stored.descale, expected.shape), piece)
+            replays = expected.replay(piece.place).reshape(-1, *gain.shape) * gain
         return score(
-            Actual(self.rows(self.actual, piece), self.stored.format, descale),
-            exact * gain,
-            None if expected.noise is None else budget(expected.noise),
-            np.zeros(()) if expected.bias is None else budget(expected.bias),
-            judged if ignore is None else judged & ~self.rows(ignore, piece),
+            Actual(rows(self.actual), self.stored.format, rows(self.stored.descale)),
+            rows(expected.exact) * gain,
+            None if expected.noise is None else rows(expected.noise) * np.abs(gain),
+            np.zeros(()) if expected.bias is None else rows(expected.bias) * np.abs(gain),
+            judged if ignore is None else judged & ~rows(ignore),
             replays,
         )
 
-    def scores_of(
-        self, pieces: list[Slice], ignore: Array | None = None, gain: float = 1.0
-    ) -> list[Score]:
-        """Final scores. The mildest failures are replayed first, as the likeliest to be saved."""
-        scores = [self.score(piece, ignore=ignore, gain=gain) for piece in pieces]
-        failing = [i for i, found in enumerate(scores) if not found.ok and self.expected.replay]
+    def final_scores(
+        self, pieces: list[Slice], ignore: Array | None = None
+    ) -> list[tuple[Slice, Score]]:
+        """The mildest failures are replayed first, as the likeliest to be saved."""
+        scores = [self.score(piece, ignore=ignore) for piece in pieces]
+        failing = [i for i, found in enumerate(scores) if self._worth_replay(pieces[i], found)]
         saved = False
         for done, i in enumerate(sorted(failing, key=lambda i: scores[i].severity)):
             if done >= _ENOUGH_REPLAYS and not saved:
                 break
-            scores[i] = self.score(pieces[i], replay=True, ignore=ignore, gain=gain)
+            scores[i] = self.score(pieces[i], replay=True, ignore=ignore)
             saved |= scores[i].ok
-        return scores
+        return list(zip(pieces, scores, strict=True))
+
+    def _worth_replay(self, piece: Slice, found: Score) -> bool:
+        """Roundings that fall alike do not turn a whole row into zeros."""
+        if found.ok or not self.expected.replay:
+            return False
+        zeros = found.error[~self.rows(self.actual, piece).any(1)]
+        return zeros.shape[1] == 1 or not (zeros > _PLAINLY * found.limit).any()
 
     @cached_property
-    def scores(self) -> list[Score]:
-        return self.scores_of(self.slices)
+    def scored(self) -> list[tuple[Slice, Score]]:
+        return self.final_scores(self.slices)
 
     @cached_property
-    def failing(self) -> list[Slice]:
+    def failing(self) -> list[tuple[Slice, Score]]:
         """The slices whose finite elements fail: all, if only their pooled gain does."""
-        failing = [
-            piece for piece, found in zip(self.slices, self.scores, strict=True) if not found.ok
-        ]
-        if failing or sum((found.gain for found in self.scores), Gain()).ok:
+        failing = [(piece, found) for piece, found in self.scored if not found.ok]
+        if failing or sum((found.gain for _, found in self.scored), Gain()).ok:
             return failing
         replayed = sum((self.score(piece, replay=True).gain for piece in self.slices), Gain())
-        return [] if replayed.ok else self.slices
+        return [] if replayed.ok else self.scored
 
     @property
     def ok(self) -> bool:

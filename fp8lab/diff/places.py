@@ -8,8 +8,9 @@ import numpy as np
 
 from ..reference.arrays import Array
 from ..reference.expected import Expected
-from .slices import ROW_AXES
+from .slices import ROW_AXES, Slice, slices_of
 
+_NEARLY_ALL = 0.9
 _MOST_RUNS = 4
 _MOST_SEGMENTS = 3
 _NOUNS = dict.fromkeys(ROW_AXES, "row") | {"dim": "channel"}
@@ -22,15 +23,13 @@ def locate(mask: Array, expected: Expected) -> tuple[dict[str, list[int]], str]:
         axis: np.flatnonzero(mask.any(tuple(j for j in range(mask.ndim) if j != i))).tolist()
         for i, axis in enumerate(expected.axes)
     }
-    if mask.all():
-        words = ["everywhere"]
-    else:
-        words = [
-            _name(axis, where[axis], size)
-            for axis, size in zip(expected.axes, expected.shape, strict=True)
-            if not (expected.segments and axis == expected.segments.axis)
-            and (len(where[axis]) < size or (axis == "head" and size > 1))
-        ]
+    sizes = dict(zip(expected.axes, expected.shape, strict=True))
+    words = [
+        _name(axis, where[axis], size)
+        for axis, size in sizes.items()
+        if not (expected.segments and axis == expected.segments.axis)
+        and (len(where[axis]) < size or (axis == "head" and size > 1))
+    ]
     if expected.segments:
         offsets, name = np.array(expected.segments.offsets), expected.segments.name
         rows = np.array(where[expected.segments.axis], int)
@@ -39,7 +38,16 @@ def locate(mask: Array, expected: Expected) -> tuple[dict[str, list[int]], str]:
         where |= {name: np.unique(owners).tolist(), "offset": np.unique(within).tolist()}
         if len(rows) < offsets[-1]:
             words.insert(0, _name_segments(name, owners, within, np.diff(offsets)))
+    hit = [mask[piece.index].any() for piece in slices_of(expected) if _within(piece, where)]
+    if not all(hit):
+        words.append(f"in {sum(hit)} of their {len(hit)} combinations")
+    elif all(len(where[axis]) == size for axis, size in sizes.items()):
+        words = ["everywhere" if mask.mean() > _NEARLY_ALL else "scattered throughout"]
     return where, "; ".join(words) or "scattered throughout"
+
+
+def _within(piece: Slice, where: dict[str, list[int]]) -> bool:
+    return all(index in where[axis] for axis, index in piece.place.items())
 
 
 def _name_segments(name: str, owners: Array, within: Array, lengths: Array) -> str:

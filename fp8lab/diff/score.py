@@ -1,73 +1,52 @@
-"""The three tests of one slice: its largest error, its typical error, and its gain."""
+"""The tests of one slice: its largest error, its typical error, its gain and its parts' gains."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ..reference.arrays import Array
 from ..reference.casts import round_to, step_at
+from .fit import Gain, Terms
 from .outcome import Actual
 
 ELEMENT_LIMIT = 6.5  # a true Gaussian passes it once in 10**10
 RMS_LIMIT = 1.15
 RMS_ERRORS = 3
-GAIN_ERRORS = 5
 _CORRELATED_WEIGHT = 6  # one shared rounding may be 2.4 times its own rms
 
 
 @dataclass(frozen=True)
-class Gain:
-    """The sums of a weighted fit of `actual = (1 + excess) * exact`. Those of slices add up."""
-
-    count: int = 0
-    weight: float = 0.0
-    error: float = 0.0
-    lowest: float = 0.0  # the `error` that bias and the output's rounding could give
-    highest: float = 0.0
-    scatter: float = 0.0  # the variance of `error`, from how rows disagree
-    replayed: Array | float = 0.0  # the `error` of each replay
-
-    def __add__(self, other: Gain) -> Gain:
-        return Gain(
-            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
-
-    @property
-    def measurable(self) -> bool:
-        """Whether the values stand out from their noise."""
-        return self.count > 0 and self.weight >= self.count
-
-    @property
-    def factor(self) -> float:
-        return 1 + self.error / self.weight if self.weight else 1.0
-
-    @property
-    def ok(self) -> bool:
-        spread = max(self.scatter**0.5, self.weight**0.5, float(np.std(self.replayed)))
-        slack = GAIN_ERRORS * spread + abs(float(np.mean(self.replayed)))
-        return not self.measurable or self.lowest - slack <= self.error <= self.highest + slack
-
-
-@dataclass(frozen=True)
 class Score:
-    """`error` is in units of noise, or of the allowance where there is no noise."""
+    """`error` is in units of noise, or of the allowance where there is no noise. `off` marks the
+    parts that have a wrong gain of their own."""
 
     error: Array
     limit: float
+    off: Array
     rms: float = 0.0
     rms_limit: float = RMS_LIMIT
-    gain: Gain = Gain()
+    gain: Gain = field(default_factory=Gain)
 
     @property
     def ok(self) -> bool:
-        return self.severity <= 1 and self.gain.ok
+        return self.severity <= 1 and self.gain.ok and not self.off.any()
 
     @property
     def severity(self) -> float:
         """The largest or the typical error over its limit, whichever is worse."""
         return max(float(self.error.max()) / self.limit, self.rms / self.rms_limit)
+
+    def rows_standing_out(self) -> Array:
+        """A column that marks rows with an error over the limit, or with too many large ones."""
+        error = np.minimum(self.error, 2 * self.limit)
+        typical = np.sqrt(np.mean(error**2, axis=1, keepdims=True))
+        usual = RMS_LIMIT + RMS_ERRORS * error.shape[1] ** -0.5
+        return (error > self.limit).any(1, keepdims=True) | (typical > usual)
+
+    def columns_standing_out(self) -> Array:
+        return replace(self, error=self.error.T).rows_standing_out().T
 
 
 @np.errstate(all="ignore")
@@ -86,7 +65,7 @@ def score(
     residual = actual - exact
     allowed = bias + step_at(actual / descale, format) * descale / 2 if format else bias
     if noise is None:
-        return Score(_ratio(np.abs(residual), allowed), limit=1.0)
+        return Score(_ratio(np.abs(residual), allowed), 1.0, np.zeros(exact.shape, bool))
 
     noise = np.where(judged, noise, np.float64(0))
     count = int(np.count_nonzero(noise)) or 1
@@ -102,22 +81,17 @@ def score(
 
     scale = np.where(noise + allowed > 0, noise + allowed, np.inf)
     lever = exact / scale / scale
-    weight, total = float(np.sum(lever * exact)), float(np.sum(lever * residual))
-    by_row = np.sum(lever * (residual - exact * (total / weight if weight else 0)), axis=1)
     edges = [exact + side * np.copysign(bias, exact) for side in (-1, 1)]
     if format and format.bits <= 16:
         edges += [round_to(edge / descale, format) * descale for edge in edges]
-    reach = [float(np.sum(lever * (edge - exact))) for edge in edges]
-    gain = Gain(
-        int(np.count_nonzero(exact)),
-        weight,
-        total,
-        min(reach),
-        max(reach),
-        float(np.sum(by_row**2)),
-        0.0 if replays is None else np.sum(lever * replays, axis=(1, 2)),
+    terms = Terms(
+        lever * exact,
+        lever * residual,
+        lever * (np.stack(edges) - exact),
+        None if replays is None else lever * replays,
     )
-    return Score(error, ELEMENT_LIMIT, rms, RMS_LIMIT + RMS_ERRORS * rms_spread, gain)
+    rms_limit = RMS_LIMIT + RMS_ERRORS * rms_spread
+    return Score(error, ELEMENT_LIMIT, terms.parts_off(), rms, rms_limit, terms.whole())
 
 
 def _ratio(error: Array, unit: Array) -> Array:

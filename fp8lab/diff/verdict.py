@@ -7,8 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..reference.expected import Expected, Variant
-from .causes import Cause, causes, gain_text
+from ..reference.expected import Expected
+from .causes import Cause, causes
+from .conventions import convention
+from .gains import gain_text
 from .judge import Judge
 from .outcome import Actual, Finding, Outcome, TensorResult
 from .places import locate
@@ -16,6 +18,7 @@ from .score import ELEMENT_LIMIT
 
 _KIND_ORDER = ("nonfinite", "unwritten", "gain", "unexplained")
 _SAME_GAIN = 0.005
+_NEAR = 0.5
 
 
 def diff(actual: Mapping[str, Actual], expected: Mapping[str, Expected]) -> Outcome:
@@ -35,7 +38,7 @@ def diff(actual: Mapping[str, Actual], expected: Mapping[str, Expected]) -> Outc
 
     failed = [result for result in tensors.values() if not result.ok]
     worst = max(failed, key=lambda result: result.worst)
-    variant = _convention(judges, worst)
+    variant = convention(judges, worst)
     if variant:
         where, place = locate(worst.failing, worst.expected)
         names = tuple(result.name for result in failed)
@@ -52,7 +55,8 @@ def diff(actual: Mapping[str, Actual], expected: Mapping[str, Expected]) -> Outc
         ]
     )
     unexplained = [name for f in findings if f.kind == "unexplained" for name in f.tensors]
-    hints = dict.fromkeys(filter(None, (expected[name].hint for name in unexplained)))
+    near = [expected[name].hint for name in unexplained if _is_near(tensors[name])]
+    hints = dict.fromkeys(filter(None, near))
     return Outcome("fault", findings, tensors, tuple(hints))
 
 
@@ -64,7 +68,7 @@ def _holds_values(judge: Judge) -> bool:
 def _result(name: str, judge: Judge, found: Sequence[Cause]) -> TensorResult:
     error = np.zeros(judge.actual.shape, np.float32)
     with np.errstate(over="ignore"):
-        for piece, score in zip(judge.slices, judge.scores, strict=True):
+        for piece, score in judge.scored:
             judge.mark(error, piece, score.error)
     error[judge.nonfinite] = np.inf
     failing = np.zeros(error.shape, bool)
@@ -89,23 +93,12 @@ def _result(name: str, judge: Judge, found: Sequence[Cause]) -> TensorResult:
     )
 
 
-def _convention(judges: Mapping[str, Judge], worst: TensorResult) -> Variant | None:
-    """The first variant under which everything passes. Each is tried on the worst slice first."""
-    judge = judges[worst.name]
-    if not worst.expected.variants:
-        return None
-    marked = np.where(worst.failing, worst.error, -1)
-    piece = max(judge.slices, key=lambda piece: float(marked[piece.index].max()))
-    before = np.inf if judge.nonfinite[piece.index].any() else judge.score(piece).severity
-    for variant in worst.expected.variants:
-        trial = Judge(judge.stored, variant.result(piece.place)[worst.name])
-        score = trial.score(piece)
-        promising = score.ok or (score.severity < before / 2 and trial.score(piece, replay=True).ok)
-        if promising and not trial.nonfinite.any():
-            other = variant.result(None)
-            if all(Judge(j.stored, other[name]).ok for name, j in judges.items()):
-                return variant
-    return None
+def _is_near(result: TensorResult) -> bool:
+    """Whether a tensor fails widely, by errors of a size that another rounding could give."""
+    exact = result.expected.exact[result.failing]
+    errors = result.actual[result.failing] - exact
+    with np.errstate(all="ignore"):
+        return exact.size > 1 and bool(np.linalg.norm(errors) < _NEAR * np.linalg.norm(exact))
 
 
 def _merged(findings: Sequence[Finding]) -> tuple[Finding, ...]:

@@ -26,15 +26,16 @@ class Segments:
 
 @dataclass(frozen=True)
 class Variant:
-    """The same operation under another legitimate convention.
+    """The same tensor under another legitimate convention.
 
     `result(place)` computes it for one slice, marking the rest as not valid; `result(None)`
-    computes all of it. `message` gives the argument that selects it.
+    computes all of it. `message` gives the argument that selects it, and is the same for all
+    the tensors of one result.
     """
 
     kind: str
     message: str
-    result: Callable[[Place | None], Mapping[str, Expected]]
+    result: Callable[[Place | None], Expected]
 
 
 class Expected:
@@ -47,7 +48,7 @@ class Expected:
 
     A reference may add `emulate`, which gives `.emulated`; `replay`, which draws a stack of
     errors for one slice, so that roundings that fall alike are not taken for a fault; `variants`;
-    and a `hint` for a mismatch that nothing explains.
+    and a `hint` for a moderate mismatch that nothing explains.
     """
 
     def __init__(

@@ -14,7 +14,7 @@ from .arrays import Array, as_floats
 from .casts import as_codes, coded_format, decode
 from .formats import FP32, Format
 
-_TILE = (32, 128)  # outputs at a time: a step's products stay in the cache
+_TILE = (16, 128)  # outputs at a time: a step's products stay in the cache
 _STEPS_AT_ONCE = 16
 _NAN = np.uint32(0x7FFFFFFF).view(np.float32)  # the only one that the GPU gives
 
@@ -147,27 +147,29 @@ def _by_step(x: Array, format: Format, model: TensorCore) -> tuple[Array, Array]
     values = np.zeros((-(-x.shape[1] // model.products) * model.products, len(x)), np.float32)
     values[: x.shape[1]] = x.T
     values = values.reshape(-1, model.products, len(x))
-    exponent = np.maximum(np.frexp(values)[1] - 1, format.min_exponent)
-    return values, np.ldexp((values != 0).astype(np.float64), _SPREAD * exponent)
+    exponent = np.maximum((values.view(np.int32) >> 23 & 0xFF) - 127, format.min_exponent)
+    fields = (1023 + _SPREAD * exponent) * (values != 0)
+    return values, (fields.astype(np.int64) << 52).view(np.float64)
 
 
 def _top_exponents(a_weights: Array, b_weights: Array) -> Array:
     total = a_weights.transpose(0, 2, 1) @ b_weights
-    return np.maximum((np.frexp(total + 2.0**-1000)[1] - 1) // _SPREAD, FP32.min_exponent)
+    exponent = (total.view(np.int64) >> 52).astype(np.int32) - 1023
+    return np.maximum(exponent // _SPREAD, FP32.min_exponent)
 
 
 def _steps(a: Array, b: Array, exponents: Array, acc: Array, model: TensorCore) -> Array:
-    bits = model.fraction_bits
-    keep = np.uint64(-1 << (52 - model.sum_bits) & (1 << 64) - 1)
-    sum_dtype = np.float32 if bits <= 15 else np.float64  # either way the sum is exact
+    """Exponents are read and powers of two made by their bits: frexp and ldexp are far slower."""
+    keep = np.int64(-1 << (52 - model.sum_bits))
+    sum_dtype = np.float32 if model.fraction_bits <= 15 else np.float64  # either way it is exact
     terms = np.empty((model.products, *acc.shape), np.float32)
+    total = acc.astype(np.float64)
     for a_step, b_step, top in zip(a, b, exponents, strict=True):
-        top = np.where(acc == 0, top, np.maximum(top, np.frexp(acc)[1] - 1))
-        shift = bits - top  # past 127 only where there are no products
+        top = np.maximum(top, (total.view(np.int64) >> 52 & 0x7FF) - 1023)
+        per_unit = ((1023 + model.fraction_bits - top) << 52).view(np.float64)
         np.einsum("km,kn->kmn", a_step, b_step, out=terms)
-        terms *= np.ldexp(np.float32(1), np.minimum(shift, FP32.max_exponent))
+        terms *= np.minimum(per_unit, FP32.max).astype(np.float32)  # larger only with no products
         np.trunc(terms, out=terms)
-        units = terms.sum(0, dtype=sum_dtype) + np.trunc(np.ldexp(acc, shift))
-        total = np.ldexp(units.astype(np.float64), -shift) + 0.0  # a zero sum is +0
-        acc = (total.view(np.uint64) & keep).view(np.float64).astype(np.float32)
-    return acc
+        units = terms.sum(0, dtype=sum_dtype) + np.trunc(total * per_unit)
+        total = ((units / per_unit + 0.0).view(np.int64) & keep).view(np.float64)  # a zero is +0
+    return total.astype(np.float32)

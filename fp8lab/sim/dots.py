@@ -13,7 +13,6 @@ from ..reference.layouts import unpack_fp4
 from ..reference.tensor_core import TensorCore, accumulate
 from .values import format_of, handle_of, values_of
 
-
 # Hopper's other tensor-core instructions, which also serve FP8 dots that cannot use wgmma.
 _SIXTEEN_BIT = TensorCore("hopper, 16-bit", 16, fraction_bits=25, sum_bits=23, recorded_on="H100")
 _TF32 = TensorCore("hopper, tf32", 8, fraction_bits=25, sum_bits=23, recorded_on="H100")

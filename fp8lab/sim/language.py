@@ -73,6 +73,9 @@ def interpreting(builder: Builder) -> Iterator[Any]:
         interpreter.TritonSemantic = _Semantic
         interpreter._patch_lang(_NAMES_ALL_OF_TL)
         triton.JITFunction.__call__ = call
+        for name, member in list(vars(tl.tensor).items()):
+            if isinstance(member, triton.JITFunction):  # such as max: only the compiler binds them
+                setattr(tl.tensor, name, lambda *args, f=member, **kwargs: f(*args, **kwargs))
         tl.tensor.__index__ = lambda x: int(x.handle.data.item())
         tl.dtype.to_ir = lambda dtype, builder: dtype
         interpreter.ReduceOps.sum = _in_float32(interpreter.ReduceOps.sum)

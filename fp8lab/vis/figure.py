@@ -12,6 +12,7 @@ from matplotlib.colors import ListedColormap, Normalize, SymLogNorm, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
 from ..reference.arrays import Array
 from .sheet import Ruler, Sheet, shrink
@@ -122,6 +123,12 @@ def _rule(axes: Any, ruler: Ruler, side: str, labelled: bool) -> None:
                 alpha=0.9 if side == "x" else 0.35,
                 linestyle=(0, (4, 2)),
             )
+    if side == "x" and ruler.period:
+        parts = len(ruler.labels)
+        within = MaxNLocator(max(16 // parts, 1), integer=True).tick_values(0, ruler.period - 1)
+        rows = [int(row) for row in within if 0 <= row < 0.9 * ruler.period]
+        starts = ruler.edges[: -1 : -(-parts // 16)]
+        axes.set_xticks([start + row for start in starts for row in rows], rows * len(starts))
     if not labelled:
         return
     centres: list[float] = []
@@ -140,7 +147,7 @@ def _rule(axes: Any, ruler: Ruler, side: str, labelled: bool) -> None:
 
 def _ring_worst(axes: Any, sheet: Sheet) -> None:
     down, across = np.unravel_index(
-        np.where(sheet.failing, sheet.error, -1).argmax(), sheet.error.shape
+        np.where(sheet.failing == sheet.failing.max(), sheet.error, -1).argmax(), sheet.error.shape
     )
     axes.plot(across, down, scalex=False, scaley=False, clip_on=False, **_RING)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -31,34 +31,40 @@ class Picture:
         return buffer.getvalue()
 
 
-def images(outcome: Outcome, max_sequences: int | None) -> tuple[list[Picture], list[str]]:
-    """One for each failing tensor and for its worst failing segments, and what was left out."""
-    pictures, left_out = [], []
+def images(outcome: Outcome, max_sequences: int | None) -> tuple[list[Picture], int]:
+    """One for each failing tensor and for the worst failing segments, and how many have none."""
+    wholes: list[Picture] = []
+    parts: list[tuple[int, Picture]] = []
     for name, result in outcome.tensors.items():
-        if result.ok:
-            continue
-        sheet, segments = sheet_of(result), result.expected.segments
-        findings = [finding for finding in outcome.findings if name in finding.tensors]
-        words = [f"{f.place}: {f.kind}: {f.cause}" for f in findings]
-        pictures.append(_picture(name, sheet, result, [f"{name} {result.actual.shape}", *words]))
-        if not segments:
-            continue
-        across = f"row within the {segments.name}"
-        parts = [(i, sheet.part(i, across)) for i in range(len(segments.offsets) - 1)]
-        failing = [(i, part) for i, part in parts if part.failing.any()]
-        failing.sort(key=lambda pair: -pair[1].error.max())
-        for i, part in sorted(failing[:max_sequences], key=lambda pair: pair[0]):
-            start, stop = segments.offsets[i : i + 2]
-            span = f"length {stop - start}, {segments.axis}s {start}-{stop - 1}"
-            title = f"{name}, {segments.name} {i}: {span}"
-            words = _causes_in(findings, segments.name, i)
-            pictures.append(_picture(f"{name}.{segments.name}{i}", part, result, [title, *words]))
-        if max_sequences is not None and len(failing) > max_sequences:
-            count = len(failing) - max_sequences
-            left_out.append(
-                f"{count} failing {segments.name}s of {name} have no image of their own"
-            )
-    return pictures, left_out
+        if not result.ok:
+            sheet = sheet_of(result)
+            findings = [finding for finding in outcome.findings if name in finding.tensors]
+            words = [f"{f.place}: {f.kind}: {f.cause}" for f in findings]
+            wholes.append(_picture(name, sheet, result, [f"{name} {result.actual.shape}", *words]))
+            parts += enumerate(_segment_pictures(result, sheet, findings))
+    parts.sort(key=lambda pair: pair[0])  # each tensor's worst, then each one's second worst
+    kept = [picture for _, picture in parts[:max_sequences]]
+    return wholes + sorted(kept, key=lambda picture: picture.name), len(parts) - len(kept)
+
+
+def _segment_pictures(
+    result: TensorResult, sheet: Sheet, findings: list[Finding]
+) -> Iterator[Picture]:
+    """Those that fail, the worst first."""
+    segments = result.expected.segments
+    if not segments:
+        return
+    across = f"row within the {segments.name}"
+    parts = [(i, sheet.part(i, across)) for i in range(len(segments.offsets) - 1)]
+    failing = [(i, part) for i, part in parts if part.failing.any()]
+    for i, part in sorted(failing, key=lambda pair: -pair[1].error.max()):
+        start, stop = segments.offsets[i : i + 2]
+        span = f"length {stop - start}, {segments.axis}s {start}-{stop - 1}"
+        words = [
+            f"{result.name}, {segments.name} {i}: {span}",
+            *_causes_in(findings, segments.name, i),
+        ]
+        yield _picture(f"{result.name}.{segments.name}{i}", part, result, words)
 
 
 def _causes_in(findings: list[Finding], segment: str, number: int) -> list[str]:

@@ -15,16 +15,19 @@ from ..reference.arrays import Array
 
 @dataclass(frozen=True)
 class Ruler:
-    """One side of a sheet, in parts that start at `edges` and have `labels`."""
+    """One side of a sheet, in parts that start at `edges` and have `labels`. With a `period`,
+    its indices start anew after that many."""
 
     title: str
     edges: tuple[int, ...] = ()
     labels: tuple[str, ...] = ()
+    period: int | None = None
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """Four arrays of (down, across). Elements that are not judged are zeros."""
+    """Four arrays of (down, across). Elements that are not judged are zeros. `failing` is 1 where
+    an element fails, and 2 at the one that the report names as the worst."""
 
     exact: Array
     actual: Array
@@ -67,6 +70,7 @@ def sheet_of(result: TensorResult) -> Sheet:
             title,
             tuple(range(0, count * inner + 1, inner)),
             tuple(f"{prefix}{i}" for i in range(count)),
+            inner if inner > 1 else None,
         )
 
     top = ruler(across)
@@ -74,7 +78,9 @@ def sheet_of(result: TensorResult) -> Sheet:
         spans = enumerate(pairwise(segments.offsets))
         labels = tuple(f"{segments.name} {i}\nlength {b - a}" for i, (a, b) in spans)
         top = replace(top, edges=segments.offsets, labels=labels)
-    arrays = (expected.exact, result.actual, result.error, result.failing)
+    marks = result.failing.astype(np.int8)
+    marks[result.worst_index] = 2
+    arrays = (expected.exact, result.actual, result.error, marks)
     exact, actual, error, failing = map(flat, arrays)
     return Sheet(exact, actual, error, failing, top, ruler(down))
 

@@ -83,6 +83,10 @@ def test_two_results(tensors):
 def test_bad_input(tensors):
     *inputs, dout = tensors
     ref, result = reference.attention, sound(*inputs)
+
+    def returning(value):
+        return compare_kernel(ref, lambda *_, dout: value, *inputs, dout=dout, grad="returned")
+
     for call, message in [
         (lambda: compare_kernel(ref, sound), "inputs must be given"),
         (lambda: compare_kernel(ref, result, *inputs), "both be callables or both be results"),
@@ -90,6 +94,9 @@ def test_bad_input(tensors):
         (lambda: compare_kernel(result, result, causal=True), "nothing would use causal"),
         (lambda: compare_kernel(ref, sound, *inputs, grad="jax"), "grad must be"),
         (lambda: compare_kernel(ref, sound, *inputs, grad="returned"), "dout must be given"),
+        (lambda: returning(result[0]), "impl must return one or more of dq, dk, dv"),
+        (lambda: returning((result[0], *inputs)), "outputs must name impl's 4 parts"),
+        (lambda: compare_kernel(torch.sin, torch.sin, dout, dout=dout), "ref must take dout"),
         (lambda: compare_kernel(ref, sound, *inputs, outputs=("out",)), "each of impl's 2 parts"),
         (lambda: compare_kernel(ref, sound, *inputs, outputs=("out", "out")), "different names"),
         (lambda: compare_kernel(ref, sound, *inputs, dout=dout.float() / 3), "dout must have the"),

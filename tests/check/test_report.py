@@ -78,7 +78,7 @@ def test_saving_again_removes_the_old_images_and_nothing_else(pair):
 def test_sequences_beyond_the_cap_are_counted(pair):
     paths = compare(*pair, cu_seqlens=OFFSETS).save("here", max_sequences=1)
     assert len([path for path in paths if "sequence" in path.name]) == 1
-    assert "1 failing sequences of dq have no image" in Path("here/report.txt").read_text()
+    assert "1 more sequence images need" in Path("here/report.txt").read_text()
 
 
 def test_json_is_strict_and_versioned(pair):

@@ -89,6 +89,46 @@ def test_a_gain_too_small_for_any_one_head_shows_in_all_together(rng):
     assert only_finding(noisy * 1.01, expected).factor == pytest.approx(1.01, abs=0.002)
 
 
+@pytest.mark.parametrize(
+    ("name", "part", "factor", "place"),
+    [
+        ("out", np.s_[:, 70:100], 2, "rows 70-99; every head"),
+        ("dq", np.s_[:, 224:], 1.1, "rows 224-255; every head"),
+        ("dk", np.s_[:, 64:128, 1], 0.9, "rows 64-127; head 1"),
+        ("out", np.s_[..., 63], 1.1, "every head; channel 63"),
+    ],
+)
+def test_a_gain_on_one_tile_or_channel(name, part, factor, place):
+    expected = reference.attention(*gaussian(256, 256, kv_heads=2, dim=64)[0])
+    wrong = expected[name].emulated.copy()
+    wrong[part] *= factor
+    finding = only_finding({name: wrong}, expected)
+    assert (finding.kind, finding.place) == ("gain", place)
+    assert finding.factor == pytest.approx(factor, rel=0.01)
+
+
+def test_a_gain_that_only_some_slices_can_show_is_still_everywhere():
+    expected = reference.attention(*gaussian(64, 64, heads=4, kv_heads=4, batch=4)[0], causal=True)
+    finding = only_finding({"dq": expected["dq"].emulated * 1.02}, expected)
+    assert (finding.kind, finding.place) == ("gain", "everywhere")
+
+
+def test_one_wild_element_leaves_the_other_slices_their_gain(actual, expected):
+    actual["out"] *= 2
+    actual["out"][5, 1, 3] += 3
+    gain, wild = compare(actual, expected).findings
+    assert gain.factor == pytest.approx(2, rel=0.004)
+    assert gain.place.endswith("in 11 of their 12 combinations")
+    assert (wild.kind, wild.where["sequence"], wild.where["head"]) == ("unexplained", [0], [1])
+
+
+def test_a_tensor_keeps_its_variants_under_any_name(actual):
+    expected = reference.attention(*TENSORS, **OPTIONS, causal=True)
+    assert compare(actual["dv"], expected["dv"]).verdict == "convention"
+    mixed = compare({"a": actual["dk"], "b": [1.0]}, {"a": expected["dk"], "b": [1.0]})
+    assert mixed.verdict == "convention"
+
+
 def test_no_gain_is_claimed_where_it_does_not_explain_the_error(actual, expected):
     actual["out"][:, [0, 1]] = 2 * actual["out"][:, [1, 0]]
     finding = only_finding(actual, expected)

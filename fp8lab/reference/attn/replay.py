@@ -6,6 +6,8 @@ at random shows how large that makes the error on these very inputs.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..arrays import Array
@@ -20,9 +22,11 @@ _TILE = 32
 _SHARED = 0.5  # of `dot_error`, which is an upper estimate
 
 
-def replay(problem: Problem, key: tuple[int, int], ranges: Ranges) -> dict[str, Array]:
+def replay(
+    problem: Problem, key: tuple[int, int], ranges: Ranges, backward: bool
+) -> dict[str, Array]:
     """`DRAWS` errors of each of the unit's results."""
-    unit = problem.unit(key)
+    unit = problem.unit(key) if backward else replace(problem.unit(key), dout=None)
     errors = unit.zeros(DRAWS)
     for strip in strips(unit, problem.recipe):
         kernels = _Kernels(problem, key, ranges, strip)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 
 import numpy as np
@@ -51,10 +52,10 @@ def solve(problem: Problem, only: tuple[int, int] | None = None) -> dict[str, Ex
 
     def replay_slice(name: str, place: Place) -> Array:
         key, head = problem.locate(name, place)
-        errors = replay_unit(key)[name][:, :, head]
+        errors = replay_unit(key, backward=name not in ("out", "lse"))[name][:, :, head]
         return errors[..., 0] if name == "lse" else errors
 
-    readings = list(other_readings(problem))
+    readings = [(kind, words, _Reading(other)) for kind, words, other in other_readings(problem)]
     return {
         name: Expected(
             exact[name],
@@ -66,7 +67,7 @@ def solve(problem: Problem, only: tuple[int, int] | None = None) -> dict[str, Ex
             emulate=partial(lambda name: emulated()[name], name),
             replay=partial(replay_slice, name),
             variants=[
-                Variant(kind, message, partial(_solve_for, other, name))
+                Variant(kind, message, partial(other.result, name))
                 for kind, message, other in readings
             ],
             hint=hint(problem),
@@ -75,8 +76,17 @@ def solve(problem: Problem, only: tuple[int, int] | None = None) -> dict[str, Ex
     }
 
 
-def _solve_for(problem: Problem, name: str, place: Place | None) -> dict[str, Expected]:
-    return solve(problem, None if place is None else problem.locate(name, place)[0])
+class _Reading:
+    """A variant of a problem. Only a solution of all of it is kept."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.whole = cache(partial(solve, problem))
+
+    def result(self, name: str, place: Place | None) -> Expected:
+        if place is None:
+            return self.whole()[name]
+        return solve(replace(self.problem), self.problem.locate(name, place)[0])[name]
 
 
 def _solve_unit(

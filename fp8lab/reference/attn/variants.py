@@ -10,7 +10,7 @@ from ..quantized import Quantized
 from ..recipes import FP8LAB, GENERIC, InputCast
 from .problem import Problem
 
-_PER_HEAD = (-1, 1, -1)
+_PER_HEAD, _PER_ROW = (-1, 1, -1), (1, 1, -1)
 _CASTS = (
     (FP8LAB, "casts its inputs to e4m3 as fp8lab's own does", 'recipe="fp8lab"'),
     (GENERIC, "does not cast its inputs", 'recipe="generic"'),
@@ -28,6 +28,11 @@ _CASTS = (
         GENERIC.with_inputs(InputCast(block=_PER_HEAD)),
         "casts its inputs to e4m3 with one scale for each sequence and head",
         f"recipe=GENERIC.with_inputs(InputCast(block={_PER_HEAD}))",
+    ),
+    (
+        GENERIC.with_inputs(InputCast(block=_PER_ROW)),
+        "casts its inputs to e4m3 with one scale for each token and head",
+        f"recipe=GENERIC.with_inputs(InputCast(block={_PER_ROW}))",
     ),
 )
 

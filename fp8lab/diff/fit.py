@@ -1,0 +1,103 @@
+"""Fit `actual = factor * exact` over a slice and over its parts, and test the factor against 1."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..reference.arrays import Array
+
+GAIN_ERRORS = 5
+PART_ERRORS = 7  # a slice has many parts, and few rows in each to estimate their scatter from
+_TILE = 32
+_FEWEST_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Gain:
+    """The sums of a weighted fit: numbers, or arrays with one for each pool. They add up."""
+
+    count: Any = 0
+    weight: Any = 0.0
+    error: Any = 0.0
+    lowest: Any = 0.0  # the `error` that bias and the output's rounding could give
+    highest: Any = 0.0
+    scatter: Any = 0.0  # the variance of `error`, from how rows disagree
+    replayed: Any = 0.0  # the `error` of each replay, on the first axis
+
+    def __add__(self, other: Gain) -> Gain:
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Gain(*(a + b for a, b in pairs))
+
+    @property
+    def measurable(self) -> Any:
+        """Whether the values stand out from their noise."""
+        return (self.count > 0) & (self.weight >= self.count)
+
+    @property
+    def factor(self) -> float:
+        return float(1 + self.error / self.weight) if self.weight else 1.0
+
+    @property
+    def ok(self) -> bool:
+        return not self.beyond(GAIN_ERRORS)
+
+    def beyond(self, errors: float) -> Any:
+        """Whether the factor lies this many standard errors outside what is allowed."""
+        replayed = np.atleast_1d(self.replayed)
+        spread = np.maximum(np.maximum(self.scatter, self.weight) ** 0.5, replayed.std(0))
+        slack = errors * spread + np.abs(replayed.mean(0))
+        outside = (self.error < self.lowest - slack) | (self.error > self.highest + slack)
+        return self.measurable & outside
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Each element's part in the sums, as (row, column). `reaches` and `replayed` are stacks."""
+
+    weight: Array
+    error: Array
+    reaches: Array
+    replayed: Array | None
+
+    def whole(self) -> Gain:
+        return self._pooled(lambda x: x.sum(-1))
+
+    def parts_off(self) -> Array:
+        """Marks the tiles of rows whose own gain is wrong, or if none is, such columns."""
+        rows, columns = self.weight.shape
+        off = np.zeros((rows, columns), bool)
+        if rows > _TILE:
+            tiles = self._pooled(_by_tile)
+            wrong = tiles.beyond(PART_ERRORS) & (
+                _by_tile(np.ones((rows, 1))).sum(1) >= _FEWEST_ROWS
+            )
+            off |= np.repeat(wrong, _TILE)[:rows, None]
+        if columns > 1 and rows >= _TILE and not off.any():
+            off |= self._pooled(lambda x: x.swapaxes(-1, -2)).beyond(PART_ERRORS)
+        return off
+
+    def _pooled(self, arrange: Callable[[Array], Array]) -> Gain:
+        """`arrange` turns (..., row, column) into (..., pools, the independent rows of a pool)."""
+        weights, errors = arrange(self.weight), arrange(self.error)
+        weight, error = weights.sum(-1), errors.sum(-1)
+        explained = weights * (error / np.where(weight > 0, weight, 1))[..., None]
+        reaches = arrange(self.reaches).sum(-1)
+        return Gain(
+            arrange(self.weight > 0).sum(-1),
+            weight,
+            error,
+            reaches.min(0),
+            reaches.max(0),
+            np.sum((errors - explained) ** 2, axis=-1),
+            0.0 if self.replayed is None else arrange(self.replayed).sum(-1),
+        )
+
+
+def _by_tile(x: Array) -> Array:
+    sums = x.sum(-1)
+    padding = [(0, 0)] * (sums.ndim - 1) + [(0, -sums.shape[-1] % _TILE)]
+    return np.pad(sums, padding).reshape(*sums.shape[:-1], -1, _TILE)

@@ -1,0 +1,108 @@
+"""Find the factors that bring failing slices within noise."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..reference.arrays import Array
+from .fit import Gain
+from .judge import Judge
+from .score import Score
+from .slices import Slice, column_axis
+
+Scored = list[tuple[Slice, Score]]
+
+_FEWEST = 8  # any one value is some multiple of the right one
+# Many faults look like a gain this close to 1, so it is claimed only if it explains everything.
+_SLIGHT = 0.1
+
+
+def gains(judge: Judge, failing: Scored, ignore: Array) -> tuple[list[tuple[float, Array]], Scored]:
+    """Each factor with the elements that have it, and the slices that no factor explains."""
+    found, left = _of_slices(judge, failing, ignore)
+    if left:
+        of_parts = _of_parts(judge, left, ignore)
+        if of_parts:
+            found, left = [*found, of_parts], []
+    # A slight gain of one value for each row, such as an LSE, cannot be told from an offset.
+    doubtful = left or (column_axis(judge.expected) is None and judge.expected.replay)
+    if doubtful and any(abs(factor - 1) < _SLIGHT for factor, _ in found):
+        return [], failing
+    return [(factor, mask & judge.finite & ~ignore) for factor, mask in found], left
+
+
+def gain_text(factor: float) -> str:
+    if abs(factor - 1) >= _SLIGHT:
+        return f"{factor:.3g} times the reference, and otherwise within noise: check the scales"
+    digits = max(4, 2 - int(np.log10(abs(factor - 1) or 1)))
+    return (
+        f"{factor:.{digits}g} times the reference, and otherwise within noise: a scale, "
+        "one-sided rounding, or a few terms too many or too few"
+    )
+
+
+def _of_slices(
+    judge: Judge, failing: Scored, ignore: Array
+) -> tuple[list[tuple[float, Array]], Scored]:
+    found: list[tuple[float, Array]] = []
+    unexplained: Scored = []
+    left = sorted(failing, key=lambda pair: -pair[1].gain.weight)
+    while left:
+        # First one factor for all; failing that, the clearest slice's.
+        fitting: Scored = []
+        for fit in (_pooled(left), left[0][1].gain):
+            if _can_tell(fit) and _fits(judge, left[0][0], ignore, fit.factor):
+                fitting = [pair for pair in left if _fits(judge, pair[0], ignore, fit.factor)]
+                break
+        if not fitting:
+            unexplained.append(left.pop(0))
+            continue
+        taken = {id(piece) for piece, _ in fitting}
+        left = [pair for pair in left if id(pair[0]) not in taken]
+        if not found:
+            fitting += _also_scaled(judge, failing, ignore, _pooled(fitting).factor)
+        mask = np.zeros_like(ignore)
+        for piece, _ in fitting:
+            mask[piece.index] = True
+        found.append((_pooled(fitting).factor, mask))
+    return found, unexplained
+
+
+def _also_scaled(judge: Judge, failing: Scored, ignore: Array, factor: float) -> Scored:
+    """Slices too small or noisy to fail alone, if together they have the factor too."""
+    failed = {id(piece) for piece, _ in failing}
+    others = [pair for pair in judge.scored if id(pair[0]) not in failed and pair[1].gain.weight]
+    own = _pooled(others).factor
+    if abs(own - factor) < abs(own - 1):
+        return [pair for pair in others if _fits(judge, pair[0], ignore, factor)]
+    return []
+
+
+def _of_parts(judge: Judge, failing: Scored, ignore: Array) -> tuple[float, Array] | None:
+    """One factor on the same kind of part, rows or columns, of every slice."""
+    for part in (Score.rows_standing_out, Score.columns_standing_out, lambda found: found.off):
+        mask, fit = np.zeros_like(ignore), Gain()
+        for piece, found in failing:
+            judge.mark(mask, piece, np.broadcast_to(part(found), found.error.shape))
+        for piece, _ in failing:
+            fit += judge.score(piece, ignore=ignore | ~mask).gain
+        factors = np.where(mask, fit.factor, 1)
+        if _can_tell(fit) and all(_fits(judge, piece, ignore, factors) for piece, _ in failing):
+            return fit.factor, mask
+    return None
+
+
+def _fits(judge: Judge, piece: Slice, ignore: Array, gain: Array | float) -> bool:
+    """Replays have a say only where the plain budget nearly passes, as they are costly."""
+    plain = judge.score(piece, ignore=ignore, gain=gain)
+    if plain.ok or plain.severity > 2:
+        return plain.ok
+    return judge.score(piece, replay=True, ignore=ignore, gain=gain).ok
+
+
+def _pooled(scored: Scored) -> Gain:
+    return sum((found.gain for _, found in scored), Gain())
+
+
+def _can_tell(fit: Gain) -> bool:
+    return bool(fit.measurable and fit.count >= _FEWEST and not fit.ok)

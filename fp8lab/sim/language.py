@@ -46,11 +46,17 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 } | {"erf": np.vectorize(math.erf), "rsqrt": lambda x: x**-0.5}
 
 
+class _FormatName(str):
+    """Triton reads a format of `dot_scaled` as a constexpr up to 3.7, and then as a string."""
+
+    @property
+    def value(self) -> str:
+        return str(self)
+
+
 class _Semantic(TritonSemantic):  # type: ignore[misc]
     def dot_scaled(self, *args: Any) -> Any:
-        """Triton 3.6 wants the formats as constexprs."""
-        wrap = tl.constexpr if triton.__version__.startswith("3.6.") else str
-        return super().dot_scaled(*(wrap(x) if isinstance(x, str) else x for x in args))
+        return super().dot_scaled(*(_FormatName(x) if isinstance(x, str) else x for x in args))
 
     def _has_native_tma(self) -> bool:
         return True

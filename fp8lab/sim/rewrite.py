@@ -29,9 +29,9 @@ def as_python(function: Any, semantic: Any) -> Callable[..., Any]:
         __counted__=partial(_counted, semantic),
         __logical__=_logical,
         __value__=lambda x: getattr(x, "value", x),
-        min=partial(_extreme, min, "minimum"),
-        max=partial(_extreme, max, "maximum"),
     )
+    scope.setdefault("min", partial(_extreme, min, "minimum"))
+    scope.setdefault("max", partial(_extreme, max, "maximum"))
     made: dict[str, Any] = {}
     exec(code, scope, made)
     (rewritten,) = made.values()

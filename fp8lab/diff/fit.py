@@ -12,6 +12,9 @@ from ..reference.arrays import Array
 
 GAIN_ERRORS = 5
 PART_ERRORS = 7  # a slice has many parts, and few rows in each to estimate their scatter from
+# A column may be the difference of two nearly equal terms in every row. Those round apart at few
+# scales, which replays miss, so a column may be off by this many deviations as a whole.
+_COLUMN_ERRORS = 3
 _TILE = 32
 _FEWEST_ROWS = 8
 
@@ -45,11 +48,11 @@ class Gain:
     def ok(self) -> bool:
         return not self.beyond(GAIN_ERRORS)
 
-    def beyond(self, errors: float) -> Any:
+    def beyond(self, errors: float, shared: Array | float = 0.0) -> Any:
         """Whether the factor lies this many standard errors outside what is allowed."""
         replayed = np.atleast_1d(self.replayed)
         spread = np.maximum(np.maximum(self.scatter, self.weight) ** 0.5, replayed.std(0))
-        slack = errors * spread + np.abs(replayed.mean(0))
+        slack = errors * spread + np.abs(replayed.mean(0)) + shared
         outside = (self.error < self.lowest - slack) | (self.error > self.highest + slack)
         return self.measurable & outside
 
@@ -60,6 +63,7 @@ class Terms:
 
     weight: Array
     error: Array
+    shifted: Array  # the `error` of an element that is one deviation too high
     reaches: Array
     replayed: Array | None
 
@@ -77,7 +81,8 @@ class Terms:
             )
             off |= np.repeat(wrong, _TILE)[:rows, None]
         if columns > 1 and rows >= _TILE and not off.any():
-            off |= self._pooled(lambda x: x.swapaxes(-1, -2)).beyond(PART_ERRORS)
+            shared = _COLUMN_ERRORS * np.abs(self.shifted.sum(0))
+            off |= self._pooled(lambda x: x.swapaxes(-1, -2)).beyond(PART_ERRORS, shared)
         return off
 
     def _pooled(self, arrange: Callable[[Array], Array]) -> Gain:

@@ -87,6 +87,7 @@ def score(
     terms = Terms(
         lever * exact,
         lever * residual,
+        lever * noise,
         lever * (np.stack(edges) - exact),
         None if replays is None else lever * replays,
     )

@@ -125,7 +125,7 @@ def test_one_wild_element_leaves_the_other_slices_their_gain(actual, expected):
 def test_a_tensor_keeps_its_variants_under_any_name(actual):
     expected = reference.attention(*TENSORS, **OPTIONS, causal=True)
     assert compare(actual["dv"], expected["dv"]).verdict == "convention"
-    mixed = compare({"a": actual["dk"], "b": [1.0]}, {"a": expected["dk"], "b": [1.0]})
+    mixed = compare({"a": actual["dq"], "b": [1.0]}, {"a": expected["dq"], "b": [1.0]})
     assert mixed.verdict == "convention"
 
 

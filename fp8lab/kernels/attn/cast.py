@@ -1,5 +1,6 @@
 """Quantize q, k, v or dout to e4m3, with one power-of-two scale for each sequence and head."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ def tiles_of(codes: torch.Tensor | None, rows: int, columns: int) -> TensorDescr
     return TensorDescriptor.from_tensor(codes, [rows, columns])
 
 
-@triton.jit(do_not_specialize=["count", "sequences", "padded"])
+@triton.jit(do_not_specialize=["count", "sequences", "padded", "dim"])
 def _cast_kernel(
     x: tl.tensor,
     strides: tl.tuple,
@@ -39,13 +40,14 @@ def _cast_kernel(
     sequences: tl.tensor,
     padded: tl.tensor,
     dim: tl.tensor,
+    DIM_DIVISOR: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """With nowhere to write codes, this is the first pass, which gathers the amax.
 
     Hazard: the ptxas of Triton 3.6 (CUDA 12.8) gives wrong bytes when the result of an FP8 cast is
     packed into a word and also has a second use. So each copy has a load and a cast of its own, and
-    `dim` is no constexpr, which would fold the padding's casts into one.
+    `dim` is never a constant, which would fold the padding's casts into one.
     """
     row = tl.program_id(0) * PAD
     head = tl.program_id(1)
@@ -53,6 +55,7 @@ def _cast_kernel(
     first, length, start = span(cu_seqlens, count, sequence)
     tokens = row - start + tl.arange(0, PAD)
     channels = tl.arange(0, WIDTH)
+    dim = dim // DIM_DIVISOR * DIM_DIVISOR  # tells the compiler that loads may be wide
     source = tile_pointers(x, strides, sequence, first + tokens, head, channels)
     mask = ((tokens >= 0) & (tokens < length))[:, None] & (channels < dim)[None, :]
     amax += sequence * tl.num_programs(1) + head
@@ -88,6 +91,7 @@ def cast(x: torch.Tensor, tokens: Tokens, *, by_token: bool, by_channel: bool) -
     for outputs in ((codes.amax, None, None), codes):
         _cast_kernel[padded // PAD.value, heads](
             x, x.stride(), *outputs, tokens.cu_seqlens, tokens.count, tokens.sequences, padded,
-            dim, WIDTH=width, num_warps=8, enable_fp_fusion=False,
+            dim, DIM_DIVISOR=math.gcd(dim, 16), WIDTH=width,
+            num_warps=8, enable_fp_fusion=False,
         )  # fmt: skip
     return codes

@@ -13,6 +13,7 @@ from .tile import elements, scales_of, store_codes, tile_at
 _MOST_ELEMENTS = 1 << 15
 _TILE_ELEMENTS = 1 << 12
 _WARP_ELEMENTS = 1 << 10
+_COLUMN_WARP_ELEMENTS = 1 << 12
 _RUN = 64  # contiguous codes, at the least
 
 Tiling = tuple[int, dict[str, int]]
@@ -84,7 +85,9 @@ def tiling(shape: tuple[int, ...], block: tuple[int, ...], transposed: bool) -> 
         across = blocks(max(usual, _RUN // wide), columns, wide, most)
         down = blocks(usual // across, rows, high, most // across)
     tiles = batch * triton.cdiv(rows, down * high) * triton.cdiv(columns, across * wide)
-    warps = min(max(down * high * across * wide // _WARP_ELEMENTS, 1), 16)
+    # A block that is a short column is reduced best within one warp.
+    each = _COLUMN_WARP_ELEMENTS if wide == 1 and high <= 32 else _WARP_ELEMENTS
+    warps = min(max(down * high * across * wide // each, 1), 16)
     return tiles, {"HIGH": high, "WIDE": wide, "DOWN": down, "ACROSS": across, "num_warps": warps}
 
 

@@ -32,7 +32,7 @@ def main():
     print(f"largest error of a sound run: {max(worst for _, worst in runs):.1f} x the noise")
     for fault in dict.fromkeys(fault for fault, _ in faults):
         caught = faults[fault, True]
-        print(f"{fault:16}caught {caught} of {caught + faults[fault, False]}")
+        print(f"{fault:27}caught {caught} of {caught + faults[fault, False]}")
 
 
 if __name__ == "__main__":

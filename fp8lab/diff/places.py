@@ -40,7 +40,7 @@ def locate(mask: Array, expected: Expected) -> tuple[dict[str, list[int]], str]:
             words.insert(0, _name_segments(name, owners, within, np.diff(offsets)))
     hit = [mask[piece.index].any() for piece in slices_of(expected) if _within(piece, where)]
     if not all(hit):
-        words.append(f"in {sum(hit)} of their {len(hit)} combinations")
+        words.append(f"in {sum(hit)} of those {len(hit)} slices")
     elif all(len(where[axis]) == size for axis, size in sizes.items()):
         words = ["everywhere" if mask.mean() > _NEARLY_ALL else "scattered throughout"]
     return where, "; ".join(words) or "scattered throughout"

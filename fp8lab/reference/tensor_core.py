@@ -41,7 +41,7 @@ class TensorCore:
                 raise ValueError(f"{name} must be from 1 to {most}, got {getattr(self, name)}")
 
 
-HOPPER = TensorCore("hopper", products=32, fraction_bits=13, sum_bits=13, recorded_on="H200")
+HOPPER = TensorCore("hopper", products=32, fraction_bits=13, sum_bits=13, recorded_on="H100, H200")
 ADA = TensorCore("ada", products=16, fraction_bits=13, sum_bits=13)
 BLACKWELL = TensorCore("blackwell", products=32, fraction_bits=25, sum_bits=23)
 _MODELS = {model.name: model for model in (HOPPER, ADA, BLACKWELL)}

@@ -1,4 +1,4 @@
-"""Faults planted in the sound implementations, each judged on a single tensor."""
+"""Faults planted in the sound implementations."""
 
 import pytest
 

@@ -42,4 +42,6 @@ def faulty_runs(seed):
             yield fault, compare({name: wrong.astype(x.dtype)}, expected)
     for fault in flash.FAULTS:
         if case.options["causal"] or "mask" not in fault:
-            yield fault, compare(flash.attention(case, policy, fault)["out"], expected)
+            results = flash.attention(case, policy, fault)
+            yield fault, compare(results, expected)
+            yield f"{fault}, out alone", compare(results["out"], expected)

@@ -70,7 +70,7 @@ def solve(problem: Problem, only: tuple[int, int] | None = None) -> dict[str, Ex
                 Variant(kind, message, partial(other.result, name))
                 for kind, message, other in readings
             ],
-            hint=hint(problem),
+            hint=None if name == "lse" else hint(problem),
         )
         for name in names
     }

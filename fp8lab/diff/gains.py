@@ -31,14 +31,16 @@ def gains(judge: Judge, failing: Scored, ignore: Array) -> tuple[list[tuple[floa
     return [(factor, mask & judge.finite & ~ignore) for factor, mask in found], left
 
 
-def gain_text(factor: float) -> str:
-    if abs(factor - 1) >= _SLIGHT:
-        return f"{factor:.3g} times the reference, and otherwise within noise: check the scales"
-    digits = max(4, 2 - int(np.log10(abs(factor - 1) or 1)))
-    return (
-        f"{factor:.{digits}g} times the reference, and otherwise within noise: a scale, "
-        "one-sided rounding, or a few terms too many or too few"
-    )
+def gain_text(factor: float, alone: bool = True) -> str:
+    """Beside other faults a gain is often their effect: dropped keys raise the others' weights."""
+    if not alone:
+        advice = "this may follow from the other findings"
+    elif abs(factor - 1) < _SLIGHT:
+        advice = "a scale, one-sided rounding, or a few terms too many or too few"
+    else:
+        advice = "check the scales"
+    digits = max(3, 3 - int(np.log10(abs(factor - 1) or 1)))
+    return f"{factor:.{digits}g} times the reference, and otherwise within noise: {advice}"
 
 
 def _of_slices(

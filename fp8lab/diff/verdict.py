@@ -117,8 +117,11 @@ def _merged(findings: Sequence[Finding]) -> tuple[Finding, ...]:
         merged[twin] = replace(old, tensors=old.tensors + new.tensors, where=where)
         if old.factor is not None and new.factor is not None:
             factor = old.factor + (new.factor - old.factor) / (len(old.tensors) + 1)
-            merged[twin] = replace(merged[twin], factor=factor, cause=gain_text(factor))
-    return tuple(merged)
+            merged[twin] = replace(merged[twin], factor=factor)
+    alone = all(finding.kind == "gain" for finding in merged)
+    return tuple(
+        f if f.factor is None else replace(f, cause=gain_text(f.factor, alone)) for f in merged
+    )
 
 
 def _alike(a: Finding, b: Finding) -> bool:

@@ -19,5 +19,7 @@ def test_every_fault_is_caught_and_named(seed):
         kinds = [finding.kind for finding in report.findings]
         if fault in KINDS:
             assert kinds == [KINDS[fault]], f"{fault}\n{report}"
+        elif not fault.endswith("out alone"):  # the keys that are left do gain in dk and dv
+            assert "check the scales" not in str(report), f"{fault}\n{report}"
         else:
             assert "gain" not in kinds, f"{fault}\n{report}"

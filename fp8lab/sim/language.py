@@ -73,6 +73,8 @@ def interpreting(builder: Builder) -> Iterator[Any]:
             functions[kernel.fn] = as_python(kernel.fn, semantic)
         return functions[kernel.fn](*map(unwrap, args), **{k: unwrap(v) for k, v in kwargs.items()})
 
+    # This imports Gluon on first use, which would keep whatever `tl` held at that moment.
+    triton.runtime.jit.mangle_type(0)
     with restoring(*_PATCHED), np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
         interpreter.interpreter_builder, interpreter.interpreter_semantic = builder, semantic

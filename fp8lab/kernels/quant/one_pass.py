@@ -11,8 +11,9 @@ from ..scales import magnitude_bits
 from .tile import elements, scales_of, store_codes, tile_at
 
 _MOST_ELEMENTS = 1 << 15
-_TILE_ELEMENTS = 1 << 12
-_WARP_ELEMENTS = 1 << 10
+# Elements in a tile, and for each warp. Blocks that are short columns do best on few warps.
+_SIZES = (4096, 1024)
+_COLUMN_SIZES = (4096, 4096)
 _RUN = 64  # contiguous codes, at the least
 
 Tiling = tuple[int, dict[str, int]]
@@ -76,7 +77,8 @@ def tiling(shape: tuple[int, ...], block: tuple[int, ...], transposed: bool) -> 
     def blocks(wanted: int, length: int, size: int, room: int) -> int:
         return min(max(wanted, 1), triton.next_power_of_2(triton.cdiv(length, size)), room)
 
-    usual = _TILE_ELEMENTS // (high * wide)
+    in_tile, each = _COLUMN_SIZES if wide == 1 and high <= 32 else _SIZES
+    usual = in_tile // (high * wide)
     if transposed:  # nearly square, so that both copies are written in whole sectors
         across = blocks(_RUN // wide, columns, wide, most)
         down = blocks(_RUN // high, rows, high, most // across)
@@ -84,7 +86,7 @@ def tiling(shape: tuple[int, ...], block: tuple[int, ...], transposed: bool) -> 
         across = blocks(max(usual, _RUN // wide), columns, wide, most)
         down = blocks(usual // across, rows, high, most // across)
     tiles = batch * triton.cdiv(rows, down * high) * triton.cdiv(columns, across * wide)
-    warps = min(max(down * high * across * wide // _WARP_ELEMENTS, 1), 16)
+    warps = min(max(down * high * across * wide // each, 1), 16)
     return tiles, {"HIGH": high, "WIDE": wide, "DOWN": down, "ACROSS": across, "num_warps": warps}
 
 

@@ -14,6 +14,7 @@ from ..reference.arrays import Array, as_offsets, check_choice, on_host
 from ..reference.attn.shapes import LAYOUT_AXES
 from ..reference.expected import Expected, Segments
 from ..reference.quantized import Quantized
+from .storage import as_stored
 
 Pairs = dict[str, tuple[Actual, Expected]]
 
@@ -60,7 +61,7 @@ def pairs(name: str, actual: Any, expected: Any, options: Options) -> Pairs:
         bias = tolerance(frame.exact, options.atol, options.rtol)
         return {name: (Actual(got.values), _like(frame, frame.exact, bias=bias))}
     if plain is None:
-        return {name: (got, frame)}
+        return {name: (as_stored(got, frame.storage, not isinstance(actual, Quantized)), frame)}
     if isinstance(actual, Quantized) and isinstance(expected, Quantized):
         return _code_for_code(name, actual, expected, frame)
     scaled = isinstance(actual, Quantized) or isinstance(expected, Quantized)

@@ -9,7 +9,33 @@ except ImportError as error:
         'In a clone of fp8lab, run: pip install ".[kernels]"'
     ) from error
 
-from .attn.op import attention
+from .attn.inputs import draw_dropout_seed
+from .attn.op import attention, attention_backward
+from .delayed import DelayedScalingAttention
 from .quant.op import quantize
+from .rocm import (
+    cast_to_fp8,
+    cast_varlen_to_fp8,
+    decast_fp8,
+    flash_attn_fp8_func,
+    flash_attn_qkvpacked_fp8_func,
+    flash_attn_varlen_fp8_func,
+    flash_attn_varlen_qkvpacked_fp8_func,
+)
+from .sdpa import scaled_dot_product_attention
 
-__all__ = ["attention", "quantize"]
+__all__ = [
+    "DelayedScalingAttention",
+    "attention",
+    "attention_backward",
+    "cast_to_fp8",
+    "cast_varlen_to_fp8",
+    "decast_fp8",
+    "draw_dropout_seed",
+    "flash_attn_fp8_func",
+    "flash_attn_qkvpacked_fp8_func",
+    "flash_attn_varlen_fp8_func",
+    "flash_attn_varlen_qkvpacked_fp8_func",
+    "quantize",
+    "scaled_dot_product_attention",
+]

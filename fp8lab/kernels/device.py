@@ -19,6 +19,21 @@ def check_float_tensor(x: object, name: str) -> None:
         raise TypeError(f"{name} must be bfloat16, float16 or float32, got {x.dtype}")
 
 
+@cache
+def has_fnuz(device: torch.device) -> bool:
+    """Whether the device's FP8 formats are the fnuz ones, as on AMD's MI300, and not OCP's."""
+    if device.type != "cuda" or not torch.version.hip:
+        return False
+    return bool(torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx94"))
+
+
+def may_wait(device: torch.device) -> bool:
+    """Whether the host can read a tensor: not while a graph is being traced or captured."""
+    if torch.compiler.is_compiling():
+        return False
+    return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+
+
 def launching_on(device: torch.device, operation: str) -> AbstractContextManager[object]:
     """The context in which to launch `operation`'s kernels on tensors of `device`."""
     if getattr(triton.JITFunction, "fp8lab_needs_no_gpu", False):  # set inside simulate()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..reference.arrays import as_offsets
 
-_checked: Any = WeakIdKeyDictionary()  # a GPU tensor -> its version and token count when read
+_checked: Any = WeakIdKeyDictionary()  # a GPU tensor -> its state when read, and its longest
 
 
 def device_offsets(
@@ -25,9 +26,21 @@ def device_offsets(
         raise ValueError(f"{name} must be on the host or on {device}, got {cu_seqlens.device}")
     if cu_seqlens.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be int32 or int64 on a GPU, got {cu_seqlens.dtype}")
-    state = (None if cu_seqlens.is_inference() else cu_seqlens._version, total)
-    if check and _checked.get(cu_seqlens) != state and not torch.cuda.is_current_stream_capturing():
-        as_offsets(cu_seqlens, total, name)
-        _checked[cu_seqlens] = state
+    if check and not torch.cuda.is_current_stream_capturing():
+        longest_sequence(cu_seqlens, total, name)
     # A copy, so that the backward pass sees what the forward saw.
     return cu_seqlens.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+
+
+def longest_sequence(cu_seqlens: Any, total: int, name: str) -> int:
+    """It checks the offsets too. Those on a GPU are read again only when they have changed."""
+
+    def read() -> int:
+        return max(stop - start for start, stop in pairwise(as_offsets(cu_seqlens, total, name)))
+
+    if not isinstance(cu_seqlens, torch.Tensor) or cu_seqlens.device.type == "cpu":
+        return read()
+    state = (None if cu_seqlens.is_inference() else cu_seqlens._version, total)
+    if _checked.get(cu_seqlens, (None,))[0] != state:
+        _checked[cu_seqlens] = state, read()
+    return _checked[cu_seqlens][1]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..reference.formats import E4M3, Format
+from ..reference.formats import Format
 from ..reference.scaling import raising_significand
 
 INF_BITS = tl.constexpr(0x7F800000)
@@ -29,9 +29,6 @@ def rule_for(format: Format, rule: str) -> Rule:
     )
 
 
-_POW2_ADDEND = tl.constexpr(rule_for(E4M3, "pow2").addend)
-
-
 @triton.jit
 def magnitude_bits(x: tl.tensor) -> tl.tensor:
     """Integers that order as |x| does. Unlike a float maximum, theirs keeps a NaN."""
@@ -47,18 +44,3 @@ def power_of_two_scales(
     if not MX:
         exponent = tl.where(amax_bits == 0, 127, exponent)
     return ((254 - exponent) << 23).to(tl.float32, bitcast=True), exponent
-
-
-@triton.jit
-def e4m3_scales(amax_bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The scale and descale of the rule "pow2" for e4m3; NaN if the amax is not finite."""
-    scale, exponent = power_of_two_scales(amax_bits, _POW2_ADDEND, False)
-    descale = (exponent << 23).to(tl.float32, bitcast=True)
-    finite = amax_bits < INF_BITS
-    return tl.where(finite, scale, float("nan")), tl.where(finite, descale, float("nan"))
-
-
-@triton.jit
-def load_descale(amax_bits: tl.tensor) -> tl.tensor:
-    _, descale = e4m3_scales(tl.load(amax_bits))
-    return descale

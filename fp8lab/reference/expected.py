@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import Array, as_floats, as_offsets, on_host
+from .formats import Format
 
 # One slice of a tensor, such as {"sequence": 2, "head": 0}.
 Place = Mapping[str, int]
@@ -22,6 +23,15 @@ class Segments:
     axis: str
     offsets: tuple[int, ...]
     name: str = "sequence"
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The kernel rounds this result to `format`, with one descale, which may be unknown. It may
+    hand over the codes, or their values in a wider dtype."""
+
+    format: Format
+    descale: float | None = None
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ class Expected:
 
     A reference may add `emulate`, which gives `.emulated`; `replay`, which draws a stack of
     errors for one slice, so that roundings that fall alike are not taken for a fault; `variants`;
-    and a `hint` for a moderate mismatch that nothing explains.
+    a `hint` for a moderate mismatch that nothing explains; and the `storage` of an FP8 result.
     """
 
     def __init__(
@@ -64,6 +74,7 @@ class Expected:
         replay: Callable[[Place], Array] | None = None,
         variants: Sequence[Variant] = (),
         hint: str | None = None,
+        storage: Storage | None = None,
     ) -> None:
         self.exact: Array = as_floats(exact, "exact", integers=True).astype(np.float64, copy=False)
         self.valid = None if valid is None else self._spread(on_host(valid).astype(bool), "valid")
@@ -72,7 +83,7 @@ class Expected:
         self.axes = _axis_names(axes, self.exact.ndim, segments is not None)
         self.segments = None if segments is None else self._segments(segments)
         self.replay, self.variants, self.hint = replay, tuple(variants), hint
-        self._emulate = emulate
+        self.storage, self._emulate = storage, emulate
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,7 +1,5 @@
 """These run on a Hopper GPU if there is one, and otherwise in the simulator."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -11,8 +9,7 @@ from fp8lab import compare, compare_kernel, kernels, reference
 from .. import oracles
 from ..problems import gaussian
 from ..sound import inputs as sound_inputs
-
-with_lse = partial(kernels.attention, return_lse=True)
+from .running import assert_same, on, run, share_emulated, with_lse
 
 PROBLEMS = {
     "two tiles": (gaussian(129, 129, heads=1, dim=128), {}),
@@ -29,22 +26,6 @@ PROBLEMS = {
 }
 
 
-def on(device, arrays, dtype=torch.bfloat16):
-    return [torch.tensor(x).to(device, dtype) for x in arrays]
-
-
-def run(q, k, v, dout, **options):
-    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-    out, lse = with_lse(*leaves, **options)
-    grads = torch.autograd.grad(out, leaves, dout)
-    return dict(zip(("out", "lse", "dq", "dk", "dv"), (out.detach(), lse, *grads), strict=True))
-
-
-def assert_same(a, b):
-    for name in a:
-        assert torch.equal(a[name], b[name]), name
-
-
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_within_noise_and_equal_to_the_recipes_emulation(name, device):
     (arrays, packing), options = PROBLEMS[name]
@@ -53,9 +34,7 @@ def test_within_noise_and_equal_to_the_recipes_emulation(name, device):
     expected = reference.attention(*tensors, **packing, **options, recipe="fp8lab")
     compare(actual, expected).check()
     for name in ("out", "dq", "dk", "dv"):
-        got, emulated = actual[name].double().cpu().numpy(), expected[name].emulated
-        half_step = np.ldexp(1.001, np.frexp(emulated)[1] - 9)  # of bf16; a tie may go either way
-        assert (np.abs(got - emulated) <= half_step + 1e-6).mean() > 0.97
+        assert share_emulated(actual[name], expected[name]) > 0.97
 
 
 def test_close_to_float64_autograd_on_the_unquantized_inputs(device):
@@ -189,8 +168,8 @@ def test_bad_input(change, message):
 def test_offsets_that_were_never_checked_stay_in_bounds(device, monkeypatch):
     """The simulator refuses any access outside the tensors."""
     monkeypatch.setattr(
-        "fp8lab.kernels.attn.op.device_offsets",
-        lambda offsets, *_: torch.tensor(offsets, dtype=torch.int32, device=device),
+        "fp8lab.kernels.attn.passes.device_offsets",
+        lambda offsets, *_: offsets.to(device, torch.int32),
     )
     tensors = on(device, gaussian([150], [150], heads=1)[0])
     results = run(*tensors, cu_seqlens_q=[-7, 900, 20, 150], cu_seqlens_k=[140, 3, 2**30, -1])

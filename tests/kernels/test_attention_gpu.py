@@ -6,7 +6,7 @@ import torch
 from fp8lab import compare, kernels, reference
 
 from ..problems import gaussian
-from .test_attention import assert_same, on, run
+from .running import assert_same, on, run
 
 pytestmark = pytest.mark.gpu
 

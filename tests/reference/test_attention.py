@@ -149,7 +149,7 @@ PACKED = {"q": Q[0], "k": KV[0], "v": KV[0], "cu_seqlens_q": [0, 2, 6], "cu_seql
         ({"k": KV * np.nan}, r"k must be finite, got 80 NaN or Inf, the first at \(0, 0, 0, 0\)"),
         ({"q": Quantized(Q.astype(np.uint8) * 127, 1.0, "e4m3")}, "q must be finite"),
         ({"layout": "sbhd"}, "layout must be one of 'bshd', 'bhsd', 'thd', got 'sbhd'"),
-        ({"recipe": "best"}, "recipe must be a Recipe or one of generic, fp8lab, got 'best'"),
+        ({"recipe": "best"}, "recipe must be a Recipe or one of generic, fp8lab, .*, got 'best'"),
         ({"causal": "yes"}, "causal must be True or False, got 'yes'"),
         ({"causal_align": "left"}, "causal_align must be one of"),
         ({"softmax_scale": np.nan}, "softmax_scale must be a finite number"),

@@ -1,20 +1,20 @@
-"""The forward kernel: online softmax, with each tile's P·V promoted to float32."""
+"""The forward kernel: online softmax."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 import triton
 import triton.language as tl
 
-from ...reference.recipes import FP8LAB
-from ..scales import load_descale
-from .cast import Codes, tiles_of
-from .padding import operand_order, sequence_at, span, tile_pointers
-from .plan import KEY_TILE, SIZES, Plan, diagonal, key_bounds, logit_scale, visible
+from ..scales import magnitude_bits
+from .cast import tiles_of
+from .padding import query_tile, row_pointers, tile_pointers
+from .plan import SIZES, Plan
+from .rounding import rounded
+from .scores import band, kept, logit_scale, shaped, tile_bounds, visible
 
-_P_SCALE = tl.constexpr(float(FP8LAB.p_forward.scale or 1))
-_LOG2_P_SCALE = tl.constexpr(math.log2(_P_SCALE.value))
-_BELOW_ANY_DOT = tl.constexpr(-(2.0**30))  # finite, as -inf times a scale of 0 would be NaN
+_BELOW_ANY_DOT = tl.constexpr(-(2.0**44))  # finite, as -inf times a scale of 0 would be NaN
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -22,13 +22,16 @@ def _forward_kernel(
     q_tiles: tl.tensor_descriptor,
     k_tiles: tl.tensor_descriptor,
     v_transposed: tl.tensor_descriptor,
-    q_amax: tl.tensor,
-    k_amax: tl.tensor,
-    v_amax: tl.tensor,
+    descales: tl.tuple,
+    p_scale: tl.tensor,
     out: tl.tensor,
     out_strides: tl.tuple,
     lse: tl.tensor,
+    lse_strides: tl.tuple,
+    lse_factor: tl.tensor,
+    empty_lse: tl.tensor,
     row_stats: tl.tensor,
+    p_amax: tl.tensor,
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
     q_count: tl.tensor,
@@ -38,89 +41,133 @@ def _forward_kernel(
     sequences: tl.tensor,
     group: tl.tensor,
     softmax_scale: tl.tensor,
-    CAUSAL: tl.constexpr,
-    DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    left: tl.tensor,
+    right: tl.tensor,
+    softcap: tl.tensor,
+    slopes: tl.tensor,
+    seed: tl.tensor,
+    dropout_threshold: tl.tensor,
+    boost: tl.tensor,
+    TOP_LEFT: tl.constexpr,
+    FAST: tl.constexpr,
+    LOG2_P_SCALE: tl.constexpr,
+    P_KIND: tl.constexpr,
+    P_TYPE: tl.constexpr,
+    P_TOP: tl.constexpr,
+    P_ADDEND: tl.constexpr,
+    P_FLOOR: tl.constexpr,
+    V_DIM: tl.constexpr,
+    V_WIDTH: tl.constexpr,
+    V_CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    row = q_padded - (tl.program_id(0) + 1) * ROWS  # causal: the longest rows start first
-    head = tl.program_id(1)
-    heads = tl.num_programs(1)
-    channel = tl.program_id(2) * CHANNELS
-    sequence = sequence_at(cu_seqlens_q, q_count, sequences, row)
-    q_first, q_length, q_start = span(cu_seqlens_q, q_count, sequence)
-    _, k_length, k_start = span(cu_seqlens_k, k_count, sequence)
-    if (row < q_start) | (row - q_start >= q_length):
+    row, sequence, query, q_first, q_length, k_length, k_start = query_tile(
+        cu_seqlens_q, cu_seqlens_k, q_count, k_count, q_padded, sequences, ROWS
+    )
+    if (query < 0) | (query >= q_length):
         return
 
+    head = tl.program_id(1)
+    channel = tl.program_id(2) * V_CHANNELS
     kv_head = head // group
-    kv_scales = sequence * (heads // group) + kv_head
-    q_descale = load_descale(q_amax + sequence * heads + head)
-    to_logit = logit_scale(softmax_scale, q_descale, load_descale(k_amax + kv_scales))
-    queries = row - q_start + tl.arange(0, ROWS)
-    offset = diagonal(q_length, k_length, CAUSAL)
-    bounds = key_bounds(row - q_start, ROWS, k_length, offset)
+    slot = sequence * tl.num_programs(1) + head
+    kv_slot = slot // group
+    to_logit = logit_scale(
+        softmax_scale, tl.load(descales[0] + slot), tl.load(descales[1] + kv_slot)
+    )
+    log2_scale = LOG2_P_SCALE if p_scale is None else tl.log2(tl.load(p_scale))
+    queries = query + tl.arange(0, ROWS)
+    exists = queries < q_length
+    diagonal, low, high = band(q_length, k_length, left, right, TOP_LEFT)
+    bounds = tile_bounds(query, k_length, low, high, ROWS, COLUMNS)
 
     q = q_tiles.load([head * q_padded + row, 0])
     shift = tl.full([ROWS], 1e38, tl.float32)  # log2 of P's scale, less the largest logit so far
     total = tl.zeros([ROWS], tl.float32)
-    acc = tl.zeros([ROWS, CHANNELS], tl.float32)
-    for masked in tl.static_range(2):
-        for key in range(bounds[masked], bounds[masked + 1], KEY_TILE):
+    peak = tl.zeros([ROWS], tl.float32)  # the largest P that dropout has left
+    acc = tl.zeros([ROWS, V_CHANNELS], tl.float32)
+    for part in tl.static_range(1 if left is None else 0, 3):
+        for tile in range(bounds[part], bounds[part + 1]):
+            key = tile * COLUMNS
             s = tl.dot(q, k_tiles.load([kv_head * k_padded + k_start + key, 0]).T)
-            if masked:
-                mask = visible(queries, key, k_length, offset)
+            s, factor, _ = shaped(s, to_logit, softcap, slopes, slot, queries + diagonal - key)
+            if part != 1:
+                mask = visible(queries, key, k_length, low, high, COLUMNS, left is not None, True)
                 s = tl.where(mask, s, _BELOW_ANY_DOT)
-            new_shift = tl.minimum(shift, tl.fma(tl.max(s, 1), -to_logit, _LOG2_P_SCALE))
-            p = tl.exp2(tl.fma(s, to_logit, new_shift[:, None]))
-            if masked:
+            new_shift = tl.minimum(shift, tl.fma(tl.max(s, 1), -factor, log2_scale))
+            p = tl.exp2(tl.fma(s, factor, new_shift[:, None]))
+            if part != 1:
                 p = tl.where(mask, p, 0.0)
             rescale = tl.exp2(new_shift - shift)
             shift = new_shift
             total = tl.fma(total, rescale, tl.sum(p, 1))
-            v = v_transposed.load([kv_head * WIDTH + channel, k_start + key])
-            # Handing `acc` to the dot would keep it in the tensor core, which cuts every partial
-            # sum toward zero and so loses a third of a sum over 32,768 keys.
-            acc = tl.fma(acc, rescale[:, None], tl.dot(operand_order(p.to(tl.float8e4nv)), v.T))
+            if seed is not None:
+                keep = kept(seed, dropout_threshold, sequence, head, query, key, ROWS, COLUMNS)
+                p = tl.where(keep, p, 0.0)
+                peak = tl.maximum(peak * rescale, tl.max(p, 1))
+            if P_KIND == "tile":  # the padding has no say in the scale
+                p = tl.where(exists[:, None], p, 0.0)
+            v = v_transposed.load([kv_head * V_WIDTH + channel, k_start + key])
+            codes, descale = rounded(p, P_FLOOR, v.dtype, P_KIND, P_TYPE, P_TOP, P_ADDEND)
+            # A sum that stays in the tensor core is cut toward zero at every step, and so loses a
+            # third of itself over 32,768 keys.
+            if FAST:
+                acc = tl.dot(codes, v.T, acc * rescale[:, None])
+            elif P_KIND == "row" or P_KIND == "tile":
+                acc = tl.fma(tl.dot(codes, v.T), descale, acc * rescale[:, None])
+            else:
+                acc = tl.fma(acc, rescale[:, None], tl.dot(codes, v.T))
 
     blind = total == 0
     total = tl.where(blind, 1.0, total)
-    channels = channel + tl.arange(0, CHANNELS)
-    exists = queries < q_length
+    channels = channel + tl.arange(0, V_CHANNELS)
     tl.store(
         tile_pointers(out, out_strides, sequence, q_first + queries, head, channels),
-        acc * (1.0 / total)[:, None] * load_descale(v_amax + kv_scales),
-        mask=exists[:, None] & (channels < DIM)[None, :],
+        acc * (boost / total)[:, None] * tl.load(descales[2] + kv_slot),
+        mask=exists[:, None] & (channels < V_DIM)[None, :],
     )
     if channel == 0:
         lse2 = tl.log2(total) - shift
-        line = head if cu_seqlens_q is not None else sequence * heads + head
         tl.store(
-            lse + line.to(tl.int64) * q_count + q_first + queries,
-            tl.where(blind, -float("inf"), lse2 * 0.6931471805599453),
+            row_pointers(lse, lse_strides, sequence, q_first + queries, head),
+            tl.where(blind, empty_lse, lse2 * lse_factor),
             mask=exists,
         )
+        skipped = blind | ~exists
+        peak = tl.where(
+            skipped, 0.0, (tl.exp2(log2_scale + peak) if seed is None else peak) / total
+        )
+        if p_amax is not None:
+            tl.atomic_max(p_amax, tl.max(magnitude_bits(peak * boost)), sem="relaxed")
         if row_stats is not None:
             # With an LSE of +inf the backward finds P = 0 on these rows, and needs no mask.
-            skipped = blind | ~exists
             stats = row_stats + 2 * head.to(tl.int64) * q_padded + row + tl.arange(0, ROWS)
             tl.store(stats, tl.where(skipped, float("inf"), lse2))
-            tl.store(stats + q_padded, tl.where(skipped, 0.0, _P_SCALE / total))
+            tl.store(stats + q_padded, peak)
 
 
 def forward(
-    plan: Plan, q: Codes, k: Codes, v: Codes, out: torch.Tensor, lse: torch.Tensor, training: bool
-) -> torch.Tensor | None:
-    """Fill `out` and `lse`. When `training`, return each row's base-2 LSE and its largest P."""
-    tuning = plan.tuning("forward")
-    rows, keys = tuning["ROWS"], KEY_TILE.value
-    row_stats = lse.new_empty((plan.heads, 2, plan.queries.padded)) if training else None
-    _forward_kernel[plan.grid(plan.queries, rows, plan.heads)](
-        tiles_of(q.by_token, rows, plan.width),
-        tiles_of(k.by_token, keys, plan.width),
-        tiles_of(v.by_channel, plan.channels, keys),
-        q.amax, k.amax, v.amax, out, out.stride(), lse, row_stats,
-        **plan.arguments(), **tuning,
+    plan: Plan,
+    operands: Mapping[str, torch.Tensor],
+    p_scale: torch.Tensor | None,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    row_stats: torch.Tensor | None,
+    p_amax: torch.Tensor | None,
+) -> None:
+    """Fill `out` and `lse`, and `row_stats` with each row's base-2 LSE and its largest P."""
+    shape, options, site = plan.call.shape, plan.call.options, plan.scheme.p_forward
+    tuning, (width, v_width), channels = plan.tuning("forward"), plan.widths, plan.channels[1]
+    rows, keys, out = tuning["ROWS"], tuning["COLUMNS"], plan.view(out)
+    _forward_kernel[plan.queries.padded // rows, shape.heads, v_width // channels](
+        tiles_of(operands["q"], rows, width),
+        tiles_of(operands["k"], keys, width),
+        tiles_of(operands["v_for_out"], channels, keys),
+        tuple(operands[f"{use}.descale"] for use in ("q", "k", "v_for_out")),
+        p_scale, out, out.stride(), lse, plan.row_strides(lse),
+        math.log(2) * options.lse_unit, options.empty_lse, row_stats,
+        None if p_amax is None else p_amax.view(torch.int32),
+        LOG2_P_SCALE=math.log2(site.rounding.scale or 1), **site.constants("P"),
+        V_DIM=shape.v_dim, V_WIDTH=v_width, V_CHANNELS=channels, **plan.arguments(), **tuning,
     )  # fmt: skip
-    return row_stats

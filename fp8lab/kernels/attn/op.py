@@ -1,137 +1,192 @@
-"""`kernels.attention`: validate, allocate, launch."""
+"""`kernels.attention` and `kernels.attention_backward`: validate, and call the ops."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
-from ...reference.attn.shapes import attention_shape, check_mask, softmax_scale_or_default
-from ...reference.recipes import FP8LAB, Recipe, as_recipe
-from ..device import check_float_tensor, launching_on
-from ..offsets import device_offsets
-from .backward import backward
-from .cast import Codes, cast
-from .forward import forward
-from .padding import Tokens
-from .plan import Plan
+from ...reference.attn.options import attention_options, check_given, check_slopes
+from ...reference.attn.shapes import attention_shape
+from ...reference.quantized import Quantized
+from ...reference.recipes import Recipe, as_recipe
+from ..device import check_float_tensor
+from ..quantized import FP8_DTYPES
+from .call import Call
+from .inputs import as_seed, checked_copies, draw_dropout_seed, named_inputs, named_params
+from .ops import attention_backward_op, attention_op
+from .scheme import TORCH_DTYPES
 
-_NAME = "fp8lab.kernels.attention"
 _MOST_DIM = 256
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    q: Any,
+    k: Any,
+    v: Any,
     *,
     causal: bool = False,
     softmax_scale: float | None = None,
+    window: tuple[int, int] | None = None,
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
     layout: str | None = None,
     causal_align: str = "bottom_right",
+    softcap: float | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: int | torch.Tensor | None = None,
+    lse_base: str | int = "e",
+    lse_layout: str | None = None,
+    empty_lse: float = -math.inf,
     recipe: Recipe | str = "fp8lab",
+    fp8_params: Mapping[str, Any] | None = None,
+    out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
+    return_amax: bool = False,
     check_seqlens: bool = True,
-) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-    """Differentiable attention with every matmul on FP8 tensor cores.
+) -> Any:
+    """Differentiable FP8 attention under a recipe.
 
-    The arguments are those of `reference.attention`. q, k and v are bf16, fp16 or float32 with any
-    strides, and are quantized here; the output and gradients have their dtype. With `return_lse`
-    the result is `(out, lse)`; the LSE is float32 and carries no gradient.
+    The arguments are those of `reference.attention`. Each of q, k and v is a bf16, fp16 or float32
+    tensor with any strides, which is quantized here, or is FP8 or `Quantized` already and gets no
+    gradient. The output has `out_dtype`, by default that of the inputs, or bf16. Under a recipe
+    with FP8 results, FP8 inputs and no `out_dtype` give a `Quantized`.
+
+    With `return_lse` or `return_amax` the result is `(out, [lse], [amax_s, amax_o])`; those are
+    float32 and carry no gradient. With no `dropout_seed`, one is drawn from torch's generator.
 
     Nothing waits for the GPU, except that a `cu_seqlens` tensor on it is read and checked the first
     time it is seen. `check_seqlens=False` skips that: wrong offsets then give wrong values, but no
     access out of bounds.
     """
-    _check_tensors(q, k, v)
-    shape = attention_shape(q, k, v, None, cu_seqlens_q, cu_seqlens_k, layout)
-    check_mask(causal, causal_align)
-    if shape.dim > _MOST_DIM:
-        raise ValueError(f"q must have a head dim of at most {_MOST_DIM}, got {shape.dim}")
-    if replace(as_recipe(recipe), name=FP8LAB.name) != FP8LAB:
-        raise ValueError(f"recipe must be 'fp8lab', the one this kernel has, got {recipe!r}")
-
-    def tokens(cu_seqlens: Any, count: int, name: str) -> Tokens:
-        if shape.packed:
-            cu_seqlens = device_offsets(cu_seqlens, count, name, q.device, check_seqlens)
-        return Tokens(cu_seqlens, count, shape.sequences)
-
-    plan = Plan(
-        tokens(cu_seqlens_q, shape.q_tokens, "cu_seqlens_q"),
-        tokens(cu_seqlens_k, shape.k_tokens, "cu_seqlens_k"),
-        shape.heads,
-        shape.kv_heads,
-        shape.dim,
-        softmax_scale_or_default(softmax_scale, shape.dim),
-        causal_align if causal else None,
-    )
-    training = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
-    with launching_on(q.device, _NAME):
-        out, lse = _Attention.apply(q, k, v, plan, shape.layout, training)
-    return (out, lse) if return_lse else out
+    call = _call(
+        {"q": q, "k": k, "v": v},
+        causal=causal, softmax_scale=softmax_scale, window=window, cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k, layout=layout, causal_align=causal_align, softcap=softcap,
+        alibi_slopes=alibi_slopes, dropout_p=dropout_p, dropout_seed=dropout_seed,
+        lse_base=lse_base, lse_layout=lse_layout, empty_lse=empty_lse, recipe=recipe,
+        fp8_params=fp8_params, out_dtype=out_dtype, return_amax=return_amax,
+        check_seqlens=check_seqlens,
+    )  # fmt: skip
+    if torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors.values()):
+        call = call._replace(flags=(*call.flags, "training"))
+    out, descale, lse, *amaxes = attention_op(*call.pack())[:5]
+    results = [_result(out, descale)]
+    results += ([lse] if return_lse else []) + (amaxes if return_amax else [])
+    return tuple(results) if len(results) > 1 else results[0]
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        plan: Plan,
-        layout: str,
-        training: bool,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        batch = () if layout == "thd" else (plan.queries.sequences,)
-        out = q.new_empty(q.shape)
-        lse = q.new_empty((*batch, plan.heads, plan.queries.count), dtype=torch.float32)
-        ctx.mark_non_differentiable(lse)
-        ctx.plan, ctx.layout, ctx.k_shape = plan, layout, k.shape
-        if not q.numel() or not k.numel():
-            return out.zero_(), lse.fill_(-torch.inf)
+def attention_backward(
+    q: Any,
+    k: Any,
+    v: Any,
+    dout: Any,
+    *,
+    out: Any,
+    lse: torch.Tensor,
+    delta: torch.Tensor | None = None,
+    **options: Any,
+) -> tuple[Any, ...]:
+    """`(dq, dk, dv)` from a forward's `out` and `lse`, whichever kernel made them.
 
-        def view(x: torch.Tensor) -> torch.Tensor:
-            return _as_bshd(x, layout, plan)
-
-        q_codes = cast(view(q), plan.queries, by_token=True, by_channel=training)
-        k_codes = cast(view(k), plan.keys, by_token=True, by_channel=training)
-        v_codes = cast(view(v), plan.keys, by_token=training, by_channel=True)
-        row_stats = forward(plan, q_codes, k_codes, v_codes, view(out), lse, training)
-        ctx.save_for_backward(
-            out, row_stats, *q_codes, *k_codes, *v_codes._replace(by_channel=None)
-        )
-        return out, lse
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dout: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        grads = [dout.new_empty(shape) for shape in (dout.shape, ctx.k_shape, ctx.k_shape)]
-        if not all(grad.numel() for grad in grads):
-            return (*(grad.zero_() for grad in grads), None, None, None)
-        out, row_stats, *saved = ctx.saved_tensors
-        q, k, v = (Codes(*saved[at : at + 3]) for at in (0, 3, 6))
-        dout, out, dq, dk, dv = (_as_bshd(x, ctx.layout, ctx.plan) for x in (dout, out, *grads))
-        with launching_on(dout.device, _NAME):
-            do = cast(dout, ctx.plan.queries, by_token=True, by_channel=True)
-            backward(ctx.plan, (q, k, v, do), out, row_stats, (dq, dk, dv))
-        return (*grads, None, None, None)
+    `delta`, laid out as `lse`, replaces `rowsum(out * dout)`; `out` may then be None. The options
+    are those of `attention`, and dropout needs the forward's `dropout_seed`. `return_amax` adds
+    `amax_dQ, amax_dK, amax_dV, amax_dP`.
+    """
+    given = {"q": q, "k": k, "v": v, "dout": dout}
+    if options.get("dropout_p") and options.get("dropout_seed") is None:
+        raise ValueError("dropout_seed must be that of the forward pass, got None")
+    for name, x in (("lse", lse), ("delta", delta)):
+        if x is not None:
+            check_float_tensor(x, name)
+    if out is not None:
+        given["out"] = out
+    call = _call(given, **options)
+    check_given(call.shape, call.options, out, lse, delta)
+    tensors = {name: x.detach() for name, x in call.tensors.items()}
+    device = next(iter(tensors.values())).device
+    for name, x in (("lse", lse), ("delta", delta)):
+        if x is not None:
+            tensors[name] = _beside(x, name, device)
+    results = attention_backward_op(*call._replace(tensors=tensors).pack())
+    grads = [_result(results[i], results[i + 3]) for i in range(3)]
+    return (*grads, *results[6:]) if "amax" in call.flags else tuple(grads)
 
 
-def _as_bshd(x: torch.Tensor, layout: str, plan: Plan) -> torch.Tensor:
-    """A view. Packed sequences all start from the same memory, so their batch stride is 0."""
-    if layout == "thd":
-        return x.as_strided((plan.queries.sequences, *x.shape), (0, *x.stride()))
-    return x.transpose(1, 2) if layout == "bhsd" else x
+def _call(
+    given: Mapping[str, Any],
+    /,
+    *,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    window: tuple[int, int] | None = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    layout: str | None = None,
+    causal_align: str = "bottom_right",
+    softcap: float | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: int | torch.Tensor | None = None,
+    lse_base: str | int = "e",
+    lse_layout: str | None = None,
+    empty_lse: float = -math.inf,
+    recipe: Recipe | str = "fp8lab",
+    fp8_params: Mapping[str, Any] | None = None,
+    out_dtype: torch.dtype | None = None,
+    return_amax: bool = False,
+    check_seqlens: bool = True,
+) -> Call:
+    recipe = as_recipe(recipe)
+    copies, device, dtype = checked_copies(given)
+    q, k, v = copies["q"], copies["k"], copies["v"]
+    shape = attention_shape(q, k, v, copies.get("dout"), cu_seqlens_q, cu_seqlens_k, layout)
+    options = attention_options(
+        shape, softmax_scale, causal, window, causal_align, softcap, dropout_p,
+        lse_base, lse_layout, empty_lse,
+    )  # fmt: skip
+    for name, dim in (("q", shape.dim), ("v", shape.v_dim)):
+        if dim > _MOST_DIM:
+            raise ValueError(f"{name} must have a head dim of at most {_MOST_DIM}, got {dim}")
+    if out_dtype is not None and out_dtype not in _FLOATS:
+        raise TypeError(f"out_dtype must be bfloat16, float16 or float32, got {out_dtype!r}")
+
+    params = named_params(fp8_params, recipe, device)
+    tensors = named_inputs(copies, shape, params)
+    tensors.update(params)
+    if shape.packed:
+        for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+            tensors[name] = offsets if isinstance(offsets, torch.Tensor) else torch.tensor(offsets)
+    if alibi_slopes is not None:
+        check_float_tensor(alibi_slopes, "alibi_slopes")
+        check_slopes(alibi_slopes, shape)
+        if alibi_slopes.requires_grad and torch.is_grad_enabled():
+            raise ValueError("alibi_slopes must not require a gradient: the kernels give it none")
+        tensors["alibi_slopes"] = _beside(alibi_slopes, "alibi_slopes", device)
+    if options.dropout_p:
+        seed = draw_dropout_seed(device) if dropout_seed is None else dropout_seed
+        tensors["dropout_seed"] = as_seed(seed, device)
+    elif dropout_seed is not None:
+        raise ValueError(f"dropout_seed needs a dropout_p above 0, got {dropout_p}")
+
+    wanted = {"amax": return_amax, "check": check_seqlens}
+    wanted["codes"] = dtype is None and out_dtype is None
+    flags = tuple(flag for flag, on in wanted.items() if on)
+    return Call(tensors, shape, options, recipe.text, out_dtype or dtype or torch.bfloat16, flags)
 
 
-def _check_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        check_float_tensor(x, name)
-        if x.dtype != q.dtype:
-            raise TypeError(f"{name} must have q's dtype {q.dtype}, got {x.dtype}")
-        if x.device != q.device:
-            raise ValueError(f"{name} must be on q's device {q.device}, got {x.device}")
+def _beside(x: torch.Tensor, name: str, device: torch.device) -> torch.Tensor:
+    if x.device != device:
+        raise ValueError(f"{name} must be on q's device {device}, got {x.device}")
+    return x.detach()
+
+
+def _result(x: torch.Tensor, descale: torch.Tensor) -> torch.Tensor | Quantized:
+    if x.dtype not in FP8_DTYPES:
+        return x
+    format = next(format for format, dtype in TORCH_DTYPES.items() if dtype == x.dtype)
+    return Quantized(x, descale, format)

@@ -30,6 +30,10 @@ class Tokens:
         return (self.count // pad + self.sequences) * pad
 
 
+def padded_dim(dim: int) -> int:
+    return max(32, 1 << (int(dim) - 1).bit_length())
+
+
 @triton.jit
 def sequence_at(
     cu_seqlens: tl.tensor, count: tl.tensor, sequences: tl.tensor, padded_row: tl.tensor
@@ -65,6 +69,34 @@ def span(
 
 
 @triton.jit
+def query_tile(
+    cu_seqlens_q: tl.tensor,
+    cu_seqlens_k: tl.tensor,
+    q_count: tl.tensor,
+    k_count: tl.tensor,
+    q_padded: tl.tensor,
+    sequences: tl.tensor,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """This program's first padded row, its sequence, and its first query within that. Then the
+    queries' first token and length, and the keys' length and first padded row."""
+    row = q_padded - (tl.program_id(0) + 1) * ROWS  # causal: the longest rows start first
+    sequence = sequence_at(cu_seqlens_q, q_count, sequences, row)
+    q_first, q_length, q_start = span(cu_seqlens_q, q_count, sequence)
+    _, k_length, k_start = span(cu_seqlens_k, k_count, sequence)
+    return row, sequence, row - q_start, q_first, q_length, k_length, k_start
+
+
+@triton.jit
+def row_pointers(
+    base: tl.tensor, strides: tl.tuple, sequence: tl.tensor, tokens: tl.tensor, head: tl.tensor
+) -> tl.tensor:
+    """Into a user's (batch, token, head) tensor. Every product is taken in 64 bits."""
+    base += sequence.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[2]
+    return base + tokens.to(tl.int64) * strides[1]
+
+
+@triton.jit
 def tile_pointers(
     base: tl.tensor,
     strides: tl.tuple,
@@ -73,13 +105,9 @@ def tile_pointers(
     head: tl.tensor,
     channels: tl.tensor,
 ) -> tl.tensor:
-    """Into a user's (batch, token, head, dim) tensor. Every product is taken in 64 bits."""
-    base += sequence.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[2]
-    return (
-        base
-        + tokens.to(tl.int64)[:, None] * strides[1]
-        + channels.to(tl.int64)[None, :] * strides[3]
-    )
+    """Into a user's (batch, token, head, dim) tensor."""
+    rows = row_pointers(base, strides, sequence, tokens, head)
+    return rows[:, None] + channels.to(tl.int64)[None, :] * strides[3]
 
 
 @triton.jit

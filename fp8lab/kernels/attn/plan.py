@@ -5,64 +5,88 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import triton
-import triton.language as tl
+import torch
 
-from ...reference.recipes import FP8LAB
-from .cast import padded_dim
-from .padding import PAD, Tokens
-
-# Part of the recipe, not tuning: scales and promotions follow these tiles.
-QUERY_TILE = tl.constexpr(FP8LAB.query_tile)
-KEY_TILE = tl.constexpr(FP8LAB.key_tile)
+from ...reference.attn.dropout import threshold
+from ...reference.attn.options import LSE_AXES
+from .call import Call
+from .padding import Tokens, padded_dim
+from .scheme import Scheme
 
 # A wider accumulator and its unpromoted part would not fit in registers, so programs share out a
 # wider head's output channels.
 _MOST_CHANNELS = 128
 
-_NARROW = {
-    "forward": {"ROWS": 64, "num_warps": 4, "num_stages": 3},
-    "dq": {"num_warps": 4, "num_stages": 2},
-    "dkdv": {"ROWS": 64, "num_warps": 4, "num_stages": 2},
-}
-_WIDE = {
-    "forward": {"ROWS": 64, "num_warps": 4, "num_stages": 2},
-    "dq": {"num_warps": 4, "num_stages": 1},
-    "dkdv": {"ROWS": 128, "num_warps": 8, "num_stages": 2},
+# Pipeline stages by the bytes in one token's operand: as many as shared memory and speed allow.
+_STAGES = {
+    "forward": {128: 3, 256: 2, 512: 1},
+    "dq": {128: 2, 256: 1, 512: 1},
+    "dkdv": {128: 2, 256: 2, 512: 1},
 }
 
-# Left unspecialised, so that a new length never compiles a new kernel.
-SIZES = ["q_count", "k_count", "q_padded", "k_padded", "sequences", "group"]
+# Left unspecialised, so that a new length or window never compiles a new kernel.
+SIZES = ["q_count", "k_count", "q_padded", "k_padded", "sequences", "group", "left", "right"]
+SIZES += ["dropout_threshold"]
 
 
 @dataclass(frozen=True)
 class Plan:
+    """`wide` is the 16-bit dtype of the operands, if they are not FP8. A `dry` plan allocates
+    everything and launches nothing, which gives torch.compile the results' shapes."""
+
+    call: Call
+    scheme: Scheme
     queries: Tokens
     keys: Tokens
-    heads: int
-    kv_heads: int
-    dim: int
-    softmax_scale: float
-    causal_align: str | None  # None if not causal
+    wide: torch.dtype | None
+    dry: bool
 
     @property
-    def width(self) -> int:
-        return padded_dim(self.dim)
+    def widths(self) -> tuple[int, int]:
+        """The padded head dims of q and k, and of v and dout."""
+        return padded_dim(self.call.shape.dim), padded_dim(self.call.shape.v_dim)
 
     @property
-    def channels(self) -> int:
-        """How many output channels one program writes."""
-        return min(self.width, _MOST_CHANNELS)
+    def channels(self) -> tuple[int, int]:
+        """How many of each one program writes."""
+        return min(self.widths[0], _MOST_CHANNELS), min(self.widths[1], _MOST_CHANNELS)
+
+    @property
+    def ds_factor(self) -> float:
+        """What dS is multiplied by before its cast."""
+        return (self.scheme.recipe.ds_includes_scale and self.call.options.softmax_scale) or 1.0
 
     def tuning(self, kernel: str) -> dict[str, int]:
-        """Launch options, measured on Hopper. They do not change the results."""
-        return (_WIDE if self.width > _MOST_CHANNELS else _NARROW)[kernel]
+        """Tiles and launch options, measured on Hopper."""
+        scheme, size = self.scheme, max(128, *self.widths) * (2 if self.wide else 1)
+        rows, columns = getattr(scheme, f"{kernel}_tile")
+        if kernel == "dkdv" and size == 256 and not self.wide:
+            rows = 128
+        if kernel != "dkdv" and size == 512:
+            columns = min(columns, 64)  # or shared memory would not hold one stage
+        stages = _STAGES[kernel][size]
+        return {"ROWS": rows, "COLUMNS": columns, "num_warps": rows // 16, "num_stages": stages}
 
-    def grid(self, tokens: Tokens, rows: int, heads: int) -> tuple[int, int, int]:
-        return tokens.padded // rows, heads, self.width // self.channels
+    def view(self, x: torch.Tensor) -> torch.Tensor:
+        """As (batch, token, head, dim). Packed sequences all start from the same memory, so their
+        batch stride is 0."""
+        if self.call.shape.packed:
+            return x.as_strided((self.queries.sequences, *x.shape), (0, *x.stride()))
+        return x.transpose(1, 2) if self.call.shape.layout == "bhsd" else x
+
+    def row_strides(self, x: torch.Tensor | None) -> tuple[int, int, int]:
+        """Those of an LSE or a delta, by batch, token and head."""
+        if x is None:
+            return 0, 0, 0
+        by_axis = dict(zip(LSE_AXES[self.call.options.lse_layout], x.stride(), strict=True))
+        return by_axis.get("batch", 0), by_axis.get("seq", by_axis.get("token", 0)), by_axis["head"]
 
     def arguments(self) -> dict[str, Any]:
         """The arguments that all three kernels take."""
+        shape, options, tensors = self.call.shape, self.call.options, self.call.tensors
+        slopes = tensors.get("alibi_slopes")
+        if slopes is not None:
+            slopes = slopes.float().expand(shape.sequences, shape.heads).contiguous()
         return {
             "cu_seqlens_q": self.queries.cu_seqlens,
             "cu_seqlens_k": self.keys.cu_seqlens,
@@ -70,49 +94,17 @@ class Plan:
             "k_count": self.keys.count,
             "q_padded": self.queries.padded,
             "k_padded": self.keys.padded,
-            "sequences": self.queries.sequences,
-            "group": self.heads // self.kv_heads,
-            "softmax_scale": self.softmax_scale,
-            "CAUSAL": self.causal_align,
-            "DIM": self.dim,
-            "WIDTH": self.width,
-            "CHANNELS": self.channels,
+            "sequences": shape.sequences,
+            "group": shape.group,
+            "softmax_scale": options.softmax_scale,
+            "left": None if options.left < 0 else options.left,
+            "right": None if options.right < 0 else options.right,
+            "softcap": options.softcap or None,
+            "slopes": slopes,
+            "seed": tensors.get("dropout_seed"),
+            "dropout_threshold": threshold(options.dropout_p),
+            "boost": 1 / (1 - options.dropout_p),
+            "TOP_LEFT": options.causal_align == "top_left",
+            "FAST": self.scheme.recipe.fast_accumulator,
             "enable_fp_fusion": False,  # every FMA is spelt out, so bits do not vary by compiler
         }
-
-
-@triton.jit
-def diagonal(q_length: tl.tensor, k_length: tl.tensor, CAUSAL: tl.constexpr) -> tl.tensor:
-    """Query `m` sees the keys up to `m + diagonal`."""
-    if CAUSAL is None:
-        offset = k_length + PAD  # past the padding too
-    elif CAUSAL == "top_left":
-        offset = 0
-    else:
-        offset = k_length - q_length
-    return offset
-
-
-@triton.jit
-def key_bounds(
-    first_query: tl.tensor, ROWS: tl.constexpr, k_length: tl.tensor, offset: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For a tile of queries: key tiles need no mask from the first bound to the second, and need
-    one from there to the third."""
-    seen_by_all = tl.maximum(tl.minimum(first_query + offset + 1, k_length), 0)
-    return 0, seen_by_all // KEY_TILE * KEY_TILE, tl.minimum(first_query + offset + ROWS, k_length)
-
-
-@triton.jit
-def visible(
-    queries: tl.tensor, key: tl.tensor, k_length: tl.tensor, offset: tl.tensor
-) -> tl.tensor:
-    """The mask of the tile of keys that starts at `key`."""
-    last = tl.minimum(queries + offset, k_length - 1) - key
-    return tl.arange(0, KEY_TILE)[None, :] <= last[:, None]
-
-
-@triton.jit
-def logit_scale(softmax_scale: tl.tensor, q_descale: tl.tensor, k_descale: tl.tensor) -> tl.tensor:
-    """Takes a dot of codes to a base-2 logit."""
-    return softmax_scale * 1.4426950408889634 * (q_descale * k_descale)

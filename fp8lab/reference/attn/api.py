@@ -1,18 +1,14 @@
-"""`reference.attention`: check the arguments, then solve."""
+"""`reference.attention` and `reference.attention_backward`."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
-from ..arrays import as_offsets, dtype_name
 from ..expected import Expected
-from ..recipes import Recipe, as_recipe
-from .operands import read_input
-from .problem import Problem
-from .shapes import attention_shape, check_mask, softmax_scale_or_default
+from ..recipes import Recipe
+from .arguments import attention_problem
 from .solve import solve
 
 
@@ -24,45 +20,48 @@ def attention(
     *,
     causal: bool = False,
     softmax_scale: float | None = None,
+    window: tuple[int, int] | None = None,
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
     layout: str | None = None,
     causal_align: str = "bottom_right",
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    dropout_p: float = 0.0,
+    dropout_seed: Any = None,
+    dropout_mask: Any = None,
+    lse_base: str | int = "e",
+    lse_layout: str | None = None,
     empty_lse: float = -math.inf,
     recipe: Recipe | str = "generic",
+    fp8_params: Mapping[str, Any] | None = None,
+    return_amax: bool = False,
 ) -> Mapping[str, Expected]:
     """What an FP8 attention kernel should give: `out` and `lse`, and with `dout`, `dq`, `dk`, `dv`.
 
     Tensors are (batch, seq, head, dim), (batch, head, seq, dim) with `layout="bhsd"`, or packed as
-    (token, head, dim) with both `cu_seqlens`. Query head `h` reads KV head `h // group`. The LSE is
-    a natural logarithm, (batch, head, seq) or (head, token). A row that sees no key has an output
-    of 0 and an LSE of `empty_lse`. Inputs that are `Quantized` or FP8 are taken as they are; others
-    go through the recipe's cast, if it has one.
+    (token, head, dim) with both `cu_seqlens`. Query head `h` reads KV head `h // group`, and V may
+    have a head dim of its own. Inputs that are `Quantized` or FP8 are taken as they are; others go
+    through the recipe's cast, if it has one.
+
+    `causal`, `window=(left, right)` and ALiBi count from the diagonal that `causal_align` anchors.
+    Dropout needs the `dropout_seed` of fp8lab's kernel, or a `dropout_mask`. The LSE is
+    (batch, head, seq) or (head, token), or has its heads last with `lse_layout` "bsh" or "th". A
+    row that sees no key has an output of 0 and an LSE of `empty_lse`. `fp8_params` holds cuDNN's
+    scales, and `return_amax` adds its amaxes to the result.
     """
-    given = {"q": q, "k": k, "v": v} | ({} if dout is None else {"dout": dout})
-    inputs = {name: read_input(x, name) for name, x in given.items()}
-    shape = attention_shape(
-        inputs["q"],
-        inputs["k"],
-        inputs["v"],
-        inputs.get("dout"),
-        cu_seqlens_q,
-        cu_seqlens_k,
-        layout,
-    )
-    check_mask(causal, causal_align)
-    if not isinstance(empty_lse, Real):
-        raise TypeError(f"empty_lse must be a number, got {empty_lse!r}")
-    return solve(
-        Problem(
-            inputs,
-            shape,
-            as_offsets(cu_seqlens_q, shape.q_tokens, "cu_seqlens_q") if shape.packed else None,
-            as_offsets(cu_seqlens_k, shape.k_tokens, "cu_seqlens_k") if shape.packed else None,
-            causal_align if causal else None,
-            softmax_scale_or_default(softmax_scale, shape.dim),
-            float(empty_lse),
-            as_recipe(recipe),
-            half=hasattr(v, "dtype") and dtype_name(v) == "float16",
-        )
-    )
+    options = dict(locals())
+    tensors = {name: options.pop(name) for name in ("q", "k", "v", "dout")}
+    return solve(attention_problem(tensors, {}, **options))
+
+
+def attention_backward(
+    q: Any, k: Any, v: Any, dout: Any, *, out: Any, lse: Any, delta: Any = None, **options: Any
+) -> Mapping[str, Expected]:
+    """What a backward pass should make of this `out` and `lse`, right or not: `dq`, `dk`, `dv`.
+
+    `delta`, laid out as `lse`, replaces `rowsum(out * dout)`; `out` may then be None. The options
+    are those of `attention`.
+    """
+    tensors, forward = {"q": q, "k": k, "v": v, "dout": dout}, {"out": out, "lse": lse}
+    return solve(attention_problem(tensors, forward | {"delta": delta}, **options))

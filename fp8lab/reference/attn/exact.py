@@ -9,87 +9,162 @@ from functools import cached_property
 import numpy as np
 
 from ..arrays import Array
-from ..recipes import Recipe
+from ..recipes import ROUNDINGS, Recipe
+from .operands import Operand
 from .problem import Unit
 
 _STRIP_ELEMENTS = 1 << 15
+_MOST_LOG_P = 60  # with a given LSE; beyond it float32 overflows
 
 
 class Strip:
     """Some queries of one head against all the keys that they see. Every row sees a key.
 
-    Matrices are (query, key); a value for each query is a column. `u` is `exp(s - top)`, and
-    `g` is `dp - delta`.
+    Matrices are (query, key); a value for each query is a column. `u` is `exp(s - top)`, and `g`
+    is `dp - delta`. `strip[use]` is that operand's part.
     """
 
-    def __init__(self, unit: Unit, head: int, rows: slice) -> None:
-        self.unit, self.head, self.rows = unit, head, rows
-        self.keys = slice(0, min(rows.stop + unit.diagonal, len(unit.k.values)))
-        self.q = unit.q.values[rows, head]
-        self.k, self.v = unit.k.values[self.keys], unit.v.values[self.keys]
-        last_seen = np.arange(rows.start, rows.stop, like=self.q) + unit.diagonal
-        self.seen = np.arange(self.keys.stop, like=self.q) <= last_seen[:, None]
+    def __init__(self, unit: Unit, head: int, rows: slice, keys: slice) -> None:
+        self.unit, self.head, self.rows, self.keys = unit, head, rows, keys
+        self.q, self.k, self.v = self["q"], self["k"], self["v_for_out"]
+        self._queries = np.arange(rows.start, rows.stop, like=self.q)[:, None]
+        self._keys = np.arange(keys.start, keys.stop, like=self.q)
+        self.seen = self._keys <= self._queries + unit.band[1]
+        if unit.options.left >= 0:
+            self.seen &= self._keys >= self._queries + unit.band[0]
+        self.kept = unit.kept(head, rows, keys) if unit.kept else None
         self.dots = self.q @ self.k.T
-        s = np.where(self.seen, unit.softmax_scale * self.dots, -np.inf)
-        self.top = s.max(1, keepdims=True)
+        s, self.tanh = self.logits(self.dots)
+        self.top = self.given("lse") if unit.given else s.max(1, keepdims=True)
         self.log_u = s - self.top
+        if unit.given:
+            self._check_lse()
         self.u = np.exp(self.log_u)
-        self.total = self.u.sum(1, keepdims=True)
+        self.total = np.ones_like(self.top) if unit.given else self.u.sum(1, keepdims=True)
         self.p = self.u / self.total
-        self.out = self.p @ self.v
+
+    def __getitem__(self, use: str) -> Array:
+        return self.operand(use).values
+
+    def operand(self, use: str) -> Operand:
+        x = self.unit.operands[use]
+        return x[self.keys] if x.values.ndim == 2 else x[self.rows, self.head]
+
+    def given(self, name: str) -> Array:
+        return self.unit.given[name][self.rows, self.head]
+
+    def logits(self, dots: Array) -> tuple[Array, Array | None]:
+        """The softmax's input, and the softcap's tanh if there is one."""
+        options, slopes = self.unit.options, self.unit.slopes
+        s, tanh = options.softmax_scale * dots, None
+        if options.softcap:
+            tanh = np.tanh(s / options.softcap)
+            s = options.softcap * tanh
+        if slopes is not None:
+            s -= slopes[self.head] * np.abs(self._queries + self.unit.diagonal - self._keys)
+        return np.where(self.seen, s, -np.inf), tanh
+
+    def masked(self, x: Array) -> Array:
+        """`x` with zeros where dropout has them, as P is cast."""
+        return x if self.kept is None else x * self.kept
+
+    def dropped(self, x: Array, power: int = 1) -> Array:
+        """`x` through dropout. A variance goes through with a `power` of 2."""
+        return x if self.kept is None else x * self.kept * self.boost**power
+
+    @property
+    def boost(self) -> float:
+        return 1 / (1 - self.unit.options.dropout_p)
 
     @cached_property
-    def dout(self) -> Array:
-        assert self.unit.dout is not None
-        return self.unit.dout.values[self.rows, self.head]
+    def out(self) -> Array:
+        return self.given("out") if "out" in self.unit.given else self.dropped(self.p) @ self.v
+
+    @cached_property
+    def undropped_dp(self) -> Array:
+        return self["dout"] @ self["v"].T
 
     @cached_property
     def dp(self) -> Array:
-        return self.dout @ self.v.T
+        return self.dropped(self.undropped_dp)
+
+    @cached_property
+    def delta(self) -> Array:
+        if "delta" in self.unit.given:
+            return self.given("delta")
+        limit = self.unit.out_limit
+        return row_dot(self["dout_for_delta"], np.clip(self.out, -limit, limit))
 
     @cached_property
     def g(self) -> Array:
-        return self.dp - row_dot(self.dout, self.out)
+        return self.dp - self.delta
+
+    @cached_property
+    def lever(self) -> Array:
+        """What takes `g` to dS."""
+        return through_cap(self.p, self.tanh)
 
     @cached_property
     def ds(self) -> Array:
-        return self.p * self.g
+        return self.lever * self.g
 
     @cached_property
     def results(self) -> dict[str, Array]:
         """This strip's part of each result."""
-        results = {"out": self.out, "lse": self.top + np.log(self.total)}
-        if self.unit.dout is not None:
-            results["dq"] = self.unit.softmax_scale * (self.ds @ self.k)
-            results["dk"] = self.unit.softmax_scale * (self.ds.T @ self.q)
-            results["dv"] = self.p.T @ self.dout
+        results = {} if self.unit.given else {"out": self.out, "lse": self.top + np.log(self.total)}
+        if self.unit.backward:
+            results |= self.gradients(self.ds, self.ds, self.masked(self.p))
         return results
+
+    def gradients(self, ds_for_dq: Array, ds_for_dk: Array, masked_p: Array) -> dict[str, Array]:
+        scale = self.unit.options.softmax_scale
+        return {
+            "dq": scale * (ds_for_dq @ self["k_for_dq"]),
+            "dk": scale * (ds_for_dk.T @ self["q_for_dk"]),
+            "dv": self.boost * (masked_p.T @ self["dout_for_dv"]),
+        }
+
+    def index(self, name: str) -> tuple[slice, int]:
+        """Where this strip lies in one of the unit's results."""
+        return (self.keys, 0) if name in ("dk", "dv") else (self.rows, self.head)
 
     def add(self, totals: dict[str, Array], parts: dict[str, Array]) -> None:
         """Add this strip's parts to the unit's totals."""
         for name, part in parts.items():
-            rows, head = (self.keys, 0) if name in ("dk", "dv") else (self.rows, self.head)
-            totals[name][rows, head] += part
+            totals[name][self.index(name)] += part
+
+    def _check_lse(self) -> None:
+        wrong = ~(self.log_u.max(1) <= _MOST_LOG_P)
+        if wrong.any():
+            row = int(wrong.argmax())
+            raise ValueError(
+                f"lse must be that of these inputs, got {self.top[row, 0]:g} for query "
+                f"{self.rows.start + row} of a sequence, far below its largest logit. "
+                "Check lse_layout, lse_base and the mask"
+            )
 
 
 def strips(unit: Unit, recipe: Recipe) -> Iterator[Strip]:
-    """Strips end where the recipe's tiles do, so that no scale is shared between two."""
-    queries, heads, _ = unit.q.values.shape
-    keys, first = len(unit.k.values), blind_rows(unit)
-    if first == queries:
+    """Strips start where the recipe's tiles do, so that no scale is shared between two."""
+    (_, heads, keys), seeing, (low, high) = unit.sizes, unit.seeing, unit.band
+    if seeing.start == seeing.stop:
         return
-    casts = (recipe.p_backward, recipe.ds_for_dq, recipe.ds_for_dk)
-    tile = math.lcm(recipe.query_tile, *(abs(cast.block[0]) for cast in casts if cast.block))
+    blocks = [block for name in ROUNDINGS if (block := getattr(recipe, name).block)]
+    tile = math.lcm(recipe.query_tile, *(block[0] for block in blocks))
+    key_tile = math.lcm(recipe.key_tile, *(block[1] for block in blocks))
     height = max(1, _STRIP_ELEMENTS // (keys * tile)) * tile
     for head in range(heads):
-        for start in range(first // height * height, queries, height):
-            yield Strip(unit, head, slice(max(start, first), min(start + height, queries)))
+        for start in range(seeing.start // height * height, seeing.stop, height):
+            rows = slice(max(start, seeing.start), min(start + height, seeing.stop))
+            first_key = max(rows.start + low, 0) // key_tile * key_tile
+            with np.errstate(invalid="ignore"):  # an LSE of -inf, which is then refused
+                strip = Strip(unit, head, rows, slice(first_key, min(rows.stop + high, keys)))
+            yield strip
 
 
-def blind_rows(unit: Unit) -> int:
-    """How many queries see no key. They come first."""
-    queries = len(unit.q.values)
-    return min(max(-unit.diagonal, 0), queries) if len(unit.k.values) else queries
+def through_cap(p: Array, tanh: Array | None) -> Array:
+    """`p` times the softcap's derivative."""
+    return p if tanh is None else p * (1 - tanh**2)
 
 
 def row_dot(a: Array, b: Array) -> Array:

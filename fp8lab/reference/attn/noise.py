@@ -9,151 +9,186 @@ from __future__ import annotations
 import numpy as np
 
 from ..arrays import Array
-from ..formats import FP16
-from ..recipes import Rounding
-from ..tensor_core import TensorCore
-from .exact import Strip, row_dot
-from .problem import Problem, Unit
+from ..rounding import Rounding
+from .accumulator import FLOAT32, TANH_ERROR, FastSum, dot_error, fast_sum, score_error
+from .amax import Amaxes
+from .exact import Strip, row_dot, through_cap
+from .problem import Key, Problem, Unit
 from .ranges import Ranges
 
 # A sound kernel's results may be this much too small or too large as a whole. The accumulator's cut
 # toward zero takes up to 0.4% of a promoted sum, and rounding to nearest favours one side a little.
 DRIFT = 0.005
-_FLOAT32 = 2.0**-22  # a few roundings of float32 arithmetic
 
 
 class Noise:
-    """The budget of one unit, strip by strip."""
+    """The budget of one unit, strip by strip. It notes the amaxes of P and dS on the way."""
 
-    def __init__(self, problem: Problem, unit: Unit, key: tuple[int, int], ranges: Ranges) -> None:
-        self.recipe, self.half, self.key, self.ranges = problem.recipe, problem.half, key, ranges
-        self.cut = 2.0**-self.recipe.accumulator.fraction_bits
+    def __init__(
+        self, problem: Problem, unit: Unit, key: Key, ranges: Ranges, amaxes: Amaxes | None
+    ) -> None:
+        self.problem, self.recipe, self.key = problem, problem.recipe, key
+        self.ranges, self.amaxes, self.model = ranges, amaxes, problem.recipe.accumulator
+        self.variance, self.bias = unit.zeros(), unit.zeros()
+        self.over_queries: dict[str, FastSum] = {}
         # Equal rows round alike, so their errors add up in full.
-        self.equal_keys = _multiplicity(unit.k.values, unit.v.values)
-        if unit.dout is not None:
-            self.equal_queries = _multiplicity(unit.q.values, unit.dout.values)
+        values = {use: x.values for use, x in unit.operands.items()}
+        self.equal_keys = _multiplicity(values["k"], values["v_for_out"])
+        if unit.backward:
+            self.equal_queries = _multiplicity(values["q"], values["dout"])
+            if self.recipe.fast_accumulator:
+                for name in ("dk", "dv"):
+                    self.over_queries[name] = FastSum(self.bias[name][:, 0], self.model)
 
-    def of(self, strip: Strip) -> tuple[dict[str, Array], dict[str, Array]]:
-        """The strip's part of each result's variance, and of its bias, DRIFT aside."""
-        recipe, p, v, out = self.recipe, strip.p, strip.v, strip.out
-        repeats = self.equal_keys[strip.keys]
-
-        # Errors in the scores move P itself; its cast moves only the operand of P·V.
-        s_error = score_error(strip, recipe.accumulator)
-        raised = np.exp(np.minimum(strip.log_u + 3 * s_error - np.log(strip.total), np.log(3)))
-        v_score = ((raised - p) / 3) ** 2
-        step = self._step(recipe.p_forward, "p", p, strip) / strip.total
-        v_cast, flushed = _rounding(p, recipe.p_forward, step)
-        v_cast *= repeats
-        v_moved = v_score * repeats
-
-        v_out = v_cast @ v**2
-        float32 = _FLOAT32 * (1 + np.abs(strip.top) + np.log(strip.total))
-        v_lse = v_moved.sum(1, keepdims=True) + float32**2
-        out_bias = flushed @ np.abs(v)
-        lse_bias = 2 * (row_dot(p, s_error) + float32)
-        if recipe.admits_rounded_sum:
-            v_out = np.maximum(v_out, _scatter(v_cast, v, out))
-            v_lse += row_dot(v_cast, strip.u < 1)
-            lost = flushed.sum(1, keepdims=True)
-            out_bias += lost * np.abs(out)
-            lse_bias += lost
-        v_out += _scatter(v_moved, v, out) + self._sum_variance(p, v)
-        variance, bias = {"out": v_out, "lse": v_lse}, {"out": out_bias, "lse": lse_bias}
-        if strip.unit.dout is not None:
-            v_delta = self._delta_variance(strip, v_cast, v_moved, flushed)
-            self._backward(strip, v_score, v_lse + lse_bias**2, v_delta, variance, bias)
+    def totals(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Each result's variance, and its bias, DRIFT aside."""
+        variance, bias = dict(self.variance), dict(self.bias)
+        for name, fast in self.over_queries.items():
+            variance[name] = variance[name] + fast.budget[0][:, None]
+            bias[name] = bias[name] + fast.budget[1][:, None]
         return variance, bias
 
-    def _delta_variance(self, strip: Strip, v_cast: Array, v_moved: Array, flushed: Array) -> Array:
-        """Delta comes from the kernel's own O. Its error is shared by a whole row of dS."""
-        g2, dout, out = strip.g**2, strip.dout, strip.out
-        v_delta = row_dot(v_cast, strip.dp**2)
-        if self.recipe.admits_rounded_sum:
-            v_delta = np.maximum(v_delta, row_dot(v_cast, g2))
-        v_stored = (out * 2.0**-self.recipe.o_format.mantissa_bits) ** 2 / 12
-        least_step = (FP16 if self.half else self.recipe.o_format).smallest_step
-        v_stored += np.minimum(np.abs(out), least_step / 2) ** 2
-        drifted = (DRIFT * row_dot(dout, out)) ** 2 / 3 + row_dot(flushed, strip.dp) ** 2
-        return v_delta + row_dot(v_moved, g2) + row_dot(dout**2, v_stored) + drifted
+    def add(self, strip: Strip) -> None:
+        # Errors in the scores move P itself; its cast moves only the operand of P·V.
+        s_error = score_error(strip, self.model)
+        raised = np.exp(np.minimum(strip.log_u + 3 * s_error - np.log(strip.total), np.log(3)))
+        v_score = ((raised - strip.p) / 3) ** 2
+        finite_top = np.where(np.isfinite(strip.top), strip.top, 0)
+        float32 = FLOAT32 * (1 + np.abs(finite_top) + np.log(strip.total))
+        if strip.unit.given:
+            v_lse, v_delta = (2 * float32) ** 2, np.zeros_like(float32)
+        else:
+            v_lse, v_delta = self._forward(strip, s_error, v_score, float32)
+        if self.amaxes and not strip.unit.given:
+            deviation = np.sqrt(v_score + strip.p**2 * v_lse)
+            self.amaxes.note("p", strip.dropped(strip.p), strip.dropped(deviation))
+        if strip.unit.backward:
+            self._backward(strip, v_score, v_lse, v_delta + self._stored_variance(strip))
 
-    def _backward(
-        self,
-        strip: Strip,
-        v_score: Array,
-        v_lse: Array,
-        v_delta: Array,
-        variance: dict[str, Array],
-        bias: dict[str, Array],
-    ) -> None:
-        recipe, p, q, k, dout = self.recipe, strip.p, strip.q, strip.k, strip.dout
-        scale, p2, ds2 = strip.unit.softmax_scale, p**2, strip.ds**2
+    def _forward(
+        self, strip: Strip, s_error: Array, v_score: Array, float32: Array
+    ) -> tuple[Array, Array]:
+        """Returns the mean square errors that the forward leaves in the LSE and in delta."""
+        recipe, p, v, out = self.recipe, strip.p, strip.v, strip.out
+        repeats = self.equal_keys[strip.keys]
+        v_cast, lost = self._cast(recipe.p_forward, "u", strip.u, strip.u, strip)
+        v_cast, lost = v_cast * (repeats / strip.total**2), lost / strip.total
+        v_moved = v_score * repeats
+
+        v_out = strip.dropped(v_cast, 2) @ v**2
+        v_lse = v_moved.sum(1, keepdims=True) + float32**2
+        out_bias = strip.dropped(lost) @ np.abs(v)
+        lse_bias = 2 * (row_dot(p, s_error) + float32)
+        if recipe.admits_rounded_sum:
+            v_out = np.maximum(v_out, _scatter(v_cast, strip))
+            v_lse += row_dot(v_cast, strip.u < 1)
+            all_lost = lost.sum(1, keepdims=True)
+            out_bias += all_lost * np.abs(out)
+            lse_bias += all_lost
+        v_sum, sum_bias = self._over_keys(strip.dropped(p), strip.dropped(p), v)
+        v_out += _scatter(v_moved, strip) + v_sum
+        strip.add(self.variance, {"out": v_out, "lse": v_lse})
+        strip.add(self.bias, {"out": out_bias + sum_bias, "lse": lse_bias})
+        if not strip.unit.backward:
+            return v_lse + lse_bias**2, np.zeros_like(v_lse)
+
+        # Delta comes from the kernel's own O. Its error is shared by a whole row of dS.
+        g2, dout = strip.g**2, strip["dout_for_delta"]
+        v_delta = row_dot(v_cast, strip.dp**2)
+        if recipe.admits_rounded_sum:
+            v_delta = np.maximum(v_delta, row_dot(v_cast, g2))
+        v_delta += (DRIFT * row_dot(dout, out)) ** 2 / 3 + row_dot(lost, strip.dp) ** 2
+        if recipe.fast_accumulator:
+            v_delta += row_dot(dout**2, v_sum + sum_bias**2)
+            v_delta += row_dot(dout * np.sign(out), sum_bias) ** 2
+        return v_lse + lse_bias**2, v_delta + row_dot(v_moved, g2)
+
+    def _stored_variance(self, strip: Strip) -> Array:
+        """What the rounding of O gives delta."""
+        if "delta" in strip.unit.given:
+            return (FLOAT32 * strip.delta) ** 2
+        v_stored = (FLOAT32 * strip.out) ** 2
+        if self.problem.rounds_out:
+            format, least_step = self.ranges.of_out(strip)
+            v_stored += (strip.out * 2.0**-format.mantissa_bits) ** 2 / 12
+            v_stored += np.minimum(np.abs(strip.out), least_step / 2) ** 2
+        return row_dot(strip["dout_for_delta"] ** 2, v_stored)
+
+    def _backward(self, strip: Strip, v_score: Array, v_lse: Array, v_delta: Array) -> None:
+        recipe, p, lever = self.recipe, strip.p, strip.lever
+        q, k, dout = strip["q_for_dk"], strip["k_for_dq"], strip["dout_for_dv"]
+        scale, lever2, ds2 = strip.unit.options.softmax_scale, lever**2, strip.ds**2
         equal_keys = self.equal_keys[strip.keys]
         equal_queries = self.equal_queries[strip.rows, strip.head, None]
 
-        v_dp = dot_error(dout, strip.v, strip.dp, recipe.accumulator) ** 2
+        dp_error = dot_error(strip["dout"], strip["v"], strip.undropped_dp, self.model)
+        v_dp = strip.dropped(dp_error) ** 2
         v_delta = v_delta + row_dot(p, v_dp)
-        v_own = p2 * v_dp + v_score * strip.g**2  # an element's own error, before the cast
-        v_shared = p2 * v_delta + v_lse * ds2  # its part of the errors of its row
+        # An element's own error before the cast, and its part of the errors of its row.
+        v_own = lever2 * v_dp + self._lever_variance(strip, v_score) * strip.g**2
+        v_shared = lever2 * v_delta + v_lse * ds2
         size = np.sqrt(ds2 + v_own + v_shared)
         largest = np.sqrt(ds2 + 9 * (v_own + v_shared))
+        if self.amaxes:
+            self.amaxes.note("ds", scale * strip.ds, scale * np.sqrt(v_own + v_shared))
 
-        def cast(rounding: Rounding, name: str) -> tuple[Array, Array]:
-            usual, most = (p, p) if name == "p" else (size, largest)
-            return _rounding(usual, rounding, self._step(rounding, name, most, strip))
-
-        v_cast, flushed = cast(recipe.ds_for_dq, "ds")
-        v_dq = ((v_cast + v_own) * equal_keys) @ k**2 + v_delta * (p @ k) ** 2
-        v_dq += self._sum_variance(size, k)
-        variance["dq"] = scale**2 * v_dq + v_lse * strip.results["dq"] ** 2
-        bias["dq"] = scale * (flushed @ np.abs(k))
+        v_cast, lost = self._cast(recipe.ds_for_dq, "ds", size, largest, strip)
+        v_sum, sum_bias = self._over_keys(strip.ds, size, k)
+        v_dq = ((v_cast + v_own) * equal_keys) @ k**2 + v_delta * (lever @ k) ** 2 + v_sum
+        variance = {"dq": scale**2 * v_dq + v_lse * strip.results["dq"] ** 2}
+        bias = {"dq": scale * (lost @ np.abs(k) + sum_bias)}
 
         if recipe.ds_for_dk != recipe.ds_for_dq:
-            v_cast, flushed = cast(recipe.ds_for_dk, "ds")
+            v_cast, lost = self._cast(recipe.ds_for_dk, "ds", size, largest, strip)
         variance["dk"] = scale**2 * (((v_cast + v_own + v_shared) * equal_queries).T @ q**2)
-        bias["dk"] = scale * (flushed.T @ np.abs(q))
+        bias["dk"] = scale * (lost.T @ np.abs(q))
 
-        v_cast, flushed = cast(recipe.p_backward, "p")
-        variance["dv"] = ((v_cast + v_score + p2 * v_lse) * equal_queries).T @ dout**2
-        bias["dv"] = flushed.T @ np.abs(dout)
+        v_cast, lost = self._cast(recipe.p_backward, "p", p, p, strip)
+        v_p = strip.dropped(v_cast + v_score + p**2 * v_lse, 2)
+        variance["dv"] = (v_p * equal_queries).T @ dout**2
+        bias["dv"] = strip.dropped(lost).T @ np.abs(dout)
+        strip.add(self.variance, variance)
+        strip.add(self.bias, bias)
+        if self.over_queries:
+            self.over_queries["dk"].add(scale * strip.ds.T, q, strip.keys)
+            self.over_queries["dv"].add(strip.dropped(p).T, dout, strip.keys)
 
-    def _step(self, cast: Rounding, name: str, x: Array, strip: Strip) -> Array:
-        return cast.step(self.ranges.amax(cast, name, x, strip, self.key))
+    def _lever_variance(self, strip: Strip, v_score: Array) -> Array:
+        tanh, options = strip.tanh, strip.unit.options
+        if tanh is None:
+            return v_score
+        error = dot_error(strip.q, strip.k, strip.dots, self.model) * options.softmax_scale
+        of_tanh = error / options.softcap * (1 - tanh**2) + TANH_ERROR * np.abs(tanh)
+        return through_cap(np.sqrt(v_score), tanh) ** 2 + (2 * strip.p * tanh * of_tanh) ** 2
 
-    def _sum_variance(self, weights: Array, b: Array) -> Array:
-        """Of `weights @ b`, promoted. It matters only in long sums, where the casts average out."""
-        return (2 * self.cut * (weights @ np.abs(b))) ** 2
+    def _cast(
+        self, cast: Rounding, name: str, size: Array, largest: Array, strip: Strip
+    ) -> tuple[Array, Array]:
+        """The variance of casting values of this size, and what may flush to zero or be clipped."""
+        half = self.ranges.step(cast, name, largest, strip, self.key) / 2
+        variance = size**2 * (4.0**-cast.mantissa_bits / 12) + np.minimum(size, half) ** 2
+        lost, limit = size * (size <= half), self.ranges.limit(cast, name)
+        return variance, lost + np.maximum(size - limit, 0) if size.max() > limit else lost
 
-
-def dot_error(a: Array, b: Array, dots: Array, model: TensorCore) -> Array:
-    """The deviation of `dots = a @ b.T`, summed in the tensor core with no promotion.
-
-    Each of n products is cut to a step set by the largest product, or by the sum. The cuts add at
-    random if the products' signs are mixed, and in line if they are not.
-    """
-    n = a.shape[1]
-    return 2.0**-model.fraction_bits * np.sqrt(n / 8 * (a**2 @ b.T**2) + (n / 10 * dots) ** 2)
-
-
-def score_error(strip: Strip, model: TensorCore) -> Array:
-    return strip.unit.softmax_scale * dot_error(strip.q, strip.k, strip.dots, model)
+    def _over_keys(self, a: Array, size: Array, b: Array) -> tuple[Array, Array]:
+        """The variance and the bias of summing `a @ b`. If promoted, it matters only in long sums,
+        where the casts average out."""
+        variance = (2.0 ** (1 - self.model.fraction_bits) * (size @ np.abs(b))) ** 2
+        if not self.recipe.fast_accumulator:
+            return variance, np.zeros_like(variance)
+        fast_variance, bias = fast_sum(a, b, self.model)
+        return variance + fast_variance, bias
 
 
 def drift(name: str, exact: Array) -> Array:
     return np.zeros_like(exact) if name == "lse" else DRIFT * np.abs(exact)
 
 
-def _rounding(size: Array, cast: Rounding, step: Array) -> tuple[Array, Array]:
-    """The variance of casting values of this size, and those of them that may flush to zero."""
-    half = step / 2
-    variance = size**2 * (4.0**-cast.mantissa_bits / 12) + np.minimum(size, half) ** 2
-    return variance, size * (size <= half)
-
-
-def _scatter(weights: Array, v: Array, out: Array) -> Array:
-    """The sum over keys of `weights * (v - out) ** 2`."""
-    spread = weights @ v**2 - 2 * out * (weights @ v) + out**2 * weights.sum(1, keepdims=True)
-    return np.maximum(spread, 0)
+def _scatter(weights: Array, strip: Strip) -> Array:
+    """The sum over keys of `weights * (v - out) ** 2`, with each v as dropout leaves it."""
+    v, out = strip.v, strip.out
+    spread = strip.dropped(weights, 2) @ v**2 - 2 * out * (strip.dropped(weights) @ v)
+    return np.maximum(spread + out**2 * weights.sum(1, keepdims=True), 0)
 
 
 def _multiplicity(a: Array, b: Array) -> Array:

@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array, as_floats, dtype_name
+from ..casts import encode
 from ..formats import DTYPE_FORMATS, Format
 from ..quantized import Quantized
-from ..recipes import InputCast
+from ..rounding import InputCast
 from ..scaling import quantize
+
+SECOND_COPIES = {"q": "q_for_dk", "k": "k_for_dq", "v": "v_for_out", "dout": "dout_for_dv"}
 
 
 @dataclass(frozen=True)
@@ -52,14 +55,16 @@ def as_bshd(x: Array, layout: str) -> Array:
     return x[None] if layout == "thd" else x.swapaxes(1, 2) if layout == "bhsd" else x
 
 
-def read_input(x: Any, name: str) -> Array | Quantized:
-    """A float array, or `Quantized` for what is FP8 already.
+def read_input(x: Any, name: str, descale: float | None = None) -> Array | Quantized:
+    """A float array, or `Quantized` for what is FP8 already. `descale` is from `fp8_params`.
 
     It is a copy, because replays and variants read it long after the call has returned.
     """
     format = DTYPE_FORMATS.get(dtype_name(x)) if hasattr(x, "dtype") else None
     if format and format.bits <= 8:
         x = Quantized(x, 1.0, format)
+    if descale and isinstance(x, Quantized):
+        x = _with_descale(x, name, descale)
     values = x.dequantize(np.float64) if isinstance(x, Quantized) else as_floats(x, name)
     wrong = ~np.isfinite(values)
     if wrong.any():
@@ -70,20 +75,56 @@ def read_input(x: Any, name: str) -> Array | Quantized:
     return x.to_numpy() if isinstance(x, Quantized) else values.copy()
 
 
-def cast_input(
-    x: Array | Quantized, cast: InputCast | None, layout: str, offsets: tuple[int, ...] | None
-) -> Operand:
-    """`x` after the recipe's cast, as (batch, token, head, dim)."""
-    if cast is not None and not isinstance(x, Quantized):
-        block = cast.block
-        if block and layout == "bhsd":
-            block = (block[1], block[0], block[2])
-        x = quantize(
-            x,
-            cast.format,
-            block=block,
-            rule=cast.rule,
-            cast=cast.cast,
-            cu_seqlens=offsets if block else None,
+def _with_descale(x: Quantized, name: str, descale: float) -> Quantized:
+    """A descale of 1 marks bare codes."""
+    own = x.descales()
+    if not ((own == 1).all() or np.allclose(own, descale, rtol=1e-5, atol=0)):
+        raise ValueError(
+            f"{name} must have the descale that fp8_params gives it, {descale:g}, got {own}"
         )
+    return Quantized(x.codes, descale, x.format)
+
+
+def copies_of(x: Any, name: str) -> dict[str, Any]:
+    """An input by use: itself, or the two copies of a pair of `Quantized`."""
+    if not (isinstance(x, tuple | list) and any(isinstance(part, Quantized) for part in x)):
+        return {name: x}
+    if len(x) != 2 or not all(isinstance(p, Quantized) and p.shape == x[0].shape for p in x):
+        raise ValueError(
+            f"{name} must be one tensor, or two Quantized of one shape: the copy that is summed "
+            "over channels, then the one that is summed over tokens"
+        )
+    return {name: x[0], SECOND_COPIES[name]: x[1]}
+
+
+def cast_input(
+    x: Array | Quantized,
+    cast: InputCast | None,
+    layout: str,
+    offsets: tuple[int, ...] | None,
+    group: int = 1,
+) -> Operand:
+    """`x` after a cast, as (batch, token, head, dim). `group` of its heads read one KV head."""
+    if cast is None or isinstance(x, Quantized):
+        return Operand.of(x).to_bshd(layout)
+    if cast.descale is not None:
+        descale, scale = np.float32(cast.descale), np.float32(1 / cast.descale)
+        with np.errstate(over="ignore"):
+            scaled = x * scale if cast.cast == "multiply" else x / descale
+        x = Quantized(encode(scaled, cast.format), cast.descale, cast.format)
+        return Operand.of(x).to_bshd(layout)
+    block = cast.block
+    if block:
+        tokens, heads, channels = block
+        heads *= group if cast.per_kv_head and heads > 0 else 1
+        block = (heads, tokens, channels) if layout == "bhsd" else (tokens, heads, channels)
+    x = quantize(
+        x,
+        cast.format,
+        block=block,
+        rule=cast.rule,
+        cast=cast.cast,
+        amax_floor=cast.amax_floor,
+        cu_seqlens=offsets if block else None,
+    )
     return Operand.of(x).to_bshd(layout)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -11,100 +11,166 @@ import numpy as np
 
 from ..arrays import Array
 from ..expected import Place, Segments
+from ..formats import FP16, Format
 from ..quantized import Quantized
 from ..recipes import Recipe
-from .operands import Operand, as_bshd, cast_input
-from .shapes import LAYOUT_AXES, AttentionShape
+from ..rounding import InputCast
+from .dropout import kept
+from .operands import SECOND_COPIES, Operand, as_bshd, cast_input
+from .options import LSE_AXES, Options
+from .shapes import KEY_SIDE, LAYOUT_AXES, AttentionShape
 
-KEY_SIDE = ("k", "v", "dk", "dv")
+Key = tuple[int, int]  # a unit's sequence and KV head
+GRADIENTS = ("dq", "dk", "dv")
 
 
 @dataclass(frozen=True)
 class Unit:
     """One KV head of one sequence, with the query heads that read it.
 
-    q and dout are (query, head, dim); k and v are (key, dim). Query `m` sees the keys up to
-    `m + diagonal`.
+    `operands` goes by use; those of q and dout are (query, head, dim), and those of k and v
+    (key, dim). `given` holds the out, natural LSE and delta that the caller handed in. Query `m`
+    has key `m + diagonal` for its own. `kept(head, queries, keys)` is the dropout mask.
     """
 
-    q: Operand
-    k: Operand
-    v: Operand
-    dout: Operand | None
+    operands: Mapping[str, Operand]
+    given: Mapping[str, Array]
+    results: tuple[str, ...]
+    options: Options
     diagonal: int
-    softmax_scale: float
+    slopes: Array | None
+    kept: Callable[[int, slice, slice], Array] | None
+    out_limit: float  # where the cast of O saturates
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """Queries, their heads, and keys."""
+        queries, heads, _ = self.operands["q"].values.shape
+        return queries, heads, len(self.operands["k"].values)
+
+    @property
+    def backward(self) -> bool:
+        return "dq" in self.results
+
+    @property
+    def band(self) -> tuple[int, int]:
+        """Query `m` sees the keys from `m + band[0]` to `m + band[1]`."""
+        (queries, _, keys), left, right = self.sizes, self.options.left, self.options.right
+        low = -queries if left < 0 else self.diagonal - left
+        return low, keys if right < 0 else self.diagonal + right
+
+    @property
+    def seeing(self) -> slice:
+        """The queries that see a key."""
+        (queries, _, keys), (low, high) = self.sizes, self.band
+        first = min(max(-high, 0), queries)
+        return slice(first, max(min(keys - low, queries), first) if keys else first)
 
     def zeros(self, *draws: int) -> dict[str, Array]:
         """Room for each result, with the rows first, then the heads, then the channels."""
-        q, k = self.q.values, self.k.values[:, None]
-        shapes = {"out": q.shape, "lse": (*q.shape[:2], 1)}
-        if self.dout is not None:
-            shapes |= {"dq": q.shape, "dk": k.shape, "dv": k.shape}
-        return {name: np.zeros((*draws, *shape), like=q) for name, shape in shapes.items()}
+        q, (queries, heads, keys) = self.operands["q"].values, self.sizes
+        dim, v_dim = q.shape[-1], self.operands["v_for_out"].values.shape[-1]
+        shapes = {"out": (queries, heads, v_dim), "lse": (queries, heads, 1), "dq": q.shape}
+        shapes |= {"dk": (keys, 1, dim), "dv": (keys, 1, v_dim)}
+        return {name: np.zeros((*draws, *shapes[name]), like=q) for name in self.results}
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Checked arguments of `attention`. `half` says that the inputs, and so O, are float16."""
+    """Checked arguments of `attention`.
+
+    `inputs` has q, k, v, dout and any second copies. `given` has the forward's results, for a
+    backward pass alone. `dropout` is a seed or a mask. `half` says that O is float16.
+    """
 
     inputs: Mapping[str, Array | Quantized]
+    given: Mapping[str, Array | Quantized]
     shape: AttentionShape
     offsets_q: tuple[int, ...] | None
     offsets_k: tuple[int, ...] | None
-    causal_align: str | None  # None if not causal
-    softmax_scale: float
-    empty_lse: float
+    options: Options
+    slopes: Array | None
+    dropout: int | Array | None
     recipe: Recipe
     half: bool
+    return_amax: bool
 
     @property
     def results(self) -> tuple[str, ...]:
-        return ("out", "lse", "dq", "dk", "dv") if "dout" in self.inputs else ("out", "lse")
+        return ("out", "lse") * (not self.given) + GRADIENTS * ("dout" in self.inputs)
+
+    @property
+    def o_format(self) -> Format:
+        return FP16 if self.half and self.recipe.o_format.bits == 16 else self.recipe.o_format
+
+    @property
+    def rounds_out(self) -> bool:
+        """Whether the kernel may round O before it takes delta from it."""
+        return "delta" not in self.given and not isinstance(self.given.get("out"), Quantized)
 
     @cached_property
     def operands(self) -> dict[str, Operand]:
-        return {
-            name: cast_input(x, self.recipe.inputs, self.shape.layout, self._offsets(name))
-            for name, x in self.inputs.items()
-        }
+        uses = ["q", "k", "v_for_out"]
+        if "dout" in self.inputs:
+            uses = [*SECOND_COPIES, *SECOND_COPIES.values(), "dout_for_delta"]
+        made: dict[tuple[str, InputCast | None], Operand] = {}
+        for use in uses:
+            if self._source(use) not in made:
+                name, cast = self._source(use)
+                made[name, cast] = self.cast(name, self.inputs[name], cast)
+        return {use: made[self._source(use)] for use in uses}
+
+    def cast(self, name: str, x: Array | Quantized, cast: InputCast | None) -> Operand:
+        return cast_input(x, cast, self.shape.layout, self._offsets(name), self._heads(name))
 
     def lengths(self, sequence: int) -> tuple[int, int]:
         queries, keys = (self._rows(name, sequence)[1] for name in ("q", "k"))
         return queries.stop - queries.start, keys.stop - keys.start
 
-    def diagonal(self, sequence: int) -> int:
-        queries, keys = self.lengths(sequence)
-        return {None: keys, "top_left": 0, "bottom_right": keys - queries}[self.causal_align]
-
-    def unit_keys(self) -> list[tuple[int, int]]:
-        """Every (sequence, KV head)."""
+    def unit_keys(self) -> list[Key]:
         return list(product(range(self.shape.sequences), range(self.shape.kv_heads)))
 
-    def unit(self, key: tuple[int, int]) -> Unit:
-        parts = {name: x[self.index(name, key)] for name, x in self.operands.items()}
+    def unit(self, key: Key) -> Unit:
+        operands = {use: x[self.index(use, key)] for use, x in self.operands.items()}
+        operands |= {use: x[:, 0] for use, x in operands.items() if _of_keys(use)}
+        (queries, keys), heads = self.lengths(key[0]), self.index("q", key)[2]
+
+        def mask(head: int, rows: slice, columns: slice) -> Array:
+            at, like = (key[0], heads.start + head), operands["q"].values
+            if isinstance(self.dropout, int):
+                return kept(self.dropout, self.options.dropout_p, *at, rows, columns, like)
+            assert self.dropout is not None
+            return self.dropout[at][rows, columns]
+
         return Unit(
-            parts["q"],
-            parts["k"][:, 0],
-            parts["v"][:, 0],
-            parts.get("dout"),
-            self.diagonal(key[0]),
-            self.softmax_scale,
+            operands,
+            {name: x[self.index(name, key)] for name, x in self._given.items()},
+            self.results,
+            self.options,
+            keys - queries if self.options.causal_align == "bottom_right" else 0,
+            None if self.slopes is None else self.slopes[key[0], heads],
+            None if self.dropout is None else mask,
+            self.limit("out") if self.rounds_out else np.inf,
         )
 
-    def index(self, name: str, key: tuple[int, int]) -> tuple[int, slice, slice]:
+    def limit(self, name: str) -> float:
+        """Where a result's cast saturates, if the caller has fixed its scale."""
+        cast = None if name == "lse" else self.recipe.cast_of(name)
+        return cast.element.max * cast.descale if cast and cast.descale else np.inf
+
+    def index(self, name: str, key: Key) -> tuple[int, slice, slice]:
         """Where a unit lies in a (batch, token, head, dim) view of a tensor."""
-        sequence, kv_head = key
-        heads = 1 if name in KEY_SIDE else self.shape.group
+        (sequence, kv_head), heads = key, self._heads(name)
         return *self._rows(name, sequence), slice(kv_head * heads, (kv_head + 1) * heads)
 
-    def locate(self, name: str, place: Place) -> tuple[tuple[int, int], int]:
+    def locate(self, name: str, place: Place) -> tuple[Key, int]:
         """The unit that holds a slice of a result, and the head within it."""
-        kv_head, head = divmod(place["head"], 1 if name in KEY_SIDE else self.shape.group)
+        kv_head, head = divmod(place["head"], self._heads(name))
         return (place["sequence" if self.shape.packed else "batch"], kv_head), head
 
     def axes(self, name: str) -> tuple[str, ...]:
         if name == "lse":
-            return ("head", "token") if self.shape.packed else ("batch", "head", "seq")
+            return LSE_AXES[self.options.lse_layout]
         return LAYOUT_AXES[self.shape.layout]
 
     def segments(self, name: str) -> Segments | None:
@@ -113,25 +179,42 @@ class Problem:
 
     def zeros(self, name: str, dtype: type = np.float64) -> Array:
         """A result in the user's layout."""
-        shape, keys = self.shape, name in KEY_SIDE
-        tokens = shape.k_tokens if keys else shape.q_tokens
-        sizes = {"batch": shape.sequences, "seq": tokens, "token": tokens, "dim": shape.dim}
-        sizes["head"] = shape.kv_heads if keys else shape.heads
-        like = self.operands["q"].values
-        return np.zeros([sizes[axis] for axis in self.axes(name)], dtype, like=like)
+        return np.zeros(self.shape.of(name, self.axes(name)), dtype, like=self.operands["q"].values)
 
-    def store(self, name: str, key: tuple[int, int], result: Array, values: Array | bool) -> None:
+    def view(self, name: str, x: Array) -> Array:
+        """A tensor in the user's layout as (batch, token, head, dim)."""
+        if name not in ("lse", "delta"):
+            return as_bshd(x, self.shape.layout)
+        x = x if self.axes("lse")[-1] == "head" else x.swapaxes(-1, -2)
+        return as_bshd(x[..., None], "thd" if self.shape.packed else "bshd")
+
+    def store(self, name: str, key: Key, result: Array, values: Array | bool) -> None:
         """Write one unit's part of a result."""
-        if name == "lse":
-            result = result.swapaxes(-1, -2)[..., None]
-        layout = "bshd" if name == "lse" and not self.shape.packed else self.shape.layout
-        as_bshd(result, layout)[self.index(name, key)] = values
+        self.view(name, result)[self.index(name, key)] = values
+
+    @cached_property
+    def _given(self) -> dict[str, Array]:
+        given = {name: self.view(name, Operand.of(x).values) for name, x in self.given.items()}
+        return given and given | {"lse": given["lse"] / self.options.lse_unit}
+
+    def _source(self, use: str) -> tuple[str, InputCast | None]:
+        if use == "dout_for_delta":
+            return "dout", None if self.recipe.delta_from_uncast_dout else self._source("dout")[1]
+        name = use if use in self.inputs else use.partition("_for_")[0]
+        return name, None if isinstance(self.inputs[name], Quantized) else self.recipe.cast_of(use)
+
+    def _heads(self, name: str) -> int:
+        return 1 if _of_keys(name) else self.shape.group
 
     def _offsets(self, name: str) -> tuple[int, ...] | None:
-        return self.offsets_k if name in KEY_SIDE else self.offsets_q
+        return self.offsets_k if _of_keys(name) else self.offsets_q
 
     def _rows(self, name: str, sequence: int) -> tuple[int, slice]:
         offsets = self._offsets(name)
         if offsets:
             return 0, slice(offsets[sequence], offsets[sequence + 1])
-        return sequence, slice(0, self.shape.k_tokens if name in KEY_SIDE else self.shape.q_tokens)
+        return sequence, slice(0, self.shape.k_tokens if _of_keys(name) else self.shape.q_tokens)
+
+
+def _of_keys(name: str) -> bool:
+    return name.partition("_for_")[0] in KEY_SIDE

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 from ..arrays import check_choice
@@ -14,7 +12,7 @@ LAYOUT_AXES = {
     "bhsd": ("batch", "head", "seq", "dim"),
     "thd": ("token", "head", "dim"),
 }
-CAUSAL_ALIGNS = ("bottom_right", "top_left")
+KEY_SIDE = ("k", "v", "dk", "dv")
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,7 @@ class AttentionShape:
     heads: int
     kv_heads: int
     dim: int
+    v_dim: int
 
     @property
     def packed(self) -> bool:
@@ -36,6 +35,18 @@ class AttentionShape:
     @property
     def group(self) -> int:
         return self.heads // self.kv_heads
+
+    def of(self, name: str, axes: tuple[str, ...] | None = None) -> tuple[int, ...]:
+        """The shape of an input or a result, in the problem's layout or with these axes."""
+        tokens = self.k_tokens if name in KEY_SIDE else self.q_tokens
+        sizes = {
+            "batch": self.sequences,
+            "seq": tokens,
+            "token": tokens,
+            "head": self.kv_heads if name in KEY_SIDE else self.heads,
+            "dim": self.v_dim if name in ("v", "dv", "out", "dout") else self.dim,
+        }
+        return tuple(sizes[axis] for axis in axes or LAYOUT_AXES[self.layout])
 
 
 def attention_shape(
@@ -63,11 +74,15 @@ def attention_shape(
                 f"k must have q's {axis} size {of_q[axis]}, got {of_k[axis]} "
                 f"(q is {tuple(q.shape)}, k is {tuple(k.shape)}, layout {layout!r})"
             )
-    for name, x, like, twin in (("v", v, "k", k), ("dout", dout, "q", q)):
-        if x is not None and tuple(x.shape) != tuple(twin.shape):
-            raise ValueError(
-                f"{name} must have {like}'s shape {tuple(twin.shape)}, got {tuple(x.shape)}"
-            )
+    if tuple(v.shape[:-1]) != tuple(k.shape[:-1]) or (of_k["dim"] and not v.shape[-1]):
+        raise ValueError(
+            f"v must have k's shape {tuple(k.shape)}, got {tuple(v.shape)}; only the head dim may "
+            "differ, and it must not be 0"
+        )
+    of_out = (*q.shape[:-1], v.shape[-1])
+    if dout is not None and tuple(dout.shape) != of_out:
+        like = "q's" if of_out == tuple(q.shape) else "the output's"
+        raise ValueError(f"dout must have {like} shape {of_out}, got {tuple(dout.shape)}")
     if not of_q["dim"] or not of_q["head"]:
         raise ValueError(f"q must have at least one head and one channel, got {tuple(q.shape)}")
     if not of_k["head"] or of_q["head"] % of_k["head"]:
@@ -78,22 +93,15 @@ def attention_shape(
     rows = "token" if layout == "thd" else "seq"
     sequences = _count(cu_seqlens_q, cu_seqlens_k) if layout == "thd" else of_q["batch"]
     return AttentionShape(
-        layout, sequences, of_q[rows], of_k[rows], of_q["head"], of_k["head"], of_q["dim"]
+        layout,
+        sequences,
+        of_q[rows],
+        of_k[rows],
+        of_q["head"],
+        of_k["head"],
+        of_q["dim"],
+        v.shape[-1],
     )
-
-
-def check_mask(causal: Any, causal_align: str) -> None:
-    if causal not in (False, True):
-        raise ValueError(f"causal must be True or False, got {causal!r}")
-    check_choice(causal_align, CAUSAL_ALIGNS, "causal_align")
-
-
-def softmax_scale_or_default(softmax_scale: Any, dim: int) -> float:
-    if softmax_scale is None:
-        return float(dim**-0.5)
-    if not isinstance(softmax_scale, Real) or not 0 <= float(softmax_scale) < math.inf:
-        raise ValueError(f"softmax_scale must be a finite number, 0 or more, got {softmax_scale!r}")
-    return float(softmax_scale)
 
 
 def _count(cu_seqlens_q: Any, cu_seqlens_k: Any) -> int:

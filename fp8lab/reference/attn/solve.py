@@ -8,11 +8,13 @@ from functools import cache, lru_cache, partial
 import numpy as np
 
 from ..arrays import Array
-from ..expected import Expected, Place, Variant
-from .emulate import emulate
-from .exact import blind_rows, strips
+from ..expected import Expected, Place, Storage, Variant
+from .amax import Amaxes
+from .emulate import Emulation
+from .exact import strips
 from .noise import Noise, drift
-from .problem import Problem
+from .params import BACKWARD_AMAXES, FORWARD_AMAXES
+from .problem import Key, Problem
 from .ranges import Ranges
 from .replay import DRAWS, replay
 from .variants import hint, other_readings
@@ -20,30 +22,32 @@ from .variants import hint, other_readings
 _REPLAY_CACHE_BYTES = 1 << 28
 
 
-def solve(problem: Problem, only: tuple[int, int] | None = None) -> dict[str, Expected]:
+def solve(problem: Problem, only: Key | None = None) -> dict[str, Expected]:
     """With `only`, just that unit is solved, and the rest is marked as not valid."""
     keys = problem.unit_keys() if only is None else [only]
-    ranges = Ranges(problem, keys)
+    ranges, amaxes = Ranges(problem, keys), Amaxes() if problem.return_amax else None
     names = problem.results
     exact, noise, bias = ({name: problem.zeros(name) for name in names} for _ in range(3))
     valid = {name: problem.zeros(name, bool) for name in names if only}
     for key in keys:
-        values, variances, biases = _solve_unit(problem, key, ranges)
+        values, variances, biases = _solve_unit(problem, key, ranges, amaxes)
         for name in names:
-            problem.store(name, key, exact[name], values[name])
-            problem.store(name, key, noise[name], np.sqrt(variances[name]))
-            problem.store(name, key, bias[name], biases[name] + drift(name, values[name]))
+            unit, limit = _unit_of(problem, name), problem.limit(name)
+            deviation, lean = np.sqrt(variances[name]), biases[name] + drift(name, values[name])
+            problem.store(name, key, exact[name], np.clip(values[name], -limit, limit))
+            problem.store(name, key, noise[name], deviation * unit)
+            problem.store(name, key, bias[name], lean * unit)
             if only:
                 problem.store(name, key, valid[name], True)
+            if amaxes and name != "lse":
+                # Roundings that fall alike can move the largest element by one whole rounding.
+                alike = np.abs(values[name]) * 2.0 ** -(problem.recipe.ds_for_dq.mantissa_bits + 1)
+                amaxes.note(name, values[name], deviation, lean + alike)
+    _finish_lse(problem, keys, exact)
 
     @cache
     def emulated() -> dict[str, Array]:
-        results = {name: problem.zeros(name) for name in names}
-        for key in keys:
-            values = _with_empty_lse(problem, key, emulate(problem, key, ranges))
-            for name in names:
-                problem.store(name, key, results[name], values[name])
-        return results
+        return _finish_lse(problem, keys, Emulation(problem, keys, ranges).results())
 
     unit_bytes = 8 * DRAWS * sum(x.size for x in exact.values()) // len(problem.unit_keys() or [0])
     replay_unit = lru_cache(1 + _REPLAY_CACHE_BYTES // (1 + unit_bytes))(
@@ -53,10 +57,10 @@ def solve(problem: Problem, only: tuple[int, int] | None = None) -> dict[str, Ex
     def replay_slice(name: str, place: Place) -> Array:
         key, head = problem.locate(name, place)
         errors = replay_unit(key, backward=name not in ("out", "lse"))[name][:, :, head]
-        return errors[..., 0] if name == "lse" else errors
+        return errors[..., 0] * _unit_of(problem, name) if name == "lse" else errors
 
     readings = [(kind, words, _Reading(other)) for kind, words, other in other_readings(problem)]
-    return {
+    results = {
         name: Expected(
             exact[name],
             noise=noise[name],
@@ -71,9 +75,21 @@ def solve(problem: Problem, only: tuple[int, int] | None = None) -> dict[str, Ex
                 for kind, message, other in readings
             ],
             hint=None if name == "lse" else hint(problem),
+            storage=_storage(problem, name),
         )
         for name in names
     }
+    if amaxes:
+        reported = (FORWARD_AMAXES if "out" in names else {}) | (
+            BACKWARD_AMAXES if "dq" in names else {}
+        )
+        for label, name in reported.items():
+            results[label] = amaxes.expected(name)
+            results[label].variants = tuple(
+                Variant(kind, message, partial(other.result, label))
+                for kind, message, other in readings
+            )
+    return results
 
 
 class _Reading:
@@ -84,27 +100,37 @@ class _Reading:
         self.whole = cache(partial(solve, problem))
 
     def result(self, name: str, place: Place | None) -> Expected:
-        if place is None:
+        if not place:
             return self.whole()[name]
         return solve(replace(self.problem), self.problem.locate(name, place)[0])[name]
 
 
 def _solve_unit(
-    problem: Problem, key: tuple[int, int], ranges: Ranges
+    problem: Problem, key: Key, ranges: Ranges, amaxes: Amaxes | None
 ) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
     unit = problem.unit(key)
-    exact, variance, bias = unit.zeros(), unit.zeros(), unit.zeros()
-    noise = Noise(problem, unit, key, ranges)
+    exact, noise = unit.zeros(), Noise(problem, unit, key, ranges, amaxes)
     for strip in strips(unit, problem.recipe):
-        for totals, parts in zip(
-            (exact, variance, bias), (strip.results, *noise.of(strip)), strict=True
-        ):
-            strip.add(totals, parts)
-    return _with_empty_lse(problem, key, exact), variance, bias
+        strip.add(exact, strip.results)
+        noise.add(strip)
+    return exact, *noise.totals()
 
 
-def _with_empty_lse(
-    problem: Problem, key: tuple[int, int], values: dict[str, Array]
-) -> dict[str, Array]:
-    values["lse"][: blind_rows(problem.unit(key))] = problem.empty_lse
-    return values
+def _unit_of(problem: Problem, name: str) -> float:
+    return problem.options.lse_unit if name == "lse" else 1.0
+
+
+def _finish_lse(problem: Problem, keys: list[Key], results: dict[str, Array]) -> dict[str, Array]:
+    """Bring it to the caller's base, and fill in the rows that see no key."""
+    if "lse" in results:
+        results["lse"] *= problem.options.lse_unit
+        for key in keys:
+            rows = problem.view("lse", results["lse"])[problem.index("lse", key)]
+            seeing = problem.unit(key).seeing
+            rows[: seeing.start] = rows[seeing.stop :] = problem.options.empty_lse
+    return results
+
+
+def _storage(problem: Problem, name: str) -> Storage | None:
+    cast = None if name == "lse" else problem.recipe.cast_of(name)
+    return cast and Storage(cast.element, cast.descale)

@@ -6,9 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..formats import E4M3, E4M3FNUZ, E5M2
 from ..quantized import Quantized
-from ..recipes import FP8LAB, GENERIC, InputCast
+from ..recipes import CUDNN, CUDNN_MXFP8, FP8LAB, GENERIC, MXFP8, RECIPES, ROCM, Recipe
+from ..rounding import InputCast
 from .problem import Problem
+
+Reading = tuple[str, str, Problem]
 
 _PER_HEAD, _PER_ROW = (-1, 1, -1), (1, 1, -1)
 _CASTS = (
@@ -34,33 +38,22 @@ _CASTS = (
         "casts its inputs to e4m3 with one scale for each token and head",
         f"recipe=GENERIC.with_inputs(InputCast(block={_PER_ROW}))",
     ),
+    (ROCM, "casts its inputs to e4m3fnuz as ROCm's does", 'recipe="rocm"'),
+    (CUDNN, "casts its inputs and outputs as cuDNN's does", 'recipe="cudnn"'),
+    (MXFP8, "casts its inputs to MXFP8 in 32x32 blocks", 'recipe="mxfp8"'),
+    (CUDNN_MXFP8, "casts its inputs to MXFP8 as cuDNN's does", 'recipe="cudnn_mxfp8"'),
 )
 
 
-def other_readings(problem: Problem) -> Iterator[tuple[str, str, Problem]]:
+def other_readings(problem: Problem) -> Iterator[Reading]:
     """Each reading's kind of finding, its message, and the problem read that way."""
-    lengths = [problem.lengths(sequence) for sequence in range(problem.shape.sequences)]
-    if problem.causal_align and any(queries != keys for queries, keys in lengths):
-        other = "top_left" if problem.causal_align == "bottom_right" else "bottom_right"
-        yield (
-            "causal_alignment",
-            f'the kernel anchors its causal mask in another corner: pass causal_align="{other}"',
-            replace(problem, causal_align=other),
-        )
-    if any(
-        queries and (not keys or problem.diagonal(sequence) < 0)
-        for sequence, (queries, keys) in enumerate(lengths)
-    ):
-        for value, text in ((0.0, "0"), (math.inf, "math.inf"), (-math.inf, "-math.inf")):
-            if value != problem.empty_lse:
-                yield (
-                    "empty_lse",
-                    f"the kernel's LSE is {value:g} where a row sees no key: pass empty_lse={text}",
-                    replace(problem, empty_lse=value),
-                )
+    if not problem.given:  # a given LSE belongs to one reading
+        yield from _masks_and_lse(problem)
     if _has_floats(problem):
-        for recipe, habit, argument in _CASTS:
-            if recipe.inputs != problem.recipe.inputs:
+        own = problem.recipe
+        fixed = any(cast.descale for _, cast in own.casts)
+        for recipe, habit, argument in (*_formats(problem), *(() if fixed else _CASTS)):
+            if (recipe.inputs, recipe.casts) != (own.inputs, own.casts):
                 message = f"the kernel {habit}: pass {argument}"
                 yield "input_quantization", message, replace(problem, recipe=recipe)
 
@@ -72,6 +65,47 @@ def hint(problem: Problem) -> str | None:
             "pass its recipe=, or give the reference the Quantized inputs"
         )
     return None
+
+
+def _masks_and_lse(problem: Problem) -> Iterator[Reading]:
+    options, sequences = problem.options, range(problem.shape.sequences)
+
+    def under(**change: object) -> Problem:
+        return replace(problem, options=options._replace(**change))  # type: ignore[arg-type]
+
+    anchored = options.left >= 0 or options.right >= 0 or problem.slopes is not None
+    if anchored and any(len(set(problem.lengths(sequence))) > 1 for sequence in sequences):
+        other = "top_left" if options.causal_align == "bottom_right" else "bottom_right"
+        what = "its causal mask" if options.right == 0 else "its diagonal"
+        message = f'the kernel anchors {what} in another corner: pass causal_align="{other}"'
+        yield "causal_alignment", message, under(causal_align=other)
+    base = "2" if options.lse_base == "e" else "e"
+    message = f'the kernel\'s LSE has the base {base}: pass lse_base="{base}"'
+    yield "lse_base", message, under(lse_base=base)
+    units = (problem.unit((sequence, 0)) for sequence in sequences)
+    if any(unit.seeing != slice(0, unit.sizes[0]) for unit in units):
+        for value, text in ((0.0, "0"), (math.inf, "math.inf"), (-math.inf, "-math.inf")):
+            if value != options.empty_lse:
+                yield (
+                    "empty_lse",
+                    f"the kernel's LSE is {value:g} where a row sees no key: pass empty_lse={text}",
+                    under(empty_lse=value),
+                )
+
+
+def _formats(problem: Problem) -> Iterator[tuple[Recipe, str, str]]:
+    """The problem's own recipe in other FP8 formats."""
+    recipe = problem.recipe
+    if recipe.inputs is None:
+        return
+    preset = RECIPES.get(recipe.name)
+    name = recipe.name.upper() if preset and preset.inputs == recipe.inputs else "recipe"
+    if recipe.inputs.element == E4M3FNUZ:
+        habit = "uses e4m3, as GPUs without fnuz formats do"
+        yield recipe.with_formats(E4M3), habit, f'recipe={name}.with_formats("e4m3")'
+    elif "dout" in problem.inputs:
+        argument = f'recipe={name}.with_formats(gradients="e5m2")'
+        yield recipe.with_formats(gradients=E5M2), "has its gradients in e5m2", argument
 
 
 def _has_floats(problem: Problem) -> bool:

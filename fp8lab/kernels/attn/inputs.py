@@ -1,0 +1,142 @@
+"""Users' tensors, `Quantized` and `fp8_params` as the named tensors of a `Call`.
+
+torch.compile traces this, so it uses no numpy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from ...reference.attn.operands import copies_of
+from ...reference.attn.params import SUFFIXES, check_params
+from ...reference.attn.shapes import LAYOUT_AXES, AttentionShape
+from ...reference.quantized import Quantized
+from ...reference.recipes import Recipe
+from ..device import check_float_tensor, may_wait
+from ..quantized import FP8_DTYPES, codes_of, descales_of, restored
+
+Named = dict[str, torch.Tensor]
+
+
+def checked_copies(given: Mapping[str, Any]) -> tuple[dict[str, Any], torch.device, Any]:
+    """Each input by use, their device, and the dtype of those of q, k and v that are not FP8.
+
+    Under autocast, floats take its dtype, as they do in torch's attention.
+    """
+    copies: dict[str, Any] = {}
+    device, dtype, owner = None, None, "q"
+    for name, argument in given.items():
+        for use, x in copies_of(argument, name).items():
+            tensor = codes_of(x, name) if isinstance(x, Quantized) else x
+            if not (isinstance(tensor, torch.Tensor) and tensor.dtype in FP8_DTYPES):
+                check_float_tensor(x, name)
+                if name in ("q", "k", "v"):
+                    kind = x.device.type
+                    if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
+                        x = x.to(torch.get_autocast_dtype(kind))
+                    if dtype is None:
+                        dtype, owner = x.dtype, name
+                    if x.dtype != dtype:
+                        raise TypeError(f"{name} must have {owner}'s dtype {dtype}, got {x.dtype}")
+            elif tensor.requires_grad and torch.is_grad_enabled() and "dout" not in given:
+                raise ValueError(
+                    f"{name} is FP8 and must not require a gradient: use attention_backward"
+                )
+            device = tensor.device if device is None else device
+            if tensor.device != device:
+                raise ValueError(f"{name} must be on q's device {device}, got {tensor.device}")
+            copies[use] = x
+    assert device is not None
+    return copies, device, dtype
+
+
+def named_inputs(copies: Mapping[str, Any], shape: AttentionShape, params: Named) -> Named:
+    tensors: Named = {}
+    for use, x in copies.items():
+        name = use.partition("_for_")[0]
+        descale = params.get(f"descale_{SUFFIXES[name]}")
+        if isinstance(x, Quantized) and descale is not None:
+            tensors.update({use: codes_of(x, name), f"{use}.descale": _agreed(x, name, descale)})
+        elif isinstance(x, Quantized):
+            tensors.update(_of_quantized(x, use, shape))
+        elif x.dtype in FP8_DTYPES and descale is None:
+            tensors.update({use: x, f"{use}.descale": x.new_ones((), dtype=torch.float32)})
+        elif descale is None or (name == "out" and x.dtype not in FP8_DTYPES):
+            tensors[use] = x
+        else:
+            tensors.update({use: x, f"{use}.descale": descale})
+    return tensors
+
+
+def _agreed(x: Quantized, name: str, descale: torch.Tensor) -> torch.Tensor:
+    """The descale from `fp8_params`. If that of `x` is another, and not the 1 of bare codes, this
+    is an error, or NaN where the host must not wait to find out."""
+    own = descales_of(x, name)
+    agree = (own == 1).all() | torch.isclose(own, descale, rtol=1e-5, atol=0).all()
+    if may_wait(descale.device) and not agree:
+        raise ValueError(
+            f"{name} must have the descale that fp8_params gives it, {float(descale):g}, got {own}"
+        )
+    return descale.where(agree, torch.nan)
+
+
+def _of_quantized(x: Quantized, use: str, shape: AttentionShape) -> Named:
+    codes, axes = codes_of(x, use), LAYOUT_AXES[shape.layout]
+    if x.block is None and x.cu_seqlens is None:
+        return {use: codes, f"{use}.descale": descales_of(x, use)}
+    sizes = dict(zip(axes, x.blocks.sizes, strict=True))
+    lengths = dict(zip(axes, codes.shape, strict=True))
+    rows = "token" if shape.packed else "seq"
+    by_head = all(sizes[axis] == -1 or sizes[axis] >= lengths[axis] for axis in (rows, "dim"))
+    if x.cu_seqlens is not None:
+        by_head = by_head and sizes[rows] == -1 and len(x.cu_seqlens) == shape.sequences + 1
+    if use == "out" or not by_head:
+        exact = x.scale_format is not None and x.scale_format.mantissa_bits == 0
+        ending = "" if use == "out" else ".e8m0" if exact else ".blocks"
+        return {use + ending: restored(x, use)}
+    descale = descales_of(x, use)
+    descale = descale.reshape(descale.shape[0], -1)
+    for at, (axis, count) in enumerate((("batch", shape.sequences), ("head", lengths["head"]))):
+        size = 1 if x.cu_seqlens is not None and at == 0 else sizes.get(axis, -1)
+        descale = descale.repeat_interleave(count if size == -1 else size, at).narrow(at, 0, count)
+    return {use: codes, f"{use}.descale": descale}
+
+
+def named_params(fp8_params: Any, recipe: Recipe, device: torch.device) -> Named:
+    """Each as a float32 scalar on the device."""
+    if fp8_params is None:
+        return {}
+    check_params(fp8_params, recipe)
+    params = {}
+    for name, value in fp8_params.items():
+        if isinstance(value, torch.Tensor) and value.device == device:
+            params[name] = value.float().reshape(())
+            continue
+        number = value.item() if hasattr(value, "item") else value
+        if not isinstance(number, Real):
+            raise TypeError(f"fp8_params[{name!r}] must be a number or a tensor, got {value!r}")
+        if not name.startswith("amax"):  # a placeholder that is no tensor can have no gradient
+            if not 0 < float(number) < torch.inf:
+                raise ValueError(f"fp8_params[{name!r}] must be positive and finite, got {number}")
+            params[name] = torch.full((), float(number), dtype=torch.float32, device=device)
+    return params
+
+
+def draw_dropout_seed(device: torch.device | str) -> torch.Tensor:
+    """A seed from torch's generator for `device`, drawn as `attention` draws one."""
+    return torch.randint(2**62, (), dtype=torch.int64, device=device)
+
+
+def as_seed(seed: Any, device: torch.device) -> torch.Tensor:
+    if isinstance(seed, torch.Tensor) and seed.numel() == 1 and seed.dtype == torch.int64:
+        return seed.reshape(()).to(device)
+    if not isinstance(seed, Integral) or not -(2**63) <= int(seed) < 2**64:
+        raise ValueError(
+            f"dropout_seed must be one integer of 64 bits, or an int64 tensor of one, got {seed!r}"
+        )
+    signed = int(seed) - 2**64 if int(seed) >= 2**63 else int(seed)
+    return torch.full((), signed, dtype=torch.int64, device=device)

@@ -1,0 +1,73 @@
+"""A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..reference.recipes import Recipe
+from .attn.op import attention
+from .device import check_float_tensor
+
+_ALIGNS = {"UPPER_LEFT": "top_left", "LOWER_RIGHT": "bottom_right"}
+
+
+def scaled_dot_product_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    recipe: Recipe | str = "fp8lab",
+) -> torch.Tensor:
+    """torch's function in FP8: tensors are (..., head, seq, dim), and `is_causal` is top-left.
+
+    `attn_mask` may be `causal_upper_left` or `causal_lower_right` of `torch.nn.attention.bias`.
+    Any other mask is refused; `attention` has windows, ALiBi and packed sequences.
+    """
+    tensors = {"query": query, "key": key, "value": value}
+    for name, x in tensors.items():
+        check_float_tensor(x, name)
+        if x.ndim < 2:
+            raise ValueError(f"{name} must have shape (..., seq, dim), got {tuple(x.shape)}")
+    align = "top_left" if attn_mask is None else _align_of(attn_mask, is_causal, query, key)
+    rank = max(x.ndim for x in tensors.values())
+    q, k, v = (x[(None,) * (4 - x.ndim)] for x in tensors.values())
+    try:
+        batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+        (kv_heads,) = torch.broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2])
+        heads = (
+            q.shape[-3] if enable_gqa else torch.broadcast_shapes(q.shape[-3:-2], (kv_heads,))[0]
+        )
+    except RuntimeError:
+        raise ValueError(
+            "query, key and value must broadcast before their last two axes, or differ in heads "
+            f"with enable_gqa=True, got {', '.join(str(tuple(x.shape)) for x in tensors.values())}"
+        ) from None
+    q, k, v = (
+        x.expand(*batch, count, -1, -1).flatten(0, -4)
+        for x, count in ((q, heads), (k, kv_heads), (v, kv_heads))
+    )
+    out = attention(
+        q, k, v, causal=is_causal or attn_mask is not None, causal_align=align, softmax_scale=scale,
+        dropout_p=dropout_p, layout="bhsd", recipe=recipe,
+    )  # fmt: skip
+    return out.reshape((*batch, *out.shape[1:])[-rank:])
+
+
+def _align_of(attn_mask: Any, is_causal: bool, query: torch.Tensor, key: torch.Tensor) -> str:
+    variant = getattr(getattr(attn_mask, "variant", None), "name", None)
+    if variant not in _ALIGNS:
+        raise ValueError(
+            "attn_mask must be None, causal_upper_left or causal_lower_right, got another mask. "
+            "For padding, windows or ALiBi, use fp8lab.kernels.attention"
+        )
+    lengths = query.shape[-2], key.shape[-2]
+    if is_causal or (attn_mask.seq_len_q, attn_mask.seq_len_kv) != lengths:
+        raise ValueError(f"attn_mask must be for the lengths {lengths}, and is_causal False")
+    return _ALIGNS[variant]

@@ -12,6 +12,7 @@ from fp8lab import compare, kernels, reference
 
 BATCH, HEADS, LENGTH, DIM = 2, 16, 8192, 128
 ROUNDS = 3
+RECIPES = ("fp8lab", "rocm", "cudnn", "mxfp8", "cudnn_mxfp8")
 MOST_ERROR = 0.08  # relative L2; quantizing the inputs alone costs about 0.05
 
 
@@ -25,7 +26,7 @@ def sdpa(backend, q, k, v, causal):
 CONTENDERS = {
     "torch flash bf16": partial(sdpa, SDPBackend.FLASH_ATTENTION),
     "cuDNN bf16": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
-    "fp8lab": kernels.attention,
+    **{name: partial(kernels.attention, recipe=name) for name in RECIPES},
 }
 
 
@@ -54,7 +55,7 @@ def speed(causal):
     for _ in range(ROUNDS):
         for name, attention in CONTENDERS.items():
             run = partial(step, attention, inputs, dout, causal)
-            times[name].append(triton.testing.do_bench(run, rep=500, return_mode="median"))
+            times[name].append(triton.testing.do_bench(run, rep=200, return_mode="median"))
     operations = 3.5 * 4 * BATCH * HEADS * LENGTH**2 * DIM / (2 if causal else 1)
     flash = statistics.median(times["torch flash bf16"])
     for name, rounds in times.items():

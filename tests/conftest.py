@@ -14,7 +14,13 @@ def has_hopper():
     return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the long tests in the simulator")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not (has_hopper() or item.config.getoption("long")):
+        pytest.skip("needs a Hopper GPU, or --long")
     if item.get_closest_marker("gpu") and not has_hopper():
         pytest.skip("needs a Hopper GPU")
 

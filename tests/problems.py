@@ -18,10 +18,12 @@ def gaussian(queries, keys, *, heads=2, kv_heads=1, dim=32, batch=1, seed=0, v_d
     return [rng.standard_normal(shape) for shape in shapes], options
 
 
-def wide_range(axis, length=96, dim=64, seed=0):
-    """[q, k, v, dout] whose v and dout span 2**40 inside every 32 tokens (`axis` 1) or channels
-    (`axis` 3), and are level along the other. The wrong block axis flushes most of them to zero."""
-    (q, k, v, dout), _ = gaussian(length, length, heads=1, dim=dim, seed=seed)
-    sizes = 2.0 ** -(np.arange(v.shape[axis]) * 13 % 41)
-    sizes = sizes.reshape([-1 if i == axis else 1 for i in range(4)])
-    return [q, k, v * sizes, dout * sizes]
+def wide_range(seed=0):
+    """[q, k, v, dout] for a softmax scale of 1, with a range of 2**40 inside every block of 32:
+    over dout's tokens, over P's keys and over v's channels. Gaussian data has too little range for
+    the axis of an MX block to matter."""
+    (q, k, v, dout), _ = gaussian(96, 96, heads=1, dim=64, seed=seed)
+    exponents = -(np.arange(96) * 13 % 41)
+    q, k = q / 4, k / 4
+    q[..., 0], k[0, :, 0, 0] = 1, exponents * np.log(2)
+    return [q, k, v * 2.0 ** exponents[:64], dout * 2.0 ** exponents[:, None, None]]

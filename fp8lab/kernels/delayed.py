@@ -11,6 +11,7 @@ from ..reference.delayed import DelayedScaling
 from ..reference.recipes import Recipe, as_recipe
 from .attn.op import attention
 from .attn.scaling import amax_of
+from .device import check_float_tensor
 
 # P keeps the recipe's scale. The forward casts it before normalising, where its amax is always 1,
 # so a scale from `amax_s`, which is that of the normalised P, would clip it.
@@ -23,12 +24,13 @@ class DelayedScalingAttention(torch.nn.Module):
 
     Each call, and its backward, notes its amaxes. Call `update()` after each optimizer step to
     turn them into the next scales, by the rule of `reference.DelayedScaling`. Until the first
-    update, each tensor is scaled by its own amax. The buffers `scale`, `amax` and `history` go by
-    `TENSORS` on their last axis, and must stay float32.
+    update, each tensor is scaled by its own amax. `scale`, `amax` and `history` go by `TENSORS` on
+    their last axis, and must stay float32.
     """
 
     scale: torch.Tensor
-    amax: torch.Tensor
+    forward_amax: torch.Tensor
+    backward_amax: torch.Tensor
     history: torch.Tensor
     top: torch.Tensor
 
@@ -50,7 +52,8 @@ class DelayedScalingAttention(torch.nn.Module):
         formats = [cast.element if cast else self.recipe.ds_for_dq.format for cast in casts]
         self.register_buffer("top", torch.tensor([f.max for f in formats]), persistent=False)
         self.register_buffer("scale", torch.ones(len(TENSORS)))
-        self.register_buffer("amax", torch.zeros(len(TENSORS)))
+        self.register_buffer("forward_amax", torch.zeros(_OF_FORWARD))
+        self.register_buffer("backward_amax", torch.zeros(len(TENSORS) - _OF_FORWARD))
         self.register_buffer("history", torch.zeros(history_length, len(TENSORS)))
         self.calibrated = False
 
@@ -58,19 +61,32 @@ class DelayedScalingAttention(torch.nn.Module):
         """The options are those of `attention`. In eval mode nothing is noted."""
         if self.scale.dtype != torch.float32:
             raise TypeError(f"the module's buffers must be float32, got {self.scale.dtype}")
+        for name, x in (("q", q), ("k", k), ("v", v)):
+            check_float_tensor(x, name)
+            if x.device != self.scale.device:
+                raise ValueError(
+                    f"{name} must be on the module's {self.scale.device}, got {x.device}"
+                )
         params = self.fp8_params()
         if not self.training:
             return attention(q, k, v, recipe=self.recipe, fp8_params=params, **options)
-        of_dout, of_gradients = self.amax[_OF_FORWARD], self.amax[_OF_FORWARD + 1 :]
-        anchor = torch.zeros_like(of_gradients).requires_grad_()
-        params.update(zip(BACKWARD_AMAXES, _Noted.apply(anchor, of_gradients), strict=True))
+        learning = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+        if learning:
+            placeholders = _Placeholders.apply(q, k, v, self.backward_amax)
+            params.update(zip(BACKWARD_AMAXES, placeholders[1:], strict=True))
         wanted = options.pop("return_amax", False)
         out, *rest = attention(
             q, k, v, recipe=self.recipe, fp8_params=params, return_amax=True, **options
         )
-        _raise_to(self.amax[:_OF_FORWARD], torch.stack([*map(amax_of, (q, k, v)), rest[-1]]))
-        results = _Noted.apply(out, of_dout), *(rest if wanted else rest[:-2])
-        return results if len(results) > 1 else results[0]
+        _raise_to(self.forward_amax, torch.stack([*map(amax_of, (q, k, v)), rest[-1]]))
+        out = _WithAmaxOfGradient.apply(out, placeholders[0]) if learning else out
+        results = out, *(rest if wanted else rest[:-2])
+        return results if len(results) > 1 else out
+
+    @property
+    def amax(self) -> torch.Tensor:
+        """The amaxes noted since the last update."""
+        return torch.cat([self.forward_amax, self.backward_amax])
 
     def fp8_params(self) -> dict[str, torch.Tensor]:
         """The present scales under cuDNN's names; none before the first update."""
@@ -86,7 +102,8 @@ class DelayedScalingAttention(torch.nn.Module):
     def update(self) -> None:
         """End a step. A scale stays as it was while its amax is 0, Inf or NaN."""
         self.history.copy_(torch.cat([self.history[1:], self.amax[None]]))
-        self.amax.zero_()
+        self.forward_amax.zero_()
+        self.backward_amax.zero_()
         amax = self.history.amax(0) if self.rule.algorithm == "max" else self.history[-1]
         scale = (self.top / amax / 2.0**self.rule.margin).clamp_max(torch.finfo(amax.dtype).max)
         self.scale.copy_(scale.where((amax > 0) & amax.isfinite(), self.scale))
@@ -99,18 +116,29 @@ class DelayedScalingAttention(torch.nn.Module):
         self.calibrated = bool(state)
 
 
-class _Noted(torch.autograd.Function):
-    """The identity. Its backward raises `slot` to the gradient, or to its amax for one number."""
+class _Placeholders(torch.autograd.Function):
+    """Zeros whose gradients are amaxes, which the backward notes in `amax`. They hang on q, k and
+    v, so that any backward pass that reaches one of those runs this one."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, slot: torch.Tensor) -> torch.Tensor:
-        ctx.slot = slot  # not saved for backward: other calls write to it in between
+    def forward(ctx: Any, q: Any, k: Any, v: Any, amax: torch.Tensor) -> torch.Tensor:
+        ctx.amax = amax  # not saved for backward: other calls write to it in between
+        return torch.zeros_like(amax)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, ...]:
+        _raise_to(ctx.amax, grad)
+        return None, None, None, None
+
+
+class _WithAmaxOfGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, placeholder: torch.Tensor) -> torch.Tensor:
         return x.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        _raise_to(ctx.slot, grad if ctx.slot.ndim else amax_of(grad))
-        return grad, None
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return grad, amax_of(grad)
 
 
 def _raise_to(slot: torch.Tensor, amax: torch.Tensor) -> None:

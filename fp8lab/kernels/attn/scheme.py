@@ -104,8 +104,10 @@ def scheme_of(text: str, device: torch.device) -> Scheme:
         _refuse("p_backward and ds_for_dk have different tiles")
     dkdv_tile = p_tile or ds_tile or (_ROWS, queries)
     for rows, columns in (forward_tile, dq_tile, dkdv_tile):
-        if rows not in (64, 128) or columns not in (32, 64, 128) or dkdv_tile[1] > dq_tile[0]:
+        if rows not in (64, 128) or columns not in (32, 64, 128):
             _refuse(f"they have no tile of {rows} x {columns}")
+    if dkdv_tile[1] > dq_tile[0]:
+        _refuse("a tile of dK and dV has more queries than one of dQ")
     if any(x.scale is None and not x.block for x in (recipe.p_forward, recipe.p_backward)):
         _refuse("P has neither a scale nor a block")
     if not (recipe.ds_for_dq.block and recipe.ds_for_dk.block) and ds_for_dq != ds_for_dk:

@@ -34,7 +34,8 @@ def diff(actual: Mapping[str, Actual], expected: Mapping[str, Expected]) -> Outc
                 "stand out from their noise, such as Gaussian ones, or a smaller tolerance"
             )
             return Outcome("inconclusive", (), tensors, (advice,))
-        return Outcome("noise", (), tensors, ())
+        caveats = (getattr(tensor, "caveat", None) for tensor in expected.values())
+        return Outcome("noise", (), tensors, tuple(dict.fromkeys(filter(None, caveats))))
 
     failed = [result for result in tensors.values() if not result.ok]
     worst = max(failed, key=lambda result: result.worst)

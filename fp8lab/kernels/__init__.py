@@ -12,6 +12,7 @@ except ImportError as error:
 from .attn.inputs import draw_dropout_seed
 from .attn.op import attention, attention_backward
 from .delayed import DelayedScalingAttention
+from .matmul.api import grouped_matmul, scaled_matmul
 from .quant.op import quantize
 from .rocm import (
     cast_to_fp8,
@@ -36,6 +37,8 @@ __all__ = [
     "flash_attn_qkvpacked_fp8_func",
     "flash_attn_varlen_fp8_func",
     "flash_attn_varlen_qkvpacked_fp8_func",
+    "grouped_matmul",
     "quantize",
     "scaled_dot_product_attention",
+    "scaled_matmul",
 ]

@@ -8,6 +8,7 @@ from .delayed import DelayedScaling
 from .expected import Expected, Segments, Storage, Variant
 from .formats import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, FP16, Format
 from .layouts import pack_fp4, swizzle_scales, unpack_fp4, unswizzle_scales
+from .matmul.api import grouped_matmul, scaled_matmul
 from .quantized import Quantized
 from .recipes import CUDNN, CUDNN_MXFP8, FA3, FP8LAB, GENERIC, MXFP8, ROCM, Recipe
 from .rounding import InputCast, Rounding
@@ -55,9 +56,11 @@ __all__ = [
     "decode",
     "dropout_mask",
     "encode",
+    "grouped_matmul",
     "pack_fp4",
     "quantize",
     "recipe_costs",
+    "scaled_matmul",
     "swizzle_scales",
     "tensor_core_dot",
     "unpack_fp4",

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from ..diff import Finding, Outcome, TensorResult
 from .figure import draw
-from .sheet import Sheet, sheet_of
+from .sheet import Sheet, is_padded, sheet_of
 from .text import printable
 
 _TITLE_COLUMNS, _TITLE_LINES = 150, 3
@@ -52,19 +52,16 @@ def _segment_pictures(
 ) -> Iterator[Picture]:
     """Those that fail, the worst first."""
     segments = result.expected.segments
-    if not segments:
+    if not segments and not is_padded(result.expected):
         return
-    across = f"row within the {segments.name}"
-    parts = [(i, sheet.part(i, across)) for i in range(len(segments.offsets) - 1)]
+    name, edges = segments.name if segments else "group", sheet.across.edges
+    parts = [(i, sheet.part(i, f"row within the {name}")) for i in range(len(edges) - 1)]
     failing = [(i, part) for i, part in parts if part.failing.any()]
     for i, part in sorted(failing, key=lambda pair: -pair[1].error.max()):
-        start, stop = segments.offsets[i : i + 2]
-        span = f"length {stop - start}, {segments.axis}s {start}-{stop - 1}"
-        words = [
-            f"{result.name}, {segments.name} {i}: {span}",
-            *_causes_in(findings, segments.name, i),
-        ]
-        yield _picture(f"{result.name}.{segments.name}{i}", part, result, words)
+        start, stop = edges[i : i + 2]
+        span = f": length {stop - start}, {segments.axis}s {start}-{stop - 1}" if segments else ""
+        words = [f"{result.name}, {name} {i}{span}", *_causes_in(findings, name, i)]
+        yield _picture(f"{result.name}.{name}{i}", part, result, words)
 
 
 def _causes_in(findings: list[Finding], segment: str, number: int) -> list[str]:

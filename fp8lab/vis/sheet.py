@@ -11,6 +11,7 @@ import numpy as np
 from ..diff import TensorResult
 from ..diff.slices import ROW_AXES
 from ..reference.arrays import Array
+from ..reference.expected import Expected
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,18 @@ class Sheet:
         return Sheet(**arrays, across=Ruler(title), down=self.down)
 
 
+def is_padded(expected: Expected) -> bool:
+    """Whether it is a stack of groups' matrices, which are drawn side by side as segments are."""
+    return expected.axes[:2] == ("group", "row") and not expected.segments
+
+
 def sheet_of(result: TensorResult) -> Sheet:
     expected = result.expected
     axes, segments = expected.axes, expected.segments
     rows = segments.axis if segments else next((a for a in axes if a in ROW_AXES), None)
-    if rows is None:  # as a matrix is written: the last axis across
+    if is_padded(expected):
+        across = list(axes[:2])
+    elif rows is None:  # as a matrix is written: the last axis across
         across = list(axes[-1:])
     else:
         across = ["batch", rows] if "batch" in axes and not segments else [rows]
@@ -62,10 +70,11 @@ def sheet_of(result: TensorResult) -> Sheet:
 
     def ruler(names: list[str]) -> Ruler:
         title = " × ".join(f"{axis} ({sizes[axis]})" for axis in names)
-        if not names or sizes[names[0]] == 1 or (len(names) == 1 and names[0] != "head"):
+        alone = not names or (sizes[names[0]] == 1 and names[0] != "group")
+        if alone or (len(names) == 1 and names[0] != "head"):
             return Ruler(title)
         count, inner = sizes[names[0]], math.prod(sizes[axis] for axis in names[1:])
-        prefix = f"{names[0]} " if names[0] in ("head", "batch") else ""
+        prefix = f"{names[0]} " if names[0] in ("head", "batch", "group") else ""
         return Ruler(
             title,
             tuple(range(0, count * inner + 1, inner)),

@@ -1,0 +1,152 @@
+"""`kernels.scaled_matmul` and `kernels.grouped_matmul`: check the arguments, and call the ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+
+from ...reference.arrays import check_choice
+from ...reference.formats import Format, as_format
+from ...reference.matmul.shapes import (
+    ACCUMULATORS,
+    PADDINGS,
+    check_dense,
+    check_epilogue,
+    check_grouped,
+    grouping,
+)
+from ...reference.quantized import Quantized
+from ..device import check_float_tensor
+from . import ops
+from .operands import FP8_DTYPES, Operand, check_device, read_operand
+
+_OUT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32} | FP8_DTYPES
+
+Input = Quantized | torch.Tensor
+
+
+def scaled_matmul(
+    a: Input,
+    b: Input,
+    *,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    out_format: Format | str | None = None,
+    out_scale: torch.Tensor | float | None = None,
+    accumulator: str = "promoted",
+    return_amax: bool = False,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """`activation(a @ b.T + bias) * out_scale` in one kernel, for a (M, K) and b (N, K).
+
+    The arguments are those of `reference.scaled_matmul`. a and b are e4m3 or e5m2: `Quantized`, or
+    FP8 tensors. `out_format` is bf16 unless given, and an FP8 output saturates. With `return_amax`
+    the result is `(out, amax)`; the amax is float32, and taken before `out_scale`.
+    """
+    left, right = read_operand(a, "a"), read_operand(b, "b")
+    device = left.codes.device
+    check_dense(left.codes.shape, right.codes.shape)
+    check_device(right.codes, "b", device)
+    if isinstance(out_scale, Real):
+        out_scale = torch.full((), out_scale, dtype=torch.float32, device=device)
+    shapes: list[Any] = []
+    for name, x in (("bias", bias), ("out_scale", out_scale)):
+        if x is not None:
+            check_float_tensor(x, name)
+            assert isinstance(x, torch.Tensor)
+            check_device(x, name, device)
+        shapes.append(None if x is None else x.shape)
+    check_epilogue(right.codes.shape[0], shapes[0], activation, shapes[1])
+    out, amax = ops.scaled_matmul(
+        *left, *right, _dtype(out_format), bool(return_amax), _is_fast(accumulator),
+        bias, activation, out_scale,
+    )  # fmt: skip
+    return (out, amax) if return_amax else out
+
+
+def grouped_matmul(
+    a: Input | Sequence[Input],
+    b: Input | Sequence[Input],
+    *,
+    group_sizes: Any = None,
+    valid_rows: Any = None,
+    group_ids: Any = None,
+    padding: str = "ignore",
+    accumulator: str = "promoted",
+    out_format: Format | str | None = None,
+    return_amax: bool = False,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor] | list[torch.Tensor]:
+    """Each group's rows of a times its own `b[g].T`, in one launch. Lists give a list.
+
+    The arguments are those of `reference.grouped_matmul`. Sizes and ids on the host are checked.
+    Those on the GPU are never read by the host, so a CUDA graph may be replayed with new ones:
+    sizes are clamped to the rows that there are, and an id of no group pads. Rows of padding are
+    left unwritten, or are zeros with `padding="zero"`.
+    """
+    form, index = grouping(a, b, group_sizes, valid_rows, group_ids)
+    check_choice(padding, PADDINGS, "padding")
+    dtype, fast = _dtype(out_format), _is_fast(accumulator)
+    if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
+        if return_amax:
+            raise ValueError("return_amax must be False when a and b are lists")
+        lefts = [read_operand(x, f"a[{g}]") for g, x in enumerate(a)]
+        rights = [read_operand(x, f"b[{g}]") for g, x in enumerate(b)]
+        return multiply_lists(lefts, rights, dtype, fast, ("a", "b"))
+    left, right = read_operand(a, "a"), read_operand(b, "b")
+    index = read_index(left, right, index, form, ("a", "b", form))
+    out, amax = ops.grouped_matmul(
+        *left, *right, dtype, bool(return_amax), fast, form, index, padding == "zero"
+    )
+    return (out, amax) if return_amax else out
+
+
+def read_index(a: Operand, b: Operand, index: Any, form: str, names: Sequence[str]) -> torch.Tensor:
+    """The sizes or ids as a tensor, with all but their values checked against a and b."""
+    device = a.codes.device
+    if not isinstance(index, torch.Tensor):
+        index = torch.as_tensor(index, device="cpu")
+    check_grouped(a.codes.shape, b.codes.shape, index.shape, form, names)
+    check_device(b.codes, names[1], device)
+    if index.device.type != "cpu" and index.device != device:
+        raise ValueError(f"{names[2]} must be on the host or on {device}, got {index.device}")
+    if index.dtype not in (torch.int32, torch.int64) and index.numel():
+        raise TypeError(f"{names[2]} must hold int32 or int64 integers, got {index.dtype}")
+    return index
+
+
+def multiply_lists(
+    a: Sequence[Operand], b: Sequence[Operand], dtype: torch.dtype, fast: bool, names: Sequence[str]
+) -> list[torch.Tensor]:
+    for g in range(len(a)):
+        check_dense(a[g].codes.shape, b[g].codes.shape, [f"{name}[{g}]" for name in names])
+    arguments: list[Any] = []
+    for name, operands in ((names[0], a), (names[1], b)):
+        for g, x in enumerate(operands):
+            check_device(x.codes, f"{name}[{g}]", a[0].codes.device)
+            if _kind(x) != _kind(operands[0]):
+                raise ValueError(
+                    f"{name}[{g}] must have the format, the descale's dtype and the block of "
+                    f"{name}[0], {_kind(operands[0])}, got {_kind(x)}"
+                )
+        arguments += [[x.codes for x in operands], [x.descale for x in operands], operands[0].block]
+    return ops.grouped_matmul_lists(*arguments, dtype, fast)
+
+
+def _kind(x: Operand) -> tuple[Any, ...]:
+    return x.codes.dtype, x.descale.dtype, (x.block[0] or -1, x.block[1] or -1)
+
+
+def _is_fast(accumulator: str) -> bool:
+    check_choice(accumulator, ACCUMULATORS, "accumulator")
+    return accumulator == "fast"
+
+
+def _dtype(out_format: Format | str | None) -> torch.dtype:
+    name = "bf16" if out_format is None else as_format(out_format, "out_format").name
+    if name not in _OUT_DTYPES:
+        raise ValueError(
+            f"out_format must be one of {', '.join(_OUT_DTYPES)} in this kernel, got {name}"
+        )
+    return _OUT_DTYPES[name]

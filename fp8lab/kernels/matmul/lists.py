@@ -1,0 +1,84 @@
+"""Matrices of differing shapes in one launch, from a table of their addresses."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+import triton
+import triton.language as tl
+
+from .host import uploaded
+from .launch import arithmetic_of, portable_options
+from .operands import Operand
+from .plan import Plan, portable_tiles
+from .portable import compute_tile
+from .schedule import tile_place
+
+_FIELDS = tl.constexpr(14)
+
+
+@triton.jit(do_not_specialize=["groups"])
+def _lists_kernel(
+    table: tl.tensor,
+    groups: tl.tensor,
+    like: tl.tuple,
+    PLAN: tl.constexpr,
+    LANES: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """The table holds each group's first tile, and then each one's row of `_FIELDS`. `like` lends
+    the types of a, b, the output and the descales. `ALIGNED` divides every N."""
+    lanes = tl.arange(0, LANES)
+    tile = tl.program_id(0)
+    group = tl.sum((tl.load(table + lanes, lanes < groups, tile + 1) <= tile).to(tl.int32), 0) - 1
+    tile -= tl.load(table + group).to(tl.int32)
+    fields = table + groups + group * _FIELDS
+    rows = tl.load(fields).to(tl.int32)
+    columns = tl.multiple_of(tl.load(fields + 1).to(tl.int32), ALIGNED)
+    depth = tl.multiple_of(tl.load(fields + 2).to(tl.int32), 16)
+    strides = (tl.multiple_of(tl.load(fields + 3), 16), tl.multiple_of(tl.load(fields + 4), 16))
+    a = tl.multiple_of(tl.load(fields + 5).to(like[0].dtype), 16)
+    b = tl.multiple_of(tl.load(fields + 6).to(like[1].dtype), 16)
+    out = tl.multiple_of(tl.load(fields + 7).to(like[2].dtype), 16)
+    a_descales = (
+        tl.load(fields + 8).to(like[3].dtype),
+        0,
+        tl.load(fields + 9),
+        tl.load(fields + 10),
+    )
+    b_descales = (
+        tl.load(fields + 11).to(like[4].dtype),
+        0,
+        tl.load(fields + 12),
+        tl.load(fields + 13),
+    )
+    row, column = tile_place(tile, rows, columns, PLAN)
+    compute_tile(
+        a, b, out, strides, a_descales, b_descales, None, None, None,
+        (groups, rows, columns, depth), (group, row, rows - row, column), PLAN,
+    )  # fmt: skip
+
+
+def launch_lists(
+    a: Sequence[Operand], b: Sequence[Operand], outs: Sequence[torch.Tensor], fast: bool
+) -> None:
+    """The operands of each list have one dtype and block. No output is empty."""
+    tiles = portable_tiles(*(max(out.shape[axis] for out in outs) for axis in (0, 1)))
+    plan = Plan(
+        "dense", **arithmetic_of(a[0].block, b[0].block, fast), activation=None, tiles=tiles
+    )
+    counts = [-(-len(out) // tiles.rows) * -(-out.shape[1] // tiles.columns) for out in outs]
+    # Held until the launch: the table has only the addresses of any copies made here.
+    held = [(x.matrix(), y.matrix(), x.descales(), y.descales()) for x, y in zip(a, b, strict=True)]
+    table = [0, *accumulate(counts[:-1])]
+    for out, (left, right, *descales) in zip(outs, held, strict=True):
+        table += [*out.shape, left.shape[1], left.stride(0), right.stride(0)]
+        table += [left.data_ptr(), right.data_ptr(), out.data_ptr()]
+        for descale, _, *strides in descales:
+            table += [descale.data_ptr(), *strides]
+    left, right, a_descales, b_descales = held[0]
+    _lists_kernel[sum(counts),](
+        uploaded(table, left.device), len(outs), (left, right, outs[0], a_descales[0], b_descales[0]),
+        plan, max(triton.next_power_of_2(len(outs)), 32),
+        1 if any(out.shape[1] % 16 for out in outs) else 16, **portable_options(tiles),
+    )  # fmt: skip

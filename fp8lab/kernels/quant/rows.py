@@ -1,0 +1,69 @@
+"""Quantize rows as FBGEMM does: the amax's cap and the count of valid rows lie on the device."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ..device import launching_on
+from ..scales import magnitude_bits
+from .tile import scales_of
+
+_FLOOR_BITS = tl.constexpr(0x2B8CBCCC)  # 1e-12
+_MOST_AT_ONCE = 8192
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rows_kernel(
+    x: tl.tensor,
+    strides: tl.tuple,
+    cap: tl.tensor,
+    valid_rows: tl.tensor,
+    codes: tl.tensor,
+    descales: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    padded: tl.tensor,
+    WIDE: tl.constexpr,
+) -> None:
+    """A program takes one row, of a group of `rows`. It is read twice, from the cache at last."""
+    row = tl.program_id(0).to(tl.int64)
+    x += row * strides[0]
+    wanted = True if valid_rows is None else row % rows < tl.load(valid_rows + row // rows)
+    lanes = tl.arange(0, WIDE).to(tl.int64)
+    bits = tl.zeros((WIDE,), tl.int32)
+    for at in range(0, length, WIDE):
+        values = tl.load(x + (at + lanes) * strides[1], (at + lanes < length) & wanted, 0.0)
+        bits = tl.maximum(bits, magnitude_bits(values))
+    most = 0x7F800000 if cap is None else magnitude_bits(tl.load(cap))
+    scale, _ = scales_of(tl.max(bits, 0), (_FLOOR_BITS, most), 448.0, False, False, 0)
+    tl.store(descales + row, tl.where(scale == 0, float("nan"), tl.div_rn(1.0, scale)))
+    for at in range(0, padded, WIDE):
+        values = tl.load(x + (at + lanes) * strides[1], (at + lanes < length) & wanted, 0.0)
+        scaled = tl.where(scale == 0, 0.0, values.to(tl.float32) * scale)
+        tl.store(codes + row * padded + at + lanes, scaled, at + lanes < padded)
+
+
+@torch.library.custom_op("fp8lab::quantize_fp8_row", mutates_args=())
+def quantize_rows(
+    x: torch.Tensor, cap: torch.Tensor | None, valid_rows: torch.Tensor | None, padded: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """e4m3 codes in rows of `padded`, and a descale for each."""
+    with launching_on(x.device, "fp8lab.kernels.fbgemm.quantize_fp8_row"):
+        codes, descales = _results(x, cap, valid_rows, padded)
+        if descales.numel():
+            matrix = x.reshape(descales.numel(), x.shape[-1])
+            wide = min(triton.next_power_of_2(max(padded, 16)), _MOST_AT_ONCE)
+            _rows_kernel[len(matrix),](
+                matrix, matrix.stride(), cap, valid_rows, codes, descales,
+                x.shape[-2] if x.ndim > 1 else 1, x.shape[-1], padded, wide,
+                num_warps=max(wide // 1024, 1), enable_fp_fusion=False,
+            )  # fmt: skip
+    return codes, descales
+
+
+@quantize_rows.register_fake
+def _results(
+    x: torch.Tensor, cap: torch.Tensor | None, valid_rows: torch.Tensor | None, padded: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    codes = x.new_empty((*x.shape[:-1], padded), dtype=torch.float8_e4m3fn)
+    return codes, x.new_empty(x.shape[:-1], dtype=torch.float32)

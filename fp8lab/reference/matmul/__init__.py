@@ -1,0 +1,1 @@
+"""`reference.scaled_matmul` and `reference.grouped_matmul`, with their noise."""

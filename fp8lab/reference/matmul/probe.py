@@ -1,0 +1,63 @@
+"""Widen the budget where inputs are so regular that their errors do not average out.
+
+Constants, ramps and repeated tokens are cut alike again and again. A sample of the outputs is
+computed bit for bit to find out whether that happens.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..arrays import Array
+from .emulate import emulated_product
+from .noise import Budgeted
+from .operands import Operand
+
+_SAMPLE = (32, 64)
+_USUAL = 2.5  # the largest error of a sample of irregular inputs, in deviations
+_REPEATS = 8
+_SHARED = 2  # the deviations by which all copies of a row may be off together
+
+
+@np.errstate(all="ignore")
+def probed(found: Budgeted, a: Operand, b: Operand, fast: bool) -> Budgeted:
+    """`found`, with more bias if the sample or repeated rows call for it."""
+    if not found.exact.size or not a.codes.shape[1]:
+        return found
+    extra = _SHARED * (_repeated(a.codes)[:, None] | _repeated(b.codes))
+    if a.format and b.format:
+        at, emulated = _sample(a, b, fast)
+        exact, noise, bias = found.exact[at], found.noise[at], found.bias[at]
+        known = np.isfinite(exact) & np.isfinite(emulated) & (noise > 0)
+        exact, noise, bias = exact[known], noise[known], bias[known]
+        error = emulated[known] - exact
+        worst = np.max((np.abs(error) - bias) / noise, initial=0)
+        lever = exact / (noise + bias) / (noise + bias)
+        lean = np.abs(np.sum(lever * error)) - np.sum(np.abs(lever) * bias)
+        shift = np.fmax(lean / np.sum(np.abs(lever) * noise), 0)
+        extra = extra + 4 * max(worst - _USUAL, 0) + 2 * shift
+    return Budgeted(found.exact, found.noise, found.bias + extra * found.noise)
+
+
+def pinned(found: Budgeted, a: Operand, b: Operand, fast: bool) -> Budgeted:
+    """`found`, changed to demand the emulation's own values on the sample."""
+    if found.exact.size:
+        at, emulated = _sample(a, b, fast)
+        found.exact[at], found.noise[at], found.bias[at] = emulated, 0, 0
+    return found
+
+
+def _sample(a: Operand, b: Operand, fast: bool) -> tuple[tuple[Array, Array], Array]:
+    rows, columns = (
+        np.random.default_rng(0).permutation(len(x.codes))[:count]
+        for x, count in zip((a, b), _SAMPLE, strict=True)
+    )
+    return (rows[:, None], columns), emulated_product(a[rows], b[columns], fast)
+
+
+def _repeated(codes: Array) -> Array:
+    """Marks the rows that have many copies. Equal rows have equal sums under any weights."""
+    weights = np.random.default_rng(0).integers(1, 1 << 16, codes.shape[1]).astype(np.float64)
+    keys = np.einsum("mk,k->m", codes, np.asarray(weights, like=codes))
+    _, which, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return counts[which] >= _REPEATS

@@ -5,6 +5,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 TRITON_TESTS := tests/kernels tests/sim
+# What depends on Triton's version: the simulator, and whether the kernels compile.
+NEWEST_TESTS := tests/sim $(wildcard tests/kernels/test_*compile*.py)
 
 .PHONY: demo test lint clean
 
@@ -14,7 +16,7 @@ demo: $(VENV)/installed
 test: $(VENV)/installed $(VENV)/triton-oldest/installed $(VENV)/triton-newest/installed
 	$(PYTEST) $(addprefix --ignore ,$(TRITON_TESTS))
 	PYTHONPATH=$(abspath $(VENV))/triton-oldest $(PYTEST) $(TRITON_TESTS)
-	PYTHONPATH=$(abspath $(VENV))/triton-newest $(PYTEST) $(TRITON_TESTS)
+	PYTHONPATH=$(abspath $(VENV))/triton-newest $(PYTEST) $(NEWEST_TESTS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -10,11 +10,11 @@ from .offline import TARGETS, compiling_for, matrix_instructions, ptxas_report
 _SHARED_BYTES = 227 * 1024  # the most that a Hopper block may have
 
 
-def compile_attention(target, dim, packed, causal):
+def compile_attention(target, dim, packed, causal, **features):
     x = torch.zeros(*([] if packed else [1]), 256, 2, dim, dtype=torch.bfloat16, requires_grad=True)
     options = {"cu_seqlens_q": [0, 9, 256], "cu_seqlens_k": [0, 9, 256]} if packed else {}
     with compiling_for(target) as compiled:
-        kernels.attention(x, x, x, causal=causal, **options).backward(x)
+        kernels.attention(x, x, x, causal=causal, **options, **features).backward(x)
     return list(dict.fromkeys(compiled))
 
 
@@ -37,6 +37,18 @@ def test_attention_compiles_for_other_gpus(target, binary):
     compiled = compile_attention(target, 128, packed=True, causal=True)
     assert len(compiled) == 5
     assert all(kernel.asm[binary] for kernel in compiled)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "operands"), [("rocm", "e4m3.e4m3"), ("cudnn", "e4m3.e4m3"), ("mxfp8", "bf16.bf16")]
+)
+def test_other_recipes_compile_to_wgmma(recipe, operands):
+    features = {"window": (9, 0), "softcap": 3, "alibi_slopes": torch.ones(2), "dropout_p": 0.1}
+    features = features if recipe == "rocm" else {}
+    for kernel in compile_attention("sm_90", 32, False, False, recipe=recipe, **features):
+        instructions = matrix_instructions(kernel)
+        assert instructions or "cast" in kernel.name
+        assert all(i.startswith("wgmma") and i.endswith(operands) for i in instructions)
 
 
 @pytest.mark.parametrize("target", TARGETS)

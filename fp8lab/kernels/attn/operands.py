@@ -62,7 +62,7 @@ def operands(plan: Plan, uses: Collection[str]) -> dict[str, torch.Tensor]:
         source = _Source(name, replace(own, block=None) if own and is_mx(own) else own)
         launches.setdefault(source, {})["by_token" if use == base else "by_channel"] = use
 
-    made = {}
+    made: dict[str, torch.Tensor] = {}
     for (name, how), layouts in launches.items():
         x, given = tensors[name], tensors.get(f"{name}.descale")
         if given is None and how and how.descale:

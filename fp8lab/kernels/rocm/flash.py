@@ -99,16 +99,17 @@ def _run(
     for name, x in zip("qkv", inputs, strict=True):
         check_float_tensor(x, name)
     names = "dropout_p", "softmax_scale", "causal", "window", "softcap", "alibi_slopes"
-    options = dict(zip(names, tail, strict=True))
+    options: dict[str, Any] = dict(zip(names, tail, strict=True))
     if options["dropout_p"] and seed is None:
         seed = draw_dropout_seed(inputs[0].device)
+    q, k, v = inputs
     out, lse = attention(
-        *inputs, **packing, **options, dropout_seed=seed, recipe="rocm", out_dtype=torch.float32,
+        q, k, v, **packing | options, dropout_seed=seed, recipe="rocm", out_dtype=torch.float32,
         return_lse=True, lse_layout="th" if packing else None, empty_lse=0.0,
     )  # fmt: skip
     if not return_attn_probs:
         return out
-    return out, lse, signed_probabilities(*inputs[:2], packing, longest, seed, **options)
+    return out, lse, signed_probabilities(q, k, packing, longest, seed, **options)
 
 
 def _unpacked(qkv: torch.Tensor, rows: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -28,8 +28,10 @@ def dropout_mask(dropout_seed: Any, dropout_p: float, shape: Sequence[int]) -> A
     if len(shape) != 4:
         raise ValueError(f"shape must be (sequences, heads, queries, keys), got {shape!r}")
     mask = np.empty(shape, bool)
-    for at in product(*map(range, shape[:2])):
-        mask[at] = kept(seed, p, *at, slice(0, shape[2]), slice(0, shape[3]), like=mask)
+    for sequence, head in product(*map(range, shape[:2])):
+        mask[sequence, head] = kept(
+            seed, p, sequence, head, slice(0, shape[2]), slice(0, shape[3]), like=mask
+        )
     return mask
 
 

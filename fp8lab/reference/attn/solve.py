@@ -133,4 +133,4 @@ def _finish_lse(problem: Problem, keys: list[Key], results: dict[str, Array]) ->
 
 def _storage(problem: Problem, name: str) -> Storage | None:
     cast = None if name == "lse" else problem.recipe.cast_of(name)
-    return cast and Storage(cast.element, cast.descale)
+    return Storage(cast.element, cast.descale) if cast else None

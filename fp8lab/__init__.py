@@ -9,14 +9,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from . import reference
-from .check import Report, compare, compare_kernel, vis_close
+from .check import (
+    Case,
+    Report,
+    compare,
+    compare_emulated,
+    compare_kernel,
+    sweep,
+    sweep_cases,
+    vis_close,
+)
 from .diff import Finding
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "Report", "compare", "compare_kernel", "reference", "simulate", "vis_close"]
+__all__ = [
+    "Case",
+    "Finding",
+    "Report",
+    "compare",
+    "compare_emulated",
+    "compare_kernel",
+    "reference",
+    "simulate",
+    "sweep",
+    "sweep_cases",
+    "vis_close",
+]
 
 
 def simulate(model: reference.TensorCore | str = "hopper") -> AbstractContextManager[None]:

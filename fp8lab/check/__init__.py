@@ -1,7 +1,19 @@
 """What users call."""
 
 from .arrays import compare, vis_close
+from .emulation import compare_emulated
 from .kernel import compare_kernel
 from .report import Report
+from .sweeping import Case, SweepReport, sweep, sweep_cases
 
-__all__ = ["Report", "compare", "compare_kernel", "vis_close"]
+__all__ = [
+    "Case",
+    "Report",
+    "SweepReport",
+    "compare",
+    "compare_emulated",
+    "compare_kernel",
+    "sweep",
+    "sweep_cases",
+    "vis_close",
+]

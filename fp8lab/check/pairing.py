@@ -12,8 +12,10 @@ from ..diff.plain import row_noise, tolerance
 from ..interop import values_and_format
 from ..reference.arrays import Array, as_offsets, check_choice, on_host
 from ..reference.attn.shapes import LAYOUT_AXES
+from ..reference.cast_faults import CastSuspects
 from ..reference.expected import Expected, Segments
 from ..reference.quantized import Quantized
+from ..reference.scaling import source_of
 from .storage import as_stored
 
 Pairs = dict[str, tuple[Actual, Expected]]
@@ -92,9 +94,13 @@ def _code_for_code(name: str, actual: Quantized, expected: Quantized, frame: Exp
                 f"actual[{name!r}] must have {what} {wanted} to be compared code for code, "
                 f"got {got}. To compare values, dequantize one side"
             )
+    source = source_of(expected)
+    suspects = CastSuspects(source[0], expected, source[1]) if source else None
+    codes = _like(frame, expected.decoded(), name="codes", suspects=suspects)
+    descales = Expected(expected.descales(), name="descale", suspects=suspects)
     return {
-        name: (Actual(actual.decoded()), _like(frame, expected.decoded())),
-        f"{name}.descale": (Actual(actual.descales()), Expected(expected.descales())),
+        name: (Actual(actual.decoded()), codes),
+        f"{name}.descale": (Actual(actual.descales()), descales),
     }
 
 

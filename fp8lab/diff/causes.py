@@ -3,54 +3,75 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from ..reference.arrays import Array
-from .gains import Scored, gain_text, gains
+from . import patterns
+from .gains import Scored, gain_text, gains, varying_gain
 from .judge import Judge
+from .patterns import Cause
 from .score import Score
 from .slices import Slice
 
 _MOSTLY = 0.9
 
 
-@dataclass(frozen=True)
-class Cause:
-    kind: str
-    mask: Array
-    text: str
-    factor: float | None = None
-
-
 def causes(judge: Judge) -> Iterator[Cause]:
     """Every failing element goes to the first cause that covers it."""
+    if judge.ok:
+        return
+    wrong, nothing = marked(judge, judge.failing), np.zeros(judge.actual.shape, bool)
+    whole = patterns.tail(judge, wrong | judge.nonfinite)
+    if whole:
+        yield whole
+        return
     if judge.nonfinite.any():
-        yield Cause("nonfinite", judge.nonfinite, _nonfinite_text(judge))
+        yield patterns.overflow(judge) or nonfinite(judge, judge.nonfinite)
     rest = judge.failing
     if not rest:
         return
-    blank = np.zeros(judge.actual.shape, bool)
+    blank = nothing.copy()
     for piece, found in rest:
         judge.mark(blank, piece, _blank(judge, piece, found))
     if blank.any():
+        flushed = patterns.of_the_last_cast(judge, wrong, nothing)
+        if cause := next((c for c in flushed if c.kind == "underflow"), None):
+            yield cause
+            return
         yield Cause("unwritten", blank, _blank_text(judge.actual[blank]))
         rescored = judge.final_scores([piece for piece, _ in rest], ignore=blank)
         rest = [(piece, found) for piece, found in rescored if not found.ok]
     factors, rest = gains(judge, rest, blank)
     for factor, mask in factors:
         yield Cause("gain", mask, gain_text(factor), factor)
+        blank = blank | mask
     if rest:
-        yield _unexplained(judge, rest, blank)
+        wrong = marked(judge, rest) & ~blank
+        cause = next(patterns.of_the_last_cast(judge, wrong, blank), None)
+        cause = cause or patterns.misplaced(judge, wrong)
+        if not cause and (varying := varying_gain(judge, rest, blank)):
+            cause = Cause("gain", wrong, varying)
+        yield cause or _unexplained(judge, rest, wrong)
 
 
-def _nonfinite_text(judge: Judge) -> str:
-    actual, exact = judge.actual[judge.nonfinite], judge.expected.exact[judge.nonfinite]
+def nonfinite(judge: Judge, mask: Array) -> Cause:
+    actual, exact = judge.actual[mask], judge.expected.exact[mask]
     if np.isfinite(actual).all():
-        return f"finite values where the reference has {exact[0]:g}"
+        return Cause("nonfinite", mask, f"finite values where the reference has {exact[0]:g}")
     kinds = [name for name, test in (("NaN", np.isnan), ("Inf", np.isinf)) if test(actual).any()]
-    return f"{' and '.join(kinds)} that the reference does not have"
+    return Cause("nonfinite", mask, f"{' and '.join(kinds)} that the reference does not have")
+
+
+def marked(judge: Judge, failing: Scored) -> Array:
+    """The finite elements that make these slices fail."""
+    mask = np.zeros(judge.actual.shape, bool)
+    for piece, found in failing:
+        over = found.error > found.limit
+        if found.rms > found.rms_limit or not over.any():  # spread out, not a few elements
+            over = found.rows_standing_out() | found.off
+        judge.mark(mask, piece, over if over.any() else ~over)
+    return mask & judge.finite
 
 
 def _blank(judge: Judge, piece: Slice, found: Score) -> Array:
@@ -76,14 +97,8 @@ def _blank_text(values: Array) -> str:
     return f"whole rows hold {fill}, as if they were never written"
 
 
-def _unexplained(judge: Judge, rest: Scored, ignore: Array) -> Cause:
-    mask = np.zeros(judge.actual.shape, bool)
-    for piece, found in rest:
-        marked = found.error > found.limit
-        if found.rms > found.rms_limit or not marked.any():  # spread out, not a few elements
-            marked = found.rows_standing_out() | found.off
-        judge.mark(mask, piece, marked if marked.any() else ~marked)
-    mask &= judge.finite & ~ignore
+def _unexplained(judge: Judge, rest: Scored, wrong: Array) -> Cause:
+    text = "no one error is too large, but together they are"
     if any(found.error.max() > found.limit for _, found in rest):
-        return Cause("unexplained", mask, "more error than is allowed for, of no known pattern")
-    return Cause("unexplained", mask, "no one error is too large, but together they are")
+        text = "more error than is allowed for, of no known cause"
+    return Cause("unexplained", wrong, f"{text}: {patterns.description(judge, wrong)}")

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
 from ..reference.expected import Expected, Variant
+from .clues import Sample
 from .judge import Judge
-from .outcome import TensorResult
+
+_NEARER = 0.8
 
 
-def convention(judges: Mapping[str, Judge], worst: TensorResult) -> Variant | None:
-    """The first variant under which everything passes. Each is tried on the worst slice first."""
-    judge = judges[worst.name]
-    if not worst.expected.variants:
-        return None
-    marked = np.where(worst.failing, worst.error, -1)
-    piece = max(judge.slices, key=lambda piece: float(marked[piece.index].max()))
+def convention(judges: Mapping[str, Judge], judge: Judge, sample: Sample) -> Variant | None:
+    """The first variant under which everything passes. Each is tried on a sample of the tensor of
+    `judge` first, and then on that slice."""
+    piece = next(piece for piece in judge.slices if piece.place == sample.clue.place)
+    bound = _NEARER * sample.distance(sample.exact)
     before = np.inf if judge.nonfinite[piece.index].any() else judge.score(piece).severity
-    for variant in worst.expected.variants:
+    for variant in judge.expected.variants:
+        if variant.glance and sample.distance_to(partial(variant.glance, sample.clue)) > bound:
+            continue
         trial = Judge(judge.stored, variant.result(piece.place))
         score = trial.score(piece)
         promising = score.ok or (score.severity < before / 2 and trial.score(piece, replay=True).ok)

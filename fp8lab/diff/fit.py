@@ -48,13 +48,22 @@ class Gain:
     def ok(self) -> bool:
         return not self.beyond(GAIN_ERRORS)
 
+    @property
+    def least_visible(self) -> float:
+        """How far from 1 the factor must be to fail, on the side where that is further."""
+        reach = max(self.highest, -self.lowest) + self._slack(GAIN_ERRORS)
+        return float(reach / self.weight) if self.measurable else np.inf
+
     def beyond(self, errors: float, shared: Array | float = 0.0) -> Any:
         """Whether the factor lies this many standard errors outside what is allowed."""
-        replayed = np.atleast_1d(self.replayed)
-        spread = np.maximum(np.maximum(self.scatter, self.weight) ** 0.5, replayed.std(0))
-        slack = errors * spread + np.abs(replayed.mean(0)) + shared
+        slack = self._slack(errors) + shared
         outside = (self.error < self.lowest - slack) | (self.error > self.highest + slack)
         return self.measurable & outside
+
+    def _slack(self, errors: float) -> Any:
+        replayed = np.atleast_1d(self.replayed)
+        spread = np.maximum(np.maximum(self.scatter, self.weight) ** 0.5, replayed.std(0))
+        return errors * spread + np.abs(replayed.mean(0))
 
 
 @dataclass(frozen=True)

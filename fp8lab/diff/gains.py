@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ..reference.arrays import Array
+from ..reference.blocks import Blocks
 from .fit import Gain
 from .judge import Judge
 from .score import Score
@@ -15,6 +18,14 @@ Scored = list[tuple[Slice, Score]]
 _FEWEST = 8  # any one value is some multiple of the right one
 # Many faults look like a gain this close to 1, so it is claimed only if it explains everything.
 _SLIGHT = 0.1
+_BLOCKS = (
+    ("block of 128 x 128", (128, 128)),
+    ("row", (1, -1)),
+    ("column", (-1, 1)),
+    ("block of 32 x 32", (32, 32)),
+    ("block of 1 x 128", (1, 128)),
+    ("block of 1 x 32", (1, 32)),
+)
 
 
 def gains(judge: Judge, failing: Scored, ignore: Array) -> tuple[list[tuple[float, Array]], Scored]:
@@ -31,9 +42,11 @@ def gains(judge: Judge, failing: Scored, ignore: Array) -> tuple[list[tuple[floa
     return [(factor, mask & judge.finite & ~ignore) for factor, mask in found], left
 
 
-def gain_text(factor: float, alone: bool = True) -> str:
+def gain_text(factor: float, alone: bool = True, sources: Sequence[str] = ()) -> str:
     """Beside other faults a gain is often their effect: dropped keys raise the others' weights."""
-    if not alone:
+    if sources:
+        advice = f"that is {', or '.join(sources[:3])}; check where it is applied"
+    elif not alone:
         advice = "this may follow from the other findings"
     elif abs(factor - 1) < _SLIGHT:
         advice = "a scale, one-sided rounding, or a few terms too many or too few"
@@ -82,7 +95,12 @@ def _also_scaled(judge: Judge, failing: Scored, ignore: Array, factor: float) ->
 
 def _of_parts(judge: Judge, failing: Scored, ignore: Array) -> tuple[float, Array] | None:
     """One factor on the same kind of part, rows or columns, of every slice."""
-    for part in (Score.rows_standing_out, Score.columns_standing_out, lambda found: found.off):
+    for part in (
+        Score.rows_standing_out,
+        Score.columns_standing_out,
+        lambda found: found.off,
+        _block_standing_out,
+    ):
         mask, fit = np.zeros_like(ignore), Gain()
         for piece, found in failing:
             judge.mark(mask, piece, np.broadcast_to(part(found), found.error.shape))
@@ -92,6 +110,51 @@ def _of_parts(judge: Judge, failing: Scored, ignore: Array) -> tuple[float, Arra
         if _can_tell(fit) and all(_fits(judge, piece, ignore, factors) for piece, _ in failing):
             return fit.factor, mask
     return None
+
+
+def _block_standing_out(found: Score) -> Array:
+    over = found.error > found.limit
+    return over.any(1, keepdims=True) & over.any(0)
+
+
+@np.errstate(all="ignore")
+def varying_gain(judge: Judge, failing: Scored, ignore: Array) -> str | None:
+    """Words for it, if each row, column or block is right but for a factor of its own."""
+    if column_axis(judge.expected) is None:
+        return None
+    for words, block in _BLOCKS:
+        factors = np.ones(judge.actual.shape)
+        for piece, _ in failing:
+            judged = judge.rows(judge.finite & ~ignore, piece)
+            actual, exact = (
+                np.where(judged, judge.rows(x, piece), np.float64(0))
+                for x in (judge.actual, judge.expected.exact)
+            )
+            blocks = Blocks(exact.shape, block)
+            products, squares = (_block_sums(x * exact, block) for x in (actual, exact))
+            own = blocks.spread(np.where(squares > 0, products / squares, 1))
+            judge.mark(factors, piece, np.broadcast_to(own, exact.shape))
+            left = np.linalg.norm(actual - judge.rows(factors, piece) * exact)
+            few = exact.size < 2 * _FEWEST * squares.size
+            if few or not left < 0.3 * np.linalg.norm(actual - exact):
+                break
+            if not _fits(judge, piece, ignore, factors):
+                break
+        else:
+            if np.abs(factors - 1).max() > _SLIGHT:
+                return (
+                    f"each {words} is within noise of the reference times a factor of its own, "
+                    f"from {factors.min():.3g} to {factors.max():.3g}: check which scale it gets"
+                )
+    return None
+
+
+def _block_sums(x: Array, block: tuple[int, int]) -> Array:
+    for axis, size in enumerate(block):
+        x = np.add.reduceat(
+            x, np.arange(0, x.shape[axis], x.shape[axis] if size < 0 else size), axis
+        )
+    return x
 
 
 def _fits(judge: Judge, piece: Slice, ignore: Array, gain: Array | float) -> bool:

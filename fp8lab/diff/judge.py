@@ -8,22 +8,29 @@ from functools import cached_property
 import numpy as np
 
 from ..reference.arrays import Array
-from ..reference.expected import Expected
+from ..reference.casts import step_at
+from ..reference.expected import Expected, Place
 from .fit import Gain
 from .outcome import Actual
 from .score import Score, score
 from .slices import Slice, column_axis, slices_of
 
-# Once this many slices fail in spite of their replays, and replays have saved none, the verdict
-# is settled and the rest are judged without.
+# Once a slice fails in spite of its replays, the verdict is settled. If replays have saved none, the
+# rest are judged without: at once where they change nothing, and else after this many.
 _ENOUGH_REPLAYS = 6
+_UNCHANGED = 0.8  # of the rms error without replays
 # Zeros that fail by this factor are taken to fail without a replay.
 _PLAINLY = 4
 
 
 class Judge:
-    def __init__(self, stored: Actual, expected: Expected) -> None:
+    """Tensors of one result share `replayed`, the places whose replays cost nothing more."""
+
+    def __init__(
+        self, stored: Actual, expected: Expected, replayed: list[Place] | None = None
+    ) -> None:
         self.stored, self.actual, self.expected = stored, stored.values, expected
+        self.replayed = [] if replayed is None else replayed
         actual, exact = stored.values, expected.exact
         valid = np.ones(exact.shape, bool) if expected.valid is None else expected.valid
         self.finite: Array = np.asarray(valid & np.isfinite(actual) & np.isfinite(exact))
@@ -56,6 +63,7 @@ class Judge:
             np.zeros(()) if expected.bias is None else rows(expected.bias) * np.abs(gain),
             judged if ignore is None else judged & ~rows(ignore),
             replays,
+            None if expected.lean is None else rows(expected.lean) * gain,
         )
 
     def final_scores(
@@ -64,12 +72,15 @@ class Judge:
         """The mildest failures are replayed first, as the likeliest to be saved."""
         scores = [self.score(piece, ignore=ignore) for piece in pieces]
         failing = [i for i, found in enumerate(scores) if self._worth_replay(pieces[i], found)]
-        saved = False
-        for done, i in enumerate(sorted(failing, key=lambda i: scores[i].severity)):
-            if done >= _ENOUGH_REPLAYS and not saved:
+        failing.sort(key=lambda i: (pieces[i].place not in self.replayed, scores[i].severity))
+        saved = widened = False
+        for done, i in enumerate(failing):
+            if done >= (_ENOUGH_REPLAYS if widened else 1) and not saved:
                 break
-            scores[i] = self.score(pieces[i], replay=True, ignore=ignore)
+            plain, scores[i] = scores[i], self.score(pieces[i], replay=True, ignore=ignore)
+            self.replayed.append(pieces[i].place)
             saved |= scores[i].ok
+            widened |= scores[i].rms < _UNCHANGED * plain.rms
         return list(zip(pieces, scores, strict=True))
 
     def _worth_replay(self, piece: Slice, found: Score) -> bool:
@@ -95,6 +106,34 @@ class Judge:
     @property
     def ok(self) -> bool:
         return not self.nonfinite.any() and not self.failing
+
+    def nearly_passes(self) -> bool:
+        """Whether the finite elements pass, with replays only where they nearly do without."""
+        scores = []
+        for piece in self.slices:
+            found = self.score(piece)
+            if not found.ok and self.expected.replay and found.severity <= _PLAINLY:
+                found = self.score(piece, replay=True)
+            if not found.ok:
+                return False
+            scores.append((piece, found))
+        self.scored = scores
+        return not self.failing
+
+    @np.errstate(all="ignore")
+    def sensitivity(self) -> float | None:
+        """The smallest gain on the whole tensor that would fail, if one under 100% would."""
+        if self.expected.noise is None:
+            sizes = np.abs(self.expected.exact)
+            allowed = 0.0 if self.expected.bias is None else self.expected.bias
+            if format := self.stored.format:
+                descale = np.abs(self.stored.descale)
+                allowed = allowed + step_at(sizes / descale, format) * descale / 2
+            least = np.min(allowed / sizes, where=self.finite & (sizes > 0), initial=np.inf)
+        else:
+            fits = [found.gain for _, found in self.scored]
+            least = min(fit.least_visible for fit in (sum(fits, Gain()), *fits))
+        return float(least) if least < 1 else None
 
     def zeros_pass(self) -> bool:
         """Whether a tensor of zeros would pass as well."""

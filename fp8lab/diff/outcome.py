@@ -48,7 +48,8 @@ class TensorResult:
     `error` is each element's error in `unit`s: "noise" is one standard deviation, after the bias
     and the output's rounding are taken off; "allowance" is all that is allowed, where there is no
     noise. An element fails above `limit`, and smaller errors fail together if they are too many.
-    `failing` marks both. `zeros_pass` says that zeros would have passed too, wrongly.
+    `failing` marks both. `zeros_pass` says that zeros would have passed too, wrongly. If it is
+    `ok`, `sensitivity` is the smallest gain that would have failed: 0.01 for 1%, None for none.
     """
 
     name: str
@@ -61,6 +62,7 @@ class TensorResult:
     error: Array = field(repr=False)
     failing: Array = field(repr=False)
     worst_index: tuple[int, ...] | None
+    sensitivity: float | None = None
 
     @property
     def worst(self) -> float:

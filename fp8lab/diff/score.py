@@ -57,12 +57,16 @@ def score(
     bias: Array,
     judged: Array,
     replays: Array | None = None,
+    lean: Array | None = None,
 ) -> Score:
     """Arrays are (row, column)."""
     actual, exact, bias = (np.where(judged, x, np.float64(0)) for x in (stored.values, exact, bias))
     format = stored.format
     descale = np.where(judged & (stored.descale != 0), np.abs(stored.descale), np.float64(1))
-    residual = actual - exact
+    residual, middle = actual - exact, exact  # of the interval that the bias allows
+    if lean is not None:
+        lean = np.where(judged, lean / 2, np.float64(0))
+        middle, bias = exact + lean, bias - np.abs(lean)
     allowed = bias + step_at(actual / descale, format) * descale / 2 if format else bias
     if noise is None:
         return Score(_ratio(np.abs(residual), allowed), 1.0, np.zeros(exact.shape, bool))
@@ -76,12 +80,12 @@ def score(
         noise = np.sqrt(noise**2 + _CORRELATED_WEIGHT * beyond)
         replayed_rms = np.sqrt(np.sum(_ratio(replays, noise) ** 2, axis=(1, 2)) / count)
         rms_spread = max(rms_spread, float(replayed_rms.std()))
-    error = _ratio(np.maximum(np.abs(residual) - allowed, 0), noise)
+    error = _ratio(np.maximum(np.abs(actual - middle) - allowed, 0), noise)
     rms = float(np.sqrt(np.sum(error**2, where=noise > 0) / count))
 
     scale = np.where(noise + allowed > 0, noise + allowed, np.inf)
     lever = exact / scale / scale
-    edges = [exact + side * np.copysign(bias, exact) for side in (-1, 1)]
+    edges = [middle + side * np.copysign(bias, exact) for side in (-1, 1)]
     if format and format.bits <= 16:
         edges += [round_to(edge / descale, format) * descale for edge in edges]
     terms = Terms(

@@ -2,63 +2,119 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cache
 
 import numpy as np
 
-from ..reference.expected import Expected
-from .causes import Cause, causes
+from ..reference.arrays import Array
+from ..reference.expected import Expected, Place
+from .causes import causes, marked, nonfinite
+from .clues import sample_of
 from .conventions import convention
-from .gains import gain_text
+from .culprits import Culprit, culprit, families, lead_sample
+from .findings import findings_of
+from .fit import Gain
 from .judge import Judge
 from .outcome import Actual, Finding, Outcome, TensorResult
+from .patterns import Cause, overflow
 from .places import locate
 from .score import ELEMENT_LIMIT
 
-_KIND_ORDER = ("nonfinite", "unwritten", "gain", "unexplained")
-_SAME_GAIN = 0.005
 _NEAR = 0.5
 
 
 def diff(actual: Mapping[str, Actual], expected: Mapping[str, Expected]) -> Outcome:
-    judges = {name: Judge(actual[name], expected[name]) for name in expected}
-    found = {name: list(causes(judge)) for name, judge in judges.items()}
-    tensors = {name: _result(name, judge, found[name]) for name, judge in judges.items()}
+    replayed: dict[object, list[Place]] = defaultdict(list)
+    judges = {
+        name: Judge(actual[name], x, replayed[x.suspects or name]) for name, x in expected.items()
+    }
+    if all(judge.ok for judge in judges.values()):
+        return _passed(judges)
 
-    if all(result.ok for result in tensors.values()):
-        telling = [name for name, judge in judges.items() if _holds_values(judge)]
-        if telling and all(tensors[name].zeros_pass for name in telling):
-            advice = (
-                "all zeros would pass too, so this run shows nothing: use inputs whose results "
-                "stand out from their noise, such as Gaussian ones, or a smaller tolerance"
-            )
-            return Outcome("inconclusive", (), tensors, (advice,))
-        caveats = (getattr(tensor, "caveat", None) for tensor in expected.values())
-        return Outcome("noise", (), tensors, tuple(dict.fromkeys(filter(None, caveats))))
+    wrong = {name: marked(j, j.failing) | j.nonfinite for name, j in judges.items() if not j.ok}
+    cases = []
+    for suspects, labels in families(judges).items():
+        own = {name: judges[label] for name, label in labels.items()}
+        if sample := lead_sample(suspects, own):
+            cases.append((suspects, labels, own, sample))
+    lead = cases[0][1][cases[0][3].clue.name] if cases else next(iter(wrong))
+    if judges[lead].expected.variants:
+        variant = convention(
+            judges, judges[lead], cases[0][3] if cases else sample_of(judges, lead)
+        )
+        if variant:
+            place = locate(wrong[lead], expected[lead])
+            finding = Finding(variant.kind, tuple(wrong), *place, variant.message)
+            return Outcome("convention", (finding,), _results(judges, wrong), ())
 
-    failed = [result for result in tensors.values() if not result.ok]
-    worst = max(failed, key=lambda result: result.worst)
-    variant = convention(judges, worst)
-    if variant:
-        where, place = locate(worst.failing, worst.expected)
-        names = tuple(result.name for result in failed)
-        finding = Finding(variant.kind, names, where, place, variant.message)
-        return Outcome("convention", (finding,), tensors, ())
+    of_tensor = cache(lambda name: list(causes(judges[name])))
+    named: list[Finding] = []
+    left: dict[str, list[Cause]] = {}
+    notes: list[str | None] = []
+    legitimate = True
+    for suspects, labels, own, sample in cases:
+        failing = [name for name, judge in own.items() if not judge.ok]
+        found = culprit(suspects, own, sample)
+        if found:
+            factor = sum((score.gain for _, score in own[sample.clue.name].failing), Gain()).factor
+            if not found.beats_gain(factor) and all(
+                cause.kind == "gain" for name in failing for cause in of_tensor(labels[name])
+            ):
+                notes.append(f"this fits as well: {found.fault.kind}: {found.fault.message}")
+            else:
+                named.append(_finding(found, labels, wrong, expected))
+                legitimate &= found.fault.legitimate
+                for name, mask in found.explained.items():
+                    rest = [overflow(own[name]) or nonfinite(own[name], mask)] if mask.any() else []
+                    left[labels[name]] = rest
+        notes.append(suspects.blame(failing, own.keys() - failing))
+    left = {name: left[name] if name in left else of_tensor(name) for name in wrong}
+    for name in wrong.keys() - {label for finding in named for label in finding.tensors}:
+        wrong[name] = np.any([cause.mask for cause in left[name]], axis=0)
+    tensors = _results(judges, wrong)
 
-    findings = _merged(
-        [
-            Finding(
-                cause.kind, (name,), *locate(cause.mask, expected[name]), cause.text, cause.factor
-            )
-            for name in judges
-            for cause in found[name]
-        ]
-    )
-    unexplained = [name for f in findings if f.kind == "unexplained" for name in f.tensors]
-    near = [expected[name].hint for name in unexplained if _is_near(tensors[name])]
-    hints = dict.fromkeys(filter(None, near))
-    return Outcome("fault", findings, tensors, tuple(hints))
+    others = findings_of(left, expected, alone=not named)
+    if named and legitimate and not others:
+        return Outcome("convention", tuple(named), tensors, ())
+    unexplained = [name for f in others if f.kind == "unexplained" for name in f.tensors]
+    notes += [expected[name].hint for name in unexplained if not named and _is_near(tensors[name])]
+    return Outcome("fault", (*named, *others), tensors, tuple(dict.fromkeys(filter(None, notes))))
+
+
+def _passed(judges: Mapping[str, Judge]) -> Outcome:
+    tensors = _results(judges, {})
+    telling = [name for name, judge in judges.items() if _holds_values(judge)]
+    if telling and all(tensors[name].zeros_pass for name in telling):
+        advice = (
+            "all zeros would pass too, so this run shows nothing: use inputs whose results "
+            "stand out from their noise, such as Gaussian ones, or a smaller tolerance"
+        )
+        return Outcome("inconclusive", (), tensors, (advice,))
+    seen = [f"{name} {100 * x.sensitivity:.2g}%" for name, x in tensors.items() if x.sensitivity]
+    notes = [f"the smallest gain that would have failed: {', '.join(seen)}"] * bool(seen)
+    notes += filter(None, (getattr(judge.expected, "caveat", None) for judge in judges.values()))
+    return Outcome("noise", (), tensors, tuple(dict.fromkeys(notes)))
+
+
+def _finding(
+    found: Culprit,
+    labels: Mapping[str, str],
+    wrong: Mapping[str, Array],
+    expected: Mapping[str, Expected],
+) -> Finding:
+    """Its place is in the first of its tensors."""
+    names = tuple(label for name, label in labels.items() if name in found.explained)
+    text = found.fault.message
+    if not found.fault.legitimate:
+        text += " (done that way, the reference matches the kernel)"
+    text += "".join(f". This fits as well: {tie.kind}: {tie.message}" for tie in found.ties)
+    return Finding(found.fault.kind, names, *locate(wrong[names[0]], expected[names[0]]), text)
+
+
+def _results(judges: Mapping[str, Judge], wrong: Mapping[str, Array]) -> dict[str, TensorResult]:
+    return {name: _result(name, judge, wrong.get(name)) for name, judge in judges.items()}
 
 
 def _holds_values(judge: Judge) -> bool:
@@ -66,18 +122,16 @@ def _holds_values(judge: Judge) -> bool:
     return bool(np.any(judge.expected.exact, where=judge.finite))
 
 
-def _result(name: str, judge: Judge, found: Sequence[Cause]) -> TensorResult:
+def _result(name: str, judge: Judge, wrong: Array | None) -> TensorResult:
     error = np.zeros(judge.actual.shape, np.float32)
     with np.errstate(over="ignore"):
         for piece, score in judge.scored:
             judge.mark(error, piece, score.error)
     error[judge.nonfinite] = np.inf
-    failing = np.zeros(error.shape, bool)
-    for cause in found:
-        failing |= cause.mask
+    failing = np.zeros(error.shape, bool) if wrong is None else np.asarray(wrong)
     worst_index = None
     if error.size:
-        among = np.where(failing, error, -1) if found else error
+        among = np.where(failing, error, -1) if wrong is not None else error
         worst_index = tuple(map(int, np.unravel_index(among.argmax(), error.shape)))
     noisy = judge.expected.noise is not None
     return TensorResult(
@@ -91,6 +145,7 @@ def _result(name: str, judge: Judge, found: Sequence[Cause]) -> TensorResult:
         error=error,
         failing=failing,
         worst_index=worst_index,
+        sensitivity=judge.sensitivity() if judge.ok else None,
     )
 
 
@@ -100,34 +155,3 @@ def _is_near(result: TensorResult) -> bool:
     errors = result.actual[result.failing] - exact
     with np.errstate(all="ignore"):
         return exact.size > 1 and bool(np.linalg.norm(errors) < _NEAR * np.linalg.norm(exact))
-
-
-def _merged(findings: Sequence[Finding]) -> tuple[Finding, ...]:
-    """One finding for tensors that have the same thing wrong in the same place."""
-    merged: list[Finding] = []
-    for new in sorted(findings, key=lambda finding: _KIND_ORDER.index(finding.kind)):
-        twin = next((i for i, old in enumerate(merged) if _alike(old, new)), None)
-        if twin is None:
-            merged.append(new)
-            continue
-        old = merged[twin]
-        where = {
-            axis: sorted({*old.where.get(axis, ()), *new.where.get(axis, ())})
-            for axis in {**old.where, **new.where}
-        }
-        merged[twin] = replace(old, tensors=old.tensors + new.tensors, where=where)
-        if old.factor is not None and new.factor is not None:
-            factor = old.factor + (new.factor - old.factor) / (len(old.tensors) + 1)
-            merged[twin] = replace(merged[twin], factor=factor)
-    alone = all(finding.kind == "gain" for finding in merged)
-    return tuple(
-        f if f.factor is None else replace(f, cause=gain_text(f.factor, alone)) for f in merged
-    )
-
-
-def _alike(a: Finding, b: Finding) -> bool:
-    if (a.kind, a.place) != (b.kind, b.place) or b.tensors[0] in a.tensors:
-        return False
-    if a.factor is not None and b.factor is not None:
-        return abs(a.factor - b.factor) <= _SAME_GAIN * abs(a.factor)
-    return a.cause == b.cause

@@ -23,9 +23,10 @@ class DelayedScalingAttention(torch.nn.Module):
     """`attention` for training, with cuDNN's `fp8_params` kept up to date on the device.
 
     Each call, and its backward, notes its amaxes. Call `update()` after each optimizer step to
-    turn them into the next scales, by the rule of `reference.DelayedScaling`. Until the first
-    update, each tensor is scaled by its own amax. `scale`, `amax` and `history` go by `TENSORS` on
-    their last axis, and must stay float32.
+    turn them into the next scales, by the rule of `reference.DelayedScaling`. Until an update
+    has found every amax positive and finite, each tensor is scaled by its own, and `update` waits
+    for the device. `scale`, `amax` and `history` go by `TENSORS` on
+    their last axis.
     """
 
     scale: torch.Tensor
@@ -59,8 +60,6 @@ class DelayedScalingAttention(torch.nn.Module):
 
     def forward(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> Any:
         """The options are those of `attention`. In eval mode nothing is noted."""
-        if self.scale.dtype != torch.float32:
-            raise TypeError(f"the module's buffers must be float32, got {self.scale.dtype}")
         for name, x in (("q", q), ("k", k), ("v", v)):
             check_float_tensor(x, name)
             if x.device != self.scale.device:
@@ -78,7 +77,9 @@ class DelayedScalingAttention(torch.nn.Module):
         out, *rest = attention(
             q, k, v, recipe=self.recipe, fp8_params=params, return_amax=True, **options
         )
-        _raise_to(self.forward_amax, torch.stack([*map(amax_of, (q, k, v)), rest[-1]]))
+        amaxes = torch.stack([*map(amax_of, (q, k, v)), rest[-1]])
+        _raise_to(self.forward_amax, amaxes)
+        out = out + 0 * amaxes.amax()  # the casts clip an Inf, which must not go unseen
         out = _WithAmaxOfGradient.apply(out, placeholders[0]) if learning else out
         results = out, *(rest if wanted else rest[:-2])
         return results if len(results) > 1 else out
@@ -89,7 +90,7 @@ class DelayedScalingAttention(torch.nn.Module):
         return torch.cat([self.forward_amax, self.backward_amax])
 
     def fp8_params(self) -> dict[str, torch.Tensor]:
-        """The present scales under cuDNN's names; none before the first update."""
+        """The present scales under cuDNN's names; none until it is calibrated."""
         if not self.calibrated:
             return {}
         params = {}
@@ -106,8 +107,16 @@ class DelayedScalingAttention(torch.nn.Module):
         self.backward_amax.zero_()
         amax = self.history.amax(0) if self.rule.algorithm == "max" else self.history[-1]
         scale = (self.top / amax / 2.0**self.rule.margin).clamp_max(torch.finfo(amax.dtype).max)
-        self.scale.copy_(scale.where((amax > 0) & amax.isfinite(), self.scale))
-        self.calibrated = True
+        usable = (amax > 0) & amax.isfinite()
+        self.scale.copy_(scale.where(usable, self.scale))
+        if not self.calibrated:
+            self.calibrated = bool(usable.all())
+            if not self.calibrated:
+                self.history.zero_()
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """The buffers follow the model to a device, and stay float32."""
+        return super()._apply(lambda x: x.to(fn(x).device), recurse)
 
     def get_extra_state(self) -> torch.Tensor:
         return torch.tensor(self.calibrated)
@@ -138,7 +147,8 @@ class _WithAmaxOfGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return grad, amax_of(grad)
+        amax = amax_of(grad)
+        return grad + 0 * amax, amax
 
 
 def _raise_to(slot: torch.Tensor, amax: torch.Tensor) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..reference.arrays import as_offsets
 
-_checked: Any = WeakIdKeyDictionary()  # a GPU tensor -> its state when read, and its longest
+_checked: Any = WeakIdKeyDictionary()  # a GPU tensor -> its state when read, and its values
 
 
 def device_offsets(
@@ -27,20 +26,16 @@ def device_offsets(
     if cu_seqlens.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be int32 or int64 on a GPU, got {cu_seqlens.dtype}")
     if check and not torch.cuda.is_current_stream_capturing():
-        longest_sequence(cu_seqlens, total, name)
+        read_offsets(cu_seqlens, total, name)
     # A copy, so that the backward pass sees what the forward saw.
     return cu_seqlens.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
 
 
-def longest_sequence(cu_seqlens: Any, total: int, name: str) -> int:
-    """It checks the offsets too. Those on a GPU are read again only when they have changed."""
-
-    def read() -> int:
-        return max(stop - start for start, stop in pairwise(as_offsets(cu_seqlens, total, name)))
-
+def read_offsets(cu_seqlens: Any, total: int, name: str) -> tuple[int, ...]:
+    """Checked. Those on a GPU are read again only when they have changed."""
     if not isinstance(cu_seqlens, torch.Tensor) or cu_seqlens.device.type == "cpu":
-        return read()
+        return as_offsets(cu_seqlens, total, name)
     state = (None if cu_seqlens.is_inference() else cu_seqlens._version, total)
     if _checked.get(cu_seqlens, (None,))[0] != state:
-        _checked[cu_seqlens] = state, read()
+        _checked[cu_seqlens] = state, as_offsets(cu_seqlens, total, name)
     return _checked[cu_seqlens][1]

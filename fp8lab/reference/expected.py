@@ -11,6 +11,8 @@ import numpy as np
 
 from .arrays import Array, as_floats, as_offsets, on_host
 from .formats import Format
+from .rounded import as_formats, budget, replayed
+from .suspects import Clue, Suspects
 
 # One slice of a tensor, such as {"sequence": 2, "head": 0}.
 Place = Mapping[str, int]
@@ -40,12 +42,13 @@ class Variant:
 
     `result(place)` computes it for one slice, marking the rest as not valid; `result(None)`
     computes all of it. `message` gives the argument that selects it, and is the same for all
-    the tensors of one result.
+    the tensors of one result. `glance` gives just a clue's sample, cheaply.
     """
 
     kind: str
     message: str
     result: Callable[[Place | None], Expected]
+    glance: Callable[[Clue], Array] | None = None
 
 
 class Expected:
@@ -58,7 +61,9 @@ class Expected:
 
     A reference may add `emulate`, which gives `.emulated`; `replay`, which draws a stack of
     errors for one slice, so that roundings that fall alike are not taken for a fault; `variants`;
-    a `hint` for a moderate mismatch that nothing explains; and the `storage` of an FP8 result.
+    a `hint` for a moderate mismatch that nothing explains; the `storage` of an FP8 result;
+    `lean`, the part of the bias that can only have this array's sign; and
+    the `suspects` that know its kernels' mistakes, with the `name` that they know it by.
     """
 
     def __init__(
@@ -75,6 +80,9 @@ class Expected:
         variants: Sequence[Variant] = (),
         hint: str | None = None,
         storage: Storage | None = None,
+        lean: Array | None = None,
+        name: str | None = None,
+        suspects: Suspects | None = None,
     ) -> None:
         self.exact: Array = as_floats(exact, "exact", integers=True).astype(np.float64, copy=False)
         self.valid = None if valid is None else self._spread(on_host(valid).astype(bool), "valid")
@@ -84,6 +92,30 @@ class Expected:
         self.segments = None if segments is None else self._segments(segments)
         self.replay, self.variants, self.hint = replay, tuple(variants), hint
         self.storage, self._emulate = storage, emulate
+        self.lean, self.name, self.suspects = lean, name, suspects
+
+    @classmethod
+    def rounded(cls, y: Any, via: Sequence[Format | str] = (), **frame: Any) -> Expected:
+        """For an operation of your own, computed in float32: `y` is its float64 result.
+
+        `via` lists each rounding to a narrower format on the way, at any scale, but not the last,
+        which `actual`'s dtype gives. An FP8 one is taken to be scaled to its range. `frame` is
+        `axes`, `segments` and `valid`.
+        """
+        formats, exact = as_formats(via), as_floats(y, "y", integers=True).astype(np.float64)
+        noise, bias = budget(exact, formats)
+        made = cls(exact, noise=noise, bias=bias, **frame)
+        if any(format.bits <= 8 for format in formats):
+            made.replay = lambda place: replayed(exact[made.index(place)], formats)
+        return made
+
+    def index(self, place: Place) -> tuple[Any, ...]:
+        """Where a slice lies."""
+        index: list[Any] = [place.get(axis, slice(None)) for axis in self.axes]
+        if (segments := self.segments) and segments.name in place:
+            span = segments.offsets[place[segments.name] :][:2]
+            index[self.axes.index(segments.axis)] = slice(*span)
+        return (*index, ...)
 
     @property
     def shape(self) -> tuple[int, ...]:

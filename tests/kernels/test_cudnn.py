@@ -98,3 +98,13 @@ def test_delayed_scaling_follows_the_references_rule(device):
     restored.load_state_dict(copy.deepcopy(module.state_dict()))
     assert torch.equal(restored(*qkv), module(*qkv))
     assert not restored.amax.any()
+
+
+def test_delayed_scaling_waits_for_real_gradients_and_shows_an_overflow(device):
+    module = kernels.DelayedScalingAttention().to(device, torch.bfloat16)
+    *qkv, dout = on(device, gaussian(9, 9, heads=1)[0])
+    for size, calibrated in ((0, False), (1e-5, True), (torch.inf, True)):
+        dq = torch.autograd.grad(module(qkv[0].requires_grad_(), *qkv[1:]), qkv[0], dout * size)[0]
+        module.update()
+        assert (module.calibrated, module.scale.dtype) == (calibrated, torch.float32)
+        assert (dq.any(), dq.isnan().all()) == (size > 0, size > 1)

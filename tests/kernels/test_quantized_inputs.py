@@ -123,3 +123,14 @@ def test_bad_input(change, message):
     arguments = dict.fromkeys(("q", "k", "v", "dout", "out"), Q) | {"lse": torch.ones(1, 2, 6)}
     with pytest.raises((ValueError, TypeError), match=message):
         kernels.attention_backward(**arguments | change)
+
+
+def test_a_quantized_that_is_cut_into_other_sequences_keeps_its_values(device):
+    arrays, packing = gaussian([20, 20], [30, 10], heads=1)
+    q, k, _, dout = on(device, arrays)
+    arrays[2][20:] *= 9
+    v = quantized(arrays[2], device, block=(-1, 1, -1), cu_seqlens=[0, 20, 40])
+    report = compare_kernel(
+        reference.attention, kernels.attention, q, k, v, dout=dout, recipe="fp8lab", **packing
+    )
+    assert (report.verdict, report.not_checked) == ("noise", ("lse", "dv"))

@@ -166,3 +166,20 @@ def test_a_recipe_survives_as_text(name):
 def test_bad_recipes(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("name", ["fp8lab", "rocm", "mxfp8", "cudnn_mxfp8"])
+def test_a_gain_of_three_percent_is_a_fault(name):
+    expected = expected_of(gaussian(512, 512, heads=1, dim=64)[0], ALL[name])
+    for tensor in ("out", "dq", "dk", "dv"):
+        report = compare({tensor: expected[tensor].emulated * 1.03}, expected)
+        assert (report.verdict, report.findings[0].kind) == ("fault", "gain"), tensor
+
+
+@pytest.mark.parametrize("judged_as", ["generic", "fp8lab", "fa3"])
+def test_sums_that_may_shrink_excuse_no_other_gain(judged_as):
+    q, k, v, _ = gaussian(32, 2048, heads=1)[0]
+    out = reference.attention(q, k, v + 2, recipe="fp8lab")["out"].emulated
+    assert (
+        compare(out * 1.03, reference.attention(q, k, v + 2, recipe=judged_as)).verdict == "fault"
+    )

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from ...reference.attn.operands import copies_of
-from ...reference.attn.params import SUFFIXES, check_params
-from ...reference.attn.shapes import LAYOUT_AXES, AttentionShape
+from ...reference.attn.params import SUFFIXES, as_scale, check_params
+from ...reference.attn.shapes import KEY_SIDE, LAYOUT_AXES, AttentionShape
 from ...reference.quantized import Quantized
 from ...reference.recipes import Recipe
 from ..device import check_float_tensor, may_wait
+from ..offsets import read_offsets
 from ..quantized import FP8_DTYPES, codes_of, descales_of, restored
 
 Named = dict[str, torch.Tensor]
@@ -54,7 +55,9 @@ def checked_copies(given: Mapping[str, Any]) -> tuple[dict[str, Any], torch.devi
     return copies, device, dtype
 
 
-def named_inputs(copies: Mapping[str, Any], shape: AttentionShape, params: Named) -> Named:
+def named_inputs(
+    copies: Mapping[str, Any], shape: AttentionShape, params: Named, packing: Mapping[str, Any]
+) -> Named:
     tensors: Named = {}
     for use, x in copies.items():
         name = use.partition("_for_")[0]
@@ -62,7 +65,8 @@ def named_inputs(copies: Mapping[str, Any], shape: AttentionShape, params: Named
         if isinstance(x, Quantized) and descale is not None:
             tensors.update({use: codes_of(x, name), f"{use}.descale": _agreed(x, name, descale)})
         elif isinstance(x, Quantized):
-            tensors.update(_of_quantized(x, use, shape))
+            side = "cu_seqlens_k" if name in KEY_SIDE else "cu_seqlens_q"
+            tensors.update(_of_quantized(x, use, shape, side, packing[side]))
         elif x.dtype in FP8_DTYPES and descale is None:
             tensors.update({use: x, f"{use}.descale": x.new_ones((), dtype=torch.float32)})
         elif descale is None or (name == "out" and x.dtype not in FP8_DTYPES):
@@ -84,7 +88,9 @@ def _agreed(x: Quantized, name: str, descale: torch.Tensor) -> torch.Tensor:
     return descale.where(agree, torch.nan)
 
 
-def _of_quantized(x: Quantized, use: str, shape: AttentionShape) -> Named:
+def _of_quantized(
+    x: Quantized, use: str, shape: AttentionShape, side: str, cu_seqlens: Any
+) -> Named:
     codes, axes = codes_of(x, use), LAYOUT_AXES[shape.layout]
     if x.block is None and x.cu_seqlens is None:
         return {use: codes, f"{use}.descale": descales_of(x, use)}
@@ -92,8 +98,9 @@ def _of_quantized(x: Quantized, use: str, shape: AttentionShape) -> Named:
     lengths = dict(zip(axes, codes.shape, strict=True))
     rows = "token" if shape.packed else "seq"
     by_head = all(sizes[axis] == -1 or sizes[axis] >= lengths[axis] for axis in (rows, "dim"))
-    if x.cu_seqlens is not None:
-        by_head = by_head and sizes[rows] == -1 and len(x.cu_seqlens) == shape.sequences + 1
+    if x.cu_seqlens is not None:  # its sequences are the call's only if the host can see so
+        by_head = by_head and sizes[rows] == -1 and shape.packed and may_wait(codes.device)
+        by_head = by_head and x.cu_seqlens == read_offsets(cu_seqlens, len(codes), side)
     if use == "out" or not by_head:
         exact = x.scale_format is not None and x.scale_format.mantissa_bits == 0
         ending = "" if use == "out" else ".e8m0" if exact else ".blocks"
@@ -115,6 +122,8 @@ def named_params(fp8_params: Any, recipe: Recipe, device: torch.device) -> Named
     for name, value in fp8_params.items():
         if isinstance(value, torch.Tensor) and value.device == device:
             params[name] = value.float().reshape(())
+            if device.type == "cpu" and may_wait(device) and not name.startswith("amax"):
+                as_scale(value, name)
             continue
         number = value.item() if hasattr(value, "item") else value
         if not isinstance(number, Real):

@@ -63,7 +63,7 @@ def attention(
     time it is seen. `check_seqlens=False` skips that: wrong offsets then give wrong values, but no
     access out of bounds.
     """
-    call = _call(
+    call = attention_call(
         {"q": q, "k": k, "v": v},
         causal=causal, softmax_scale=softmax_scale, window=window, cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k, layout=layout, causal_align=causal_align, softcap=softcap,
@@ -105,7 +105,7 @@ def attention_backward(
             check_float_tensor(x, name)
     if out is not None:
         given["out"] = out
-    call = _call(given, **options)
+    call = attention_call(given, **options)
     check_given(call.shape, call.options, out, lse, delta)
     tensors = {name: x.detach() for name, x in call.tensors.items()}
     device = next(iter(tensors.values())).device
@@ -117,7 +117,7 @@ def attention_backward(
     return (*grads, *results[6:]) if "amax" in call.flags else tuple(grads)
 
 
-def _call(
+def attention_call(
     given: Mapping[str, Any],
     /,
     *,
@@ -156,10 +156,11 @@ def _call(
         raise TypeError(f"out_dtype must be bfloat16, float16 or float32, got {out_dtype!r}")
 
     params = named_params(fp8_params, recipe, device)
-    tensors = named_inputs(copies, shape, params)
+    packing = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    tensors = named_inputs(copies, shape, params, packing)
     tensors.update(params)
     if shape.packed:
-        for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        for name, offsets in packing.items():
             tensors[name] = offsets if isinstance(offsets, torch.Tensor) else torch.tensor(offsets)
     if alibi_slopes is not None:
         check_float_tensor(alibi_slopes, "alibi_slopes")

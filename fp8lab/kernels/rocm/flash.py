@@ -15,7 +15,7 @@ import torch
 from ..attn.inputs import draw_dropout_seed
 from ..attn.op import attention
 from ..device import check_float_tensor, may_wait
-from ..offsets import longest_sequence
+from ..offsets import read_offsets
 from .probabilities import signed_probabilities
 
 
@@ -122,7 +122,8 @@ def _unpacked(qkv: torch.Tensor, rows: str) -> tuple[torch.Tensor, torch.Tensor,
 
 def _check_longest(max_seqlen: Any, cu_seqlens: Any, x: torch.Tensor, ending: str) -> None:
     name = f"cu_seqlens{ending}"
-    least = longest_sequence(cu_seqlens, len(x), name) if may_wait(x.device) else 0
+    offsets = read_offsets(cu_seqlens, len(x), name) if may_wait(x.device) else (0, 0)
+    least = max(offsets[i + 1] - offsets[i] for i in range(len(offsets) - 1))
     if not isinstance(max_seqlen, Integral | torch.Tensor) or int(max_seqlen) < least:
         raise ValueError(
             f"max_seqlen{ending} must be an integer of at least the longest sequence's {least}, "

@@ -66,13 +66,13 @@ class FastSum:
 
     @property
     def budget(self) -> tuple[Array, Array]:
-        """The variance and the bias."""
+        """The variance, and the furthest that the mean error may go, with its sign."""
         _, _, of_terms, of_sum, variance, magnitude = self._state
-        return variance, np.minimum(_MEAN_CUT * (np.abs(of_terms) + np.abs(of_sum)), magnitude)
+        return variance, np.clip(-_MEAN_CUT * (of_terms + of_sum), -magnitude, magnitude)
 
 
 def fast_sum(a: Array, b: Array, model: TensorCore) -> tuple[Array, Array]:
-    """The variance and the bias of `a @ b`, summed in either direction."""
+    """The `budget` of `a @ b`, summed in either direction."""
     zeros = np.zeros_like(a, shape=(len(a), b.shape[1]))
     forth, back = (FastSum(zeros, model).add(a[:, ::s], b[::s]).budget for s in (1, -1))
-    return np.maximum(forth[0], back[0]), np.maximum(forth[1], back[1])
+    return np.maximum(forth[0], back[0]), np.where(abs(forth[1]) > abs(back[1]), forth[1], back[1])

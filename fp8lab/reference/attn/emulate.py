@@ -72,11 +72,11 @@ class Emulation:
                     rows = {name: x[strip.index(name)] for name, x in of_unit.items()}
                     self._backward(strip, key, rows, totals)
                 else:
-                    strip.add(totals, self._forward(strip, key))
+                    strip.add(totals, self.forward(strip, key))
             for name in names:
                 self.problem.store(name, key, results[name], totals[name])
 
-    def _forward(self, strip: Strip, key: Key) -> dict[str, Array]:
+    def forward(self, strip: Strip, key: Key) -> dict[str, Array]:
         s, _ = strip.logits(self._dot(strip.operand("q"), strip.operand("k"), "scores"))
         v, rounding = strip.operand("v_for_out"), self.recipe.p_forward
         top, total = np.full_like(strip.top, _BELOW_ANY_LOGIT), np.zeros_like(strip.top)

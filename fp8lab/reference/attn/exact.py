@@ -41,6 +41,9 @@ class Strip:
             self._check_lse()
         self.u = np.exp(self.log_u)
         self.total = np.ones_like(self.top) if unit.given else self.u.sum(1, keepdims=True)
+        if unit.weigh:
+            self.u, self.total = unit.weigh(self)
+            self.log_u = np.log(self.u, where=self.u > 0, out=np.full_like(s, -np.inf))
         self.p = self.u / self.total
 
     def __getitem__(self, use: str) -> Array:
@@ -113,7 +116,9 @@ class Strip:
         """This strip's part of each result."""
         results = {} if self.unit.given else {"out": self.out, "lse": self.top + np.log(self.total)}
         if self.unit.backward:
-            results |= self.gradients(self.ds, self.ds, self.masked(self.p))
+            ds, p, spoil = self.ds, self.masked(self.p), self.unit.spoil
+            ds, p = (spoil(self, "ds", ds), spoil(self, "p", p)) if spoil else (ds, p)
+            results |= self.gradients(ds, ds, p)
         return results
 
     def gradients(self, ds_for_dq: Array, ds_for_dk: Array, masked_p: Array) -> dict[str, Array]:
@@ -146,7 +151,7 @@ class Strip:
 
 def strips(unit: Unit, recipe: Recipe) -> Iterator[Strip]:
     """Strips start where the recipe's tiles do, so that no scale is shared between two."""
-    (_, heads, keys), seeing, (low, high) = unit.sizes, unit.seeing, unit.band
+    (_, heads, keys), seeing = unit.sizes, unit.seeing
     if seeing.start == seeing.stop:
         return
     blocks = [block for name in ROUNDINGS if (block := getattr(recipe, name).block)]
@@ -156,9 +161,8 @@ def strips(unit: Unit, recipe: Recipe) -> Iterator[Strip]:
     for head in range(heads):
         for start in range(seeing.start // height * height, seeing.stop, height):
             rows = slice(max(start, seeing.start), min(start + height, seeing.stop))
-            first_key = max(rows.start + low, 0) // key_tile * key_tile
             with np.errstate(invalid="ignore"):  # an LSE of -inf, which is then refused
-                strip = Strip(unit, head, rows, slice(first_key, min(rows.stop + high, keys)))
+                strip = Strip(unit, head, rows, unit.keys_of(rows, key_tile))
             yield strip
 
 

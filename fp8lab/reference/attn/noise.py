@@ -30,6 +30,7 @@ class Noise:
         self.problem, self.recipe, self.key = problem, problem.recipe, key
         self.ranges, self.amaxes, self.model = ranges, amaxes, problem.recipe.accumulator
         self.variance, self.bias = unit.zeros(), unit.zeros()
+        self.lean = unit.zeros() if self.recipe.fast_accumulator else {}
         self.over_queries: dict[str, FastSum] = {}
         # Equal rows round alike, so their errors add up in full.
         values = {use: x.values for use, x in unit.operands.items()}
@@ -40,13 +41,13 @@ class Noise:
                 for name in ("dk", "dv"):
                     self.over_queries[name] = FastSum(self.bias[name][:, 0], self.model)
 
-    def totals(self) -> tuple[dict[str, Array], dict[str, Array]]:
-        """Each result's variance, and its bias, DRIFT aside."""
-        variance, bias = dict(self.variance), dict(self.bias)
+    def totals(self) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
+        """Each result's variance, its bias with DRIFT aside, and the part of that with a sign."""
+        variance, lean = dict(self.variance), dict(self.lean)
         for name, fast in self.over_queries.items():
             variance[name] = variance[name] + fast.budget[0][:, None]
-            bias[name] = bias[name] + fast.budget[1][:, None]
-        return variance, bias
+            lean[name] = fast.budget[1][:, None]
+        return variance, {name: x + abs(lean.get(name, 0)) for name, x in self.bias.items()}, lean
 
     def add(self, strip: Strip) -> None:
         # Errors in the scores move P itself; its cast moves only the operand of P·V.
@@ -85,10 +86,11 @@ class Noise:
             all_lost = lost.sum(1, keepdims=True)
             out_bias += all_lost * np.abs(out)
             lse_bias += all_lost
-        v_sum, sum_bias = self._over_keys(strip.dropped(p), strip.dropped(p), v)
+        v_sum, lean = self._over_keys(strip.dropped(p), strip.dropped(p), v)
         v_out += _scatter(v_moved, strip) + v_sum
         strip.add(self.variance, {"out": v_out, "lse": v_lse})
-        strip.add(self.bias, {"out": out_bias + sum_bias, "lse": lse_bias})
+        strip.add(self.bias, {"out": out_bias, "lse": lse_bias})
+        strip.add(self.lean, {"out": lean} if self.lean else {})
         if not strip.unit.backward:
             return v_lse + lse_bias**2, np.zeros_like(v_lse)
 
@@ -99,8 +101,8 @@ class Noise:
             v_delta = np.maximum(v_delta, row_dot(v_cast, g2))
         v_delta += (DRIFT * row_dot(dout, out)) ** 2 / 3 + row_dot(lost, strip.dp) ** 2
         if recipe.fast_accumulator:
-            v_delta += row_dot(dout**2, v_sum + sum_bias**2)
-            v_delta += row_dot(dout * np.sign(out), sum_bias) ** 2
+            v_delta += row_dot(dout**2, v_sum + lean**2)
+            v_delta += row_dot(dout, lean) ** 2
         return v_lse + lse_bias**2, v_delta + row_dot(v_moved, g2)
 
     def _stored_variance(self, strip: Strip) -> Array:
@@ -133,10 +135,11 @@ class Noise:
             self.amaxes.note("ds", scale * strip.ds, scale * np.sqrt(v_own + v_shared))
 
         v_cast, lost = self._cast(recipe.ds_for_dq, "ds", size, largest, strip)
-        v_sum, sum_bias = self._over_keys(strip.ds, size, k)
+        v_sum, lean = self._over_keys(strip.ds, size, k)
         v_dq = ((v_cast + v_own) * equal_keys) @ k**2 + v_delta * (lever @ k) ** 2 + v_sum
         variance = {"dq": scale**2 * v_dq + v_lse * strip.results["dq"] ** 2}
-        bias = {"dq": scale * (lost @ np.abs(k) + sum_bias)}
+        bias = {"dq": scale * (lost @ np.abs(k))}
+        strip.add(self.lean, {"dq": scale * lean} if self.lean else {})
 
         if recipe.ds_for_dk != recipe.ds_for_dq:
             v_cast, lost = self._cast(recipe.ds_for_dk, "ds", size, largest, strip)
@@ -171,13 +174,13 @@ class Noise:
         return variance, lost + np.maximum(size - limit, 0) if size.max() > limit else lost
 
     def _over_keys(self, a: Array, size: Array, b: Array) -> tuple[Array, Array]:
-        """The variance and the bias of summing `a @ b`. If promoted, it matters only in long sums,
+        """The variance and the lean of summing `a @ b`. If promoted, it matters only in long sums,
         where the casts average out."""
         variance = (2.0 ** (1 - self.model.fraction_bits) * (size @ np.abs(b))) ** 2
         if not self.recipe.fast_accumulator:
             return variance, np.zeros_like(variance)
-        fast_variance, bias = fast_sum(a, b, self.model)
-        return variance + fast_variance, bias
+        fast_variance, lean = fast_sum(a, b, self.model)
+        return variance + fast_variance, lean
 
 
 def drift(name: str, exact: Array) -> Array:

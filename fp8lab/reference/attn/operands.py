@@ -89,6 +89,8 @@ def copies_of(x: Any, name: str) -> dict[str, Any]:
     """An input by use: itself, or the two copies of a pair of `Quantized`."""
     if not (isinstance(x, tuple | list) and any(isinstance(part, Quantized) for part in x)):
         return {name: x}
+    if name not in SECOND_COPIES:
+        raise TypeError(f"{name} must be one tensor, got a {type(x).__name__} of {len(x)}")
     if len(x) != 2 or not all(isinstance(p, Quantized) and p.shape == x[0].shape for p in x):
         raise ValueError(
             f"{name} must be one tensor, or two Quantized of one shape: the copy that is summed "

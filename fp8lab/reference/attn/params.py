@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import as_floats
-from ..recipes import OUTPUTS, USES, Recipe
+from ..recipes import OUTPUTS, ROUNDINGS, USES, Recipe
 
 # cuDNN's name for each tensor that has a scale.
 SUFFIXES = {"q": "q", "k": "k", "v": "v", "dout": "dO", "p": "s", "ds": "dP"}
@@ -32,13 +32,13 @@ def check_params(fp8_params: Any, recipe: Recipe) -> None:
     """All that can be checked without reading a value."""
     if not isinstance(fp8_params, Mapping):
         raise TypeError(f"fp8_params must be a mapping, got {type(fp8_params).__name__}")
-    casts = [recipe.cast_of(use) for use in USES]
-    parts = (*casts, recipe.p_forward, recipe.p_backward, recipe.ds_for_dq, recipe.ds_for_dk)
-    if any(part is None or part.block is not None for part in parts):
-        raise ValueError(
-            "fp8_params needs a recipe with one scale for each tensor, such as 'cudnn', "
-            f"got {recipe.name!r}"
-        )
+    for use in (*USES, *ROUNDINGS):
+        part = recipe.cast_of(use) if use in USES else getattr(recipe, use)
+        if part is None or part.block is not None:
+            raise ValueError(
+                "fp8_params needs a recipe with one scale for each tensor, such as 'cudnn', got "
+                f"one ({recipe.name!r}) that has {'blocks' if part else 'no cast'} for {use}"
+            )
     for name, value in fp8_params.items():
         if name not in _NAMES:
             raise ValueError(f"fp8_params' keys must be among {', '.join(_NAMES)}, got {name!r}")

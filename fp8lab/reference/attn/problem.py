@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from .shapes import KEY_SIDE, LAYOUT_AXES, AttentionShape
 
 Key = tuple[int, int]  # a unit's sequence and KV head
 GRADIENTS = ("dq", "dk", "dv")
+_ALL = 2**62
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,13 @@ class Unit:
     slopes: Array | None
     kept: Callable[[int, slice, slice], Array] | None
     out_limit: float  # where the cast of O saturates
+    # Only mistakes set the rest: more keys on each side of the band, where the loops end, the
+    # forward's P and its sum from a strip, and a change to the backward's "p" or "ds".
+    widened: tuple[int, int] = (0, 0)
+    query_stop: int = _ALL
+    key_stop: int = _ALL
+    weigh: Callable[[Any], tuple[Array, Array]] | None = None
+    spoil: Callable[[Any, str, Array], Array] | None = None
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -56,15 +65,21 @@ class Unit:
     def band(self) -> tuple[int, int]:
         """Query `m` sees the keys from `m + band[0]` to `m + band[1]`."""
         (queries, _, keys), left, right = self.sizes, self.options.left, self.options.right
-        low = -queries if left < 0 else self.diagonal - left
-        return low, keys if right < 0 else self.diagonal + right
+        low = -queries if left < 0 else self.diagonal - left - self.widened[0]
+        return low, keys if right < 0 else self.diagonal + right + self.widened[1]
 
     @property
     def seeing(self) -> slice:
         """The queries that see a key."""
         (queries, _, keys), (low, high) = self.sizes, self.band
+        queries, keys = min(queries, self.query_stop), min(keys, self.key_stop)
         first = min(max(-high, 0), queries)
-        return slice(first, max(min(keys - low, queries), first) if keys else first)
+        return slice(first, max(min(keys - low, queries), first) if keys and low <= high else first)
+
+    def keys_of(self, rows: slice, tile: int = 1) -> slice:
+        """The keys that some of these queries see, from the start of a tile."""
+        first = max(rows.start + self.band[0], 0) // tile * tile
+        return slice(first, min(rows.stop + self.band[1], self.sizes[2], self.key_stop))
 
     def zeros(self, *draws: int) -> dict[str, Array]:
         """Room for each result, with the rows first, then the heads, then the channels."""
@@ -80,7 +95,8 @@ class Problem:
     """Checked arguments of `attention`.
 
     `inputs` has q, k, v, dout and any second copies. `given` has the forward's results, for a
-    backward pass alone. `dropout` is a seed or a mask. `half` says that O is float16.
+    backward pass alone. `dropout` is a seed or a mask. `half` says that O is float16. Only
+    mistakes `edit` each unit, or have query heads `interleaved` among the KV heads.
     """
 
     inputs: Mapping[str, Array | Quantized]
@@ -94,6 +110,21 @@ class Problem:
     recipe: Recipe
     half: bool
     return_amax: bool
+    edit: Callable[[Problem, Key, Unit], Unit] | None = None
+    interleaved: bool = False
+
+    def changed(self, **changes: Any) -> Problem:
+        """It keeps the operands that have been made, unless their cast changes."""
+        other = replace(self, **changes)
+        casts = ((x.recipe.inputs, x.recipe.casts) for x in (self, other))
+        if next(casts) == next(casts):
+            vars(other)["operands"] = self.operands
+        if "given" not in changes and "options" not in changes:
+            vars(other)["_given"] = self._given
+        return other
+
+    def forward_alone(self) -> Problem:
+        return self.changed(inputs={use: x for use, x in self.inputs.items() if "dout" not in use})
 
     @property
     def results(self) -> tuple[str, ...]:
@@ -132,17 +163,17 @@ class Problem:
 
     def unit(self, key: Key) -> Unit:
         operands = {use: x[self.index(use, key)] for use, x in self.operands.items()}
-        operands |= {use: x[:, 0] for use, x in operands.items() if _of_keys(use)}
+        operands |= {use: x[:, 0] for use, x in operands.items() if of_keys(use)}
         (queries, keys), heads = self.lengths(key[0]), self.index("q", key)[2]
 
         def mask(head: int, rows: slice, columns: slice) -> Array:
-            at, like = (key[0], heads.start + head), operands["q"].values
+            at, like = (key[0], range(self.shape.heads)[heads][head]), operands["q"].values
             if isinstance(self.dropout, int):
                 return kept(self.dropout, self.options.dropout_p, *at, rows, columns, like)
             assert self.dropout is not None
             return self.dropout[at][rows, columns]
 
-        return Unit(
+        unit = Unit(
             operands,
             {name: x[self.index(name, key)] for name, x in self._given.items()},
             self.results,
@@ -152,6 +183,7 @@ class Problem:
             None if self.dropout is None else mask,
             self.limit("out") if self.rounds_out else np.inf,
         )
+        return self.edit(self, key, unit) if self.edit else unit
 
     def limit(self, name: str) -> float:
         """Where a result's cast saturates, if the caller has fixed its scale."""
@@ -161,11 +193,15 @@ class Problem:
     def index(self, name: str, key: Key) -> tuple[int, slice, slice]:
         """Where a unit lies in a (batch, token, head, dim) view of a tensor."""
         (sequence, kv_head), heads = key, self._heads(name)
+        if self.interleaved and not of_keys(name):
+            return *self._rows(name, sequence), slice(kv_head, None, self.shape.kv_heads)
         return *self._rows(name, sequence), slice(kv_head * heads, (kv_head + 1) * heads)
 
     def locate(self, name: str, place: Place) -> tuple[Key, int]:
         """The unit that holds a slice of a result, and the head within it."""
         kv_head, head = divmod(place["head"], self._heads(name))
+        if self.interleaved and not of_keys(name):
+            head, kv_head = divmod(place["head"], self.shape.kv_heads)
         return (place["sequence" if self.shape.packed else "batch"], kv_head), head
 
     def axes(self, name: str) -> tuple[str, ...]:
@@ -190,7 +226,8 @@ class Problem:
 
     def store(self, name: str, key: Key, result: Array, values: Array | bool) -> None:
         """Write one unit's part of a result."""
-        self.view(name, result)[self.index(name, key)] = values
+        part = self.view(name, result)[self.index(name, key)]
+        part[...] = values if isinstance(values, bool) else values[: len(part)]
 
     @cached_property
     def _given(self) -> dict[str, Array]:
@@ -204,17 +241,17 @@ class Problem:
         return name, None if isinstance(self.inputs[name], Quantized) else self.recipe.cast_of(use)
 
     def _heads(self, name: str) -> int:
-        return 1 if _of_keys(name) else self.shape.group
+        return 1 if of_keys(name) else self.shape.group
 
     def _offsets(self, name: str) -> tuple[int, ...] | None:
-        return self.offsets_k if _of_keys(name) else self.offsets_q
+        return self.offsets_k if of_keys(name) else self.offsets_q
 
     def _rows(self, name: str, sequence: int) -> tuple[int, slice]:
         offsets = self._offsets(name)
         if offsets:
             return 0, slice(offsets[sequence], offsets[sequence + 1])
-        return sequence, slice(0, self.shape.k_tokens if _of_keys(name) else self.shape.q_tokens)
+        return sequence, slice(0, self.shape.k_tokens if of_keys(name) else self.shape.q_tokens)
 
 
-def _of_keys(name: str) -> bool:
+def of_keys(name: str) -> bool:
     return name.partition("_for_")[0] in KEY_SIDE

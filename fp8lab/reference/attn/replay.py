@@ -6,7 +6,7 @@ at random shows how large that makes the error on these very inputs.
 
 from __future__ import annotations
 
-from dataclasses import replace
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -21,92 +21,144 @@ from .ranges import Ranges
 
 DRAWS = 16
 _TILE = 32
+_LEAST_LOG = -60  # under this, float32 products would be subnormal, which is slow
+_FOR_GRADIENTS = ("k_for_dq", "q_for_dk", "dout_for_dv")
 _SHARED = 0.5  # of `dot_error`, which is an upper estimate
 
 
-def replay(problem: Problem, key: Key, ranges: Ranges, backward: bool) -> dict[str, Array]:
+def replay(problem: Problem, key: Key, ranges: Ranges) -> dict[str, Array]:
     """`DRAWS` errors of each of the unit's results."""
-    unit = problem.unit(key) if backward else replace(problem.unit(key), results=("out", "lse"))
+    unit = problem.unit(key)
     errors = unit.zeros(DRAWS)
     for strip in strips(unit, problem.recipe):
         kernels = _Kernels(problem, key, ranges, strip)
         for number in range(DRAWS):
-            strip.add(
-                {name: x[number] for name, x in errors.items()},
-                {name: x - strip.results[name] for name, x in kernels.results(number).items()},
-            )
+            strip.add({name: x[number] for name, x in errors.items()}, kernels.errors(number))
     return errors
 
 
 class _Kernels:
-    """Imagined kernels on one strip. Each has the same scales in every unit, as a real one may."""
+    """Imagined kernels on one strip. Each has the same scales in every unit, as a real one may.
+
+    Matrices are float32, for speed, in units of their largest element.
+    """
 
     def __init__(self, problem: Problem, key: Key, ranges: Ranges, strip: Strip) -> None:
         self.problem, self.recipe = problem, problem.recipe
         self.key, self.ranges, self.strip = key, ranges, strip
         model = self.recipe.accumulator
-        self.s_error = score_error(strip, model)
+        self.log_u, self.s_error = _single(strip.log_u), _single(score_error(strip, model))
+        self.log_u[self.log_u < _LEAST_LOG] = -np.inf
+        self.operands = {"v_for_out": _normalised(strip.v)}
+        self.tops = strip.u == 1
         if strip.unit.backward:
+            self.operands |= {use: _normalised(strip[use]) for use in _FOR_GRADIENTS}
             error = dot_error(strip["dout"], strip["v"], strip.undropped_dp, model)
-            self.dp_error = strip.dropped(error)
+            self.unit = float(max(np.abs(strip.dp).max(), np.abs(strip.delta).max(), error.max()))
+            self.unit = self.unit or 1.0
+            self.dp_error = _single(strip.dropped(error) / self.unit)
+            self.g, self.ds = _single(strip.g / self.unit), _single(strip.ds / self.unit)
+            self.p, self.tanh = _single(strip.p), strip.tanh
+            self.tanh = None if self.tanh is None else _single(self.tanh)
 
-    def results(self, draw: int) -> dict[str, Array]:
+    def errors(self, draw: int) -> dict[str, Array]:
         recipe, strip = self.recipe, self.strip
         # Queries that share a large component share the accumulator's error on each key too.
-        by_key = np.random.default_rng(draw).standard_normal((len(strip.k), 2)) * _SHARED
-        by_key = np.asarray(by_key, like=strip.k)
-        log_u = strip.log_u + self.s_error * by_key[:, 0]
-        p, results = (np.exp(log_u), {}) if strip.unit.given else self._forward(log_u, draw)
+        by_key = np.asarray(_key_errors(draw, len(strip.k)), like=strip.k)
+        log_u = self.s_error * by_key[0]
+        log_u += self.log_u
+        p, errors = (np.exp(log_u), {}) if strip.unit.given else self._forward(log_u, draw)
         if not strip.unit.backward:
-            return results
+            return errors
 
-        delta = self._delta(results.get("out"), draw)
-        ds = through_cap(p, strip.tanh) * (strip.dp + self.dp_error * by_key[:, 1] - delta)
-        for_dq = for_dk = self._cast(recipe.ds_for_dq, "ds", ds, draw, 3)
+        ds = self.dp_error * by_key[1]
+        ds += self.g
+        ds -= _single(self._delta_error(errors.get("out"), draw) / self.unit)
+        ds *= through_cap(p, self.tanh)
+        for_dq = for_dk = self._cast(recipe.ds_for_dq, "ds", ds, draw, 3) - self.ds
         if recipe.ds_for_dk != recipe.ds_for_dq:
-            for_dk = self._cast(recipe.ds_for_dk, "ds", ds, draw, 3)
-        for_dv = self._cast(recipe.p_backward, "p", strip.masked(p), draw, 4)
-        return results | strip.gradients(for_dq, for_dk, for_dv)
+            for_dk = self._cast(recipe.ds_for_dk, "ds", ds, draw, 3) - self.ds
+        for_dv = strip.masked(self._cast(recipe.p_backward, "p", strip.masked(p), draw, 4) - self.p)
+        scale = strip.unit.options.softmax_scale * self.unit
+        errors["dq"] = self._times(for_dq, "k_for_dq") * scale
+        errors["dk"] = self._times(for_dk.T, "q_for_dk") * scale
+        errors["dv"] = self._times(for_dv.T, "dout_for_dv") * strip.boost
+        return errors
+
+    def _times(self, x: Array, use: str) -> Array:
+        values, unit = self.operands[use]
+        return (x @ values) * np.float64(unit)
 
     def _forward(self, log_u: Array, draw: int) -> tuple[Array, dict[str, Array]]:
         strip, cast = self.strip, self.recipe.p_forward
         top = log_u.max(1, keepdims=True)
-        u = np.exp(log_u - top)
+        log_u -= top
+        u = np.exp(log_u, out=log_u)
         # Most kernels scale a row's largest P to a value that FP8 holds exactly.
-        scale = np.float32(cast.scale or 1)
-        exact = ((u == 1) | (strip.u == 1)) & (round_to(np.asarray(scale), cast.format) == scale)
+        exact = (u == 1) | self.tops if _holds_scale(cast) else False
 
         def rounded_u(site: int) -> Array:
-            return np.where(exact, u, self._cast(cast, "u", u, draw, site))
+            rounded = self._cast(cast, "u", u, draw, site)
+            np.copyto(rounded, u, where=exact)
+            return rounded
 
         # The denominator gets a scale of its own, so that one draw stands both for kernels that
         # sum the rounded P, where the two errors partly cancel, and for those that do not.
         total = (rounded_u(5) if self.recipe.admits_rounded_sum else u).sum(1, keepdims=True)
-        out = strip.dropped(rounded_u(0)) @ strip.v / total
-        return u / total, {"out": out, "lse": strip.top + top + np.log(total)}
+        out = self._times(strip.masked(rounded_u(0)), "v_for_out") * strip.boost / total
+        return u / total, {"out": out - strip.out, "lse": top + np.log(total / strip.total)}
 
-    def _delta(self, own_out: Array | None, draw: int) -> Array:
+    def _delta_error(self, out_error: Array | None, draw: int) -> Array:
         strip, limit = self.strip, self.strip.unit.out_limit
         if not self.problem.rounds_out:
-            return strip.delta
+            return np.zeros_like(strip.delta)
         format, least_step = self.ranges.of_out(strip)
-        out = np.clip(strip.out if own_out is None else own_out, -limit, limit)
-        stored = _round(out, format.mantissa_bits, least_step * 2.0 ** -_spaced(draw, 1))
-        drift = 0 if own_out is None else DRIFT * (2 * _spaced(draw, 2) - 1)
-        return row_dot(strip["dout_for_delta"], stored) * (1 + drift)
+        out = np.clip(strip.out if out_error is None else strip.out + out_error, -limit, limit)
+        least_step = least_step * 2.0 ** -_spaced(draw, 1)
+        exponent = np.maximum(np.frexp(out / least_step)[1] - 1 - format.mantissa_bits, 0)
+        step = np.ldexp(np.ones_like(out) * least_step, exponent)
+        drift = 0 if out_error is None else DRIFT * (2 * _spaced(draw, 2) - 1)
+        delta = row_dot(strip["dout_for_delta"], np.rint(out / step) * step)
+        return delta * (1 + drift) - strip.delta
 
     def _cast(self, cast: Rounding, name: str, x: Array, draw: int, site: int) -> Array:
-        phase: Array | float = _spaced(draw, site)
+        dither: Array | float = 2.0 ** -_spaced(draw, site)
         if draw % 4 == 3:  # a scale for each tile
-            rows, keys = (np.arange(n, like=x) // _TILE for n in x.shape)
             rng = np.random.default_rng([draw, site, self.strip.rows.start])
-            phase = np.asarray(rng.random([-(-n // _TILE) for n in x.shape]), like=x)[rows][:, keys]
-        where = cast, name, x, self.strip, self.key
-        step = np.maximum(self.ranges.step(*where) * 2.0**-phase, 1e-300)
-        rounded = _round(x, cast.mantissa_bits, step)
+            tiles = np.asarray(2.0 ** -rng.random([-(-n // _TILE) for n in x.shape], "f"), like=x)
+            dither = tiles.repeat(_TILE, 0).repeat(_TILE, 1)[: len(x), : x.shape[1]]
+        unit = np.float64(self.unit if name == "ds" else 1)
+        where = cast, name, x * unit if cast.block else np.ones((), like=x), self.strip, self.key
+        step = _single(np.clip(self.ranges.step(*where) / unit, 1e-28, 1e28))
+        if cast.scale is None and cast.rule != "amax":  # the grid does not follow each amax
+            step = np.exp2(np.floor(np.log2(step)))
+        step = step * dither
+        rounded = _round(x / step, cast.mantissa_bits)
+        rounded *= step
         if cast.scale is None and cast.rule == "amax" and cast.headroom == 1:
-            return np.where(np.abs(x) == self.ranges.amax(*where), x, rounded)  # held exactly
+            amax = _single(self.ranges.amax(*where) / unit)  # it is held exactly
+            np.copyto(rounded, x, where=np.abs(x) == amax)
         return rounded
+
+
+def _single(x: Array) -> Array:
+    return x.astype(np.float32)
+
+
+def _normalised(x: Array) -> tuple[Array, float]:
+    unit = float(np.abs(x).max(initial=0)) or 1.0
+    return _single(x / unit), unit
+
+
+@cache
+def _holds_scale(cast: Rounding) -> bool:
+    scale = np.asarray(cast.scale or 1, np.float32)
+    return bool(round_to(scale, cast.format) == scale)
+
+
+@lru_cache(4 * DRAWS)
+def _key_errors(draw: int, keys: int) -> Array:
+    return _single(np.random.default_rng(draw).standard_normal((keys, 2)).T * _SHARED).copy()
 
 
 def _spaced(draw: int, site: int) -> float:
@@ -114,7 +166,12 @@ def _spaced(draw: int, site: int) -> float:
     return (draw + 1) * (2, 3, 5, 7, 11, 13)[site] ** 0.5 % 1
 
 
-def _round(x: Array, mantissa_bits: int, least_step: Array | float) -> Array:
-    steps = x / least_step
-    exponent = np.maximum(np.frexp(steps)[1] - 1 - mantissa_bits, 0)
-    return np.ldexp(np.rint(np.ldexp(steps, -exponent)), exponent) * least_step
+def _round(steps: Array, mantissa_bits: int) -> Array:
+    """Round float32 counts of the smallest step in place, by adding a number whose last bit is
+    the step at their size."""
+    magic = (steps.view(np.int32) & 0x7F800000).view(np.float32)
+    np.maximum(magic, 2.0**mantissa_bits, out=magic)
+    magic *= 1.5 * 2.0 ** (23 - mantissa_bits)
+    steps += magic
+    steps -= magic
+    return steps

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import cache, lru_cache, partial
 
 import numpy as np
@@ -12,6 +11,8 @@ from ..expected import Expected, Place, Storage, Variant
 from .amax import Amaxes
 from .emulate import Emulation
 from .exact import strips
+from .faults.suspects import AttentionSuspects
+from .glance import glance
 from .noise import Noise, drift
 from .params import BACKWARD_AMAXES, FORWARD_AMAXES
 from .problem import Key, Problem
@@ -22,22 +23,25 @@ from .variants import hint, other_readings
 _REPLAY_CACHE_BYTES = 1 << 28
 
 
-def solve(problem: Problem, only: Key | None = None) -> dict[str, Expected]:
-    """With `only`, just that unit is solved, and the rest is marked as not valid."""
-    keys = problem.unit_keys() if only is None else [only]
+def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected]:
+    """With `only`, just those units are solved, and the rest is marked as not valid."""
+    keys = problem.unit_keys() if only is None else only
     ranges, amaxes = Ranges(problem, keys), Amaxes() if problem.return_amax else None
     names = problem.results
     exact, noise, bias = ({name: problem.zeros(name) for name in names} for _ in range(3))
-    valid = {name: problem.zeros(name, bool) for name in names if only}
+    leans = {name: problem.zeros(name) for name in names if problem.recipe.fast_accumulator}
+    valid = {name: problem.zeros(name, bool) for name in names if only is not None}
     for key in keys:
-        values, variances, biases = _solve_unit(problem, key, ranges, amaxes)
+        values, variances, biases, signed = _solve_unit(problem, key, ranges, amaxes)
         for name in names:
             unit, limit = _unit_of(problem, name), problem.limit(name)
             deviation, lean = np.sqrt(variances[name]), biases[name] + drift(name, values[name])
             problem.store(name, key, exact[name], np.clip(values[name], -limit, limit))
             problem.store(name, key, noise[name], deviation * unit)
             problem.store(name, key, bias[name], lean * unit)
-            if only:
+            if leans:
+                problem.store(name, key, leans[name], signed[name])
+            if only is not None:
                 problem.store(name, key, valid[name], True)
             if amaxes and name != "lse":
                 # Roundings that fall alike can move the largest element by one whole rounding.
@@ -56,10 +60,13 @@ def solve(problem: Problem, only: Key | None = None) -> dict[str, Expected]:
 
     def replay_slice(name: str, place: Place) -> Array:
         key, head = problem.locate(name, place)
-        errors = replay_unit(key, backward=name not in ("out", "lse"))[name][:, :, head]
+        errors = replay_unit(key)[name][:, :, head]
         return errors[..., 0] * _unit_of(problem, name) if name == "lse" else errors
 
-    readings = [(kind, words, _Reading(other)) for kind, words, other in other_readings(problem)]
+    mistaken = only is not None or problem.edit
+    others = () if mistaken else other_readings(problem)
+    readings = [(kind, words, _Reading(other)) for kind, words, other in others]
+    suspects = None if mistaken else AttentionSuspects(problem, exact, noise, solve)
     results = {
         name: Expected(
             exact[name],
@@ -71,11 +78,14 @@ def solve(problem: Problem, only: Key | None = None) -> dict[str, Expected]:
             emulate=partial(lambda name: emulated()[name], name),
             replay=partial(replay_slice, name),
             variants=[
-                Variant(kind, message, partial(other.result, name))
+                Variant(kind, message, partial(other.result, name), partial(glance, other.problem))
                 for kind, message, other in readings
             ],
             hint=None if name == "lse" else hint(problem),
             storage=_storage(problem, name),
+            lean=leans.get(name),
+            name=name,
+            suspects=suspects,
         )
         for name in names
     }
@@ -102,12 +112,12 @@ class _Reading:
     def result(self, name: str, place: Place | None) -> Expected:
         if not place:
             return self.whole()[name]
-        return solve(replace(self.problem), self.problem.locate(name, place)[0])[name]
+        return solve(self.problem, [self.problem.locate(name, place)[0]])[name]
 
 
 def _solve_unit(
     problem: Problem, key: Key, ranges: Ranges, amaxes: Amaxes | None
-) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
+) -> tuple[dict[str, Array], ...]:
     unit = problem.unit(key)
     exact, noise = unit.zeros(), Noise(problem, unit, key, ranges, amaxes)
     for strip in strips(unit, problem.recipe):

@@ -8,13 +8,14 @@ from dataclasses import replace
 
 from ..formats import E4M3, E4M3FNUZ, E5M2
 from ..quantized import Quantized
-from ..recipes import CUDNN, CUDNN_MXFP8, FP8LAB, GENERIC, MXFP8, RECIPES, ROCM, Recipe
+from ..recipes import CUDNN_MXFP8, FP8LAB, GENERIC, MXFP8, RECIPES, ROCM, Recipe
 from ..rounding import InputCast
 from .problem import Problem
 
 Reading = tuple[str, str, Problem]
 
 _PER_HEAD, _PER_ROW = (-1, 1, -1), (1, 1, -1)
+# Not "cudnn": its sums may shrink so far that it would excuse a real gain.
 _CASTS = (
     (FP8LAB, "casts its inputs to e4m3 as fp8lab's own does", 'recipe="fp8lab"'),
     (GENERIC, "does not cast its inputs", 'recipe="generic"'),
@@ -39,7 +40,6 @@ _CASTS = (
         f"recipe=GENERIC.with_inputs(InputCast(block={_PER_ROW}))",
     ),
     (ROCM, "casts its inputs to e4m3fnuz as ROCm's does", 'recipe="rocm"'),
-    (CUDNN, "casts its inputs and outputs as cuDNN's does", 'recipe="cudnn"'),
     (MXFP8, "casts its inputs to MXFP8 in 32x32 blocks", 'recipe="mxfp8"'),
     (CUDNN_MXFP8, "casts its inputs to MXFP8 as cuDNN's does", 'recipe="cudnn_mxfp8"'),
 )
@@ -71,7 +71,7 @@ def _masks_and_lse(problem: Problem) -> Iterator[Reading]:
     options, sequences = problem.options, range(problem.shape.sequences)
 
     def under(**change: object) -> Problem:
-        return replace(problem, options=options._replace(**change))  # type: ignore[arg-type]
+        return problem.changed(options=options._replace(**change))  # type: ignore[arg-type]
 
     anchored = options.left >= 0 or options.right >= 0 or problem.slopes is not None
     if anchored and any(len(set(problem.lengths(sequence))) > 1 for sequence in sequences):

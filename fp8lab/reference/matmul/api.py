@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..formats import Format, as_format
 from ..quantized import Quantized
 from . import problem
 from .epilogue import Epilogue
+from .faults import diagnosed
 from .operands import read_operand
 from .problem import Problem
 from .shapes import (
@@ -62,7 +64,8 @@ def scaled_matmul(
         _format(out_format, "out_format"),
         _format(product_format, "product_format"),
     )
-    found = solve(Problem(problem.dense(left, right), epilogue, accumulator == "fast"))
+    whole = Problem(problem.dense(left, right), epilogue, accumulator == "fast")
+    found = diagnosed(whole, a, b, problem.dense)
     return found if return_amax else {"out": found["out"]}
 
 
@@ -106,8 +109,9 @@ def grouped_matmul(
     index = on_host(index)
     check_grouped(left.codes.shape, right.codes.shape, index.shape, form, ("a", "b", form))
     index = checked_index(index, form, len(right.codes), left.codes.shape[-2])
-    layout = problem.grouped(left, right, form, index)
-    found = solve(Problem(layout, epilogue, fast, zero_padding=padding == "zero"))
+    lay_out = partial(problem.grouped, form=form, index=index)
+    whole = Problem(lay_out(left, right), epilogue, fast, zero_padding=padding == "zero")
+    found = diagnosed(whole, a, b, lay_out)
     return found if return_amax else {"out": found["out"]}
 
 

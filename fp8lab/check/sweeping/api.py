@@ -1,0 +1,254 @@
+"""`sweep` and `sweep_cases`."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ... import reference
+from ...reference.arrays import check_choice
+from ...reference.casts import coded_format
+from .. import folders
+from ..report import Report
+from . import attention, casts, matmul
+from .case import Case
+from .limits import Limits, Spec, check_count, read_limits
+from .reproducer import write_reproducer
+
+_OPERATIONS = ("attention", "attention_backward", "scaled_matmul", "grouped_matmul", "quantize")
+# After a failure: seconds for finding a case that names its cause, and then for shrinking.
+_NAMING_TIME, _SHRINKING_TIME = 8, 12
+_SYMPTOMS = ("unexplained", "nonfinite")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SweepReport(Report):
+    """The report of `case`: the smallest that fails, or the passing one nearest to its limit."""
+
+    case: Case | None = None
+    cases_run: int = 0
+    reproducer: Path | None = None
+
+
+def sweep_cases(ref: Any, **limits: Any) -> list[Case]:
+    """The cases that `sweep` would run, for `pytest.mark.parametrize`. Each has `check(impl)`."""
+    return _plan(ref, **limits)[0]
+
+
+def sweep(
+    ref: Any,
+    impl: Callable[..., Any],
+    *,
+    out_dir: str | PathLike[str] | None = None,
+    progress: bool | None = None,
+    **limits: Any,
+) -> SweepReport:
+    """Check `impl` on seeded inputs that are built to reveal faults, and stop at the first.
+
+    `ref` is one of fp8lab's references, or a `functools.partial` of one; `impl` is called with
+    its keyword names. A failing case is shrunk, and written to `out_dir` as a pytest file.
+    `progress` is shown on a terminal unless it is False. The limits:
+
+    skip, also: features to leave out, and optional ones to add. A feature whose keyword `impl`
+        does not know is skipped, with a note.
+    max_length, multiple_of, dims: bounds on lengths, and attention's head dims.
+    device, dtype: of the inputs; "numpy" is a device too. By default a GPU if there is one.
+    input_format, quantized: attention's inputs lose nothing in an amax cast to this format, or
+        come as `Quantized`. Matmul's always do.
+    seed, count, repeats: the random cases that follow the planned ones, and the runs of each.
+    grad, outputs, recipe: as in `compare_kernel`. Any other keyword is an option of every case.
+    """
+    if not callable(impl):
+        raise TypeError(f"impl must be callable, got {type(impl).__name__}")
+    show = _Progress(sys.stderr.isatty() if progress is None else progress)
+    skipped: dict[str, str] = {}
+    while True:
+        skip = limits.get("skip", ())
+        skip = [skip] if isinstance(skip, str) else skip
+        cases, bounds = _plan(ref, **limits | {"skip": [*skip, *skipped]})
+        done = list(_until_explained(cases, impl, show))
+        keyword = _unknown_keyword(done[-1][1])
+        feature = (attention.KEYWORDS | matmul.KEYWORDS).get(keyword)
+        if feature not in bounds.features or keyword in bounds.fixed:
+            break
+        skipped[str(feature)] = keyword
+    notes = [f"not swept: {name}, as impl has no keyword {key}" for name, key in skipped.items()]
+    failed = [pair for pair in done if pair[1].findings]
+    if failed:
+        named = (
+            pair for pair in failed if pair[1].findings[0].kind not in (*_SYMPTOMS, "exception")
+        )
+        case, report = _shrunk(*next(named, failed[0]), impl, bounds, show)
+        path = _saved(case, impl, out_dir, notes)
+    else:
+        telling = [pair for pair in done if pair[1].ok] or done
+        case, report = max(telling, key=lambda pair: _nearness(pair[1]))
+        notes.append(
+            f"{len(done)} cases passed, {case.repeats} runs each; this came nearest to failing"
+        )
+        path = None
+    show("")
+    fields = vars(report) | {"notes": (*report.notes, *notes)}
+    return SweepReport(**fields, case=case, cases_run=len(done), reproducer=path)
+
+
+def _plan(
+    ref: Any,
+    /,
+    *,
+    skip: Collection[str] = (),
+    also: Collection[str] = (),
+    max_length: int = 8192,
+    multiple_of: int = 1,
+    dims: Sequence[int] | int | None = None,
+    device: Any = None,
+    dtype: Any = None,
+    input_format: Any = "e4m3",
+    quantized: bool = False,
+    seed: int = 0,
+    count: int = 24,
+    repeats: int = 3,
+    grad: str = "autograd",
+    outputs: Sequence[str | None] | None = None,
+    recipe: Any = None,
+    **options: Any,
+) -> tuple[list[Case], Limits]:
+    for_ref = {} if recipe is None else {"recipe": recipe}
+    while isinstance(ref, partial) and not ref.args:
+        ref, for_ref = ref.func, ref.keywords | for_ref
+    operation = next((name for name in _OPERATIONS if getattr(reference, name) is ref), None)
+    if operation is None:
+        raise TypeError(
+            f"ref must be one of fp8lab's references ({', '.join(_OPERATIONS)}), or a partial of "
+            f"one with keywords, got {ref!r}. For a reference of your own, give inputs"
+        )
+    is_attention, fixed = operation.startswith("attention"), for_ref | options
+    if not is_attention and (dims is not None or quantized):
+        raise ValueError(f"dims and quantized are for attention, got them for {operation}")
+    if operation == "quantize" and "format" not in fixed:
+        raise TypeError('format must be given to sweep a cast, as in format="e4m3"')
+    for name, value, least in (("seed", seed, 0), ("count", count, 0), ("repeats", repeats, 1)):
+        check_count(value, name, least)
+    check_choice(grad, ("autograd", "returned"), "grad")
+    dtypes = ("float32", "float16") if device == "numpy" else ("bfloat16", "float16", "float32")
+    dtype = str(dtype or ("float32" if operation == "quantize" else dtypes[0])).removeprefix(
+        "torch."
+    )
+    check_choice(dtype, dtypes, "dtype")
+
+    usual = attention.USUAL if is_attention else matmul.USUAL.get(operation, casts.USUAL)
+    optional = attention.OPTIONAL if is_attention else matmul.OPTIONAL * (operation != "quantize")
+    dims = (64, 128) if dims is None else dims
+    limits = read_limits(usual, optional, skip, also, max_length, multiple_of, dims, fixed)
+    if "layout" in fixed:
+        check_choice(fixed["layout"], ("bshd", "bhsd"), "layout")
+        limits = replace(limits, features=set(limits.features) - {"packed"})
+    backward = operation == "attention" and "backward" in limits
+    if backward and grad == "autograd" and (quantized or device == "numpy"):
+        raise ValueError(
+            'grad must be "returned", or skip must hold "backward": autograd needs torch tensors'
+        )
+    rng = np.random.default_rng(seed)
+    specs = (
+        attention.specs(limits, rng, count)
+        if is_attention
+        else casts.specs(limits, rng, count)
+        if operation == "quantize"
+        else matmul.specs(operation, limits, rng, count)
+    )
+    common = options, for_ref, backward, device and str(device), dtype
+    rest = coded_format(input_format, "input_format").name, quantized, grad, outputs, repeats
+    return [
+        Case(operation, x, 1000 * seed + i, *common, *rest) for i, x in enumerate(specs)
+    ], limits
+
+
+class _Progress:
+    def __init__(self, shown: bool) -> None:
+        self.shown = shown
+
+    def __call__(self, words: str) -> None:
+        if self.shown:
+            print(f"\r{words:79.79}\r", end="", file=sys.stderr, flush=True)
+
+
+def _until_explained(
+    cases: Sequence[Case], impl: Callable[..., Any], show: _Progress
+) -> Iterator[tuple[Case, Report]]:
+    """After a failure with no named cause, a few more cases may name it."""
+    deadline = np.inf
+    for at, case in enumerate(cases):
+        show(f"sweep {at + 1}/{len(cases)}: {case}")
+        report = case.run(impl)
+        yield case, report
+        if report.findings:
+            deadline = min(deadline, time.monotonic() + _NAMING_TIME)
+        if time.monotonic() > deadline or (
+            report.findings and report.findings[0].kind not in _SYMPTOMS
+        ):
+            return
+
+
+def _unknown_keyword(report: Report) -> str:
+    causes = [finding.cause for finding in report.findings if finding.kind == "exception"]
+    found = re.match(r"TypeError: .*unexpected keyword argument '(\w+)'", "".join(causes))
+    return found[1] if found else ""
+
+
+def _nearness(report: Report) -> float:
+    return max((x.worst / x.limit for x in report.tensors.values()), default=0)
+
+
+def _shrunk(
+    case: Case, report: Report, impl: Callable[..., Any], limits: Limits, show: _Progress
+) -> tuple[Case, Report]:
+    """Take each smaller case that fails in the same way, with no more doubt, while time lasts."""
+
+    def signature(report: Report) -> Any:
+        if not report.findings:
+            return None
+        first = report.findings[0]
+        return first.kind, first.cause.partition(":")[0] * (first.kind == "exception")
+
+    family = (
+        attention if "attention" in case.operation else casts if "shape" in case.spec else matmul
+    )
+    deadline, tried = time.monotonic() + _SHRINKING_TIME, list[Spec]()
+    while True:
+        for spec in family.smaller(case.spec, limits):
+            if time.monotonic() > deadline:
+                return case, report
+            if spec in tried:
+                continue
+            tried.append(spec)
+            show(f"shrinking: {(smaller := replace(case, spec=spec))}")
+            found = smaller.run(impl)
+            if signature(found) == signature(report) and _ties(found) <= _ties(report):
+                case, report = smaller, found
+                break
+        else:
+            return case, report
+
+
+def _ties(report: Report) -> int:
+    return report.findings[0].cause.count("fits as well")
+
+
+def _saved(case: Case, impl: Any, out_dir: Any, notes: list[str]) -> Path | None:
+    folder = folders.default() if out_dir is None else Path(out_dir)
+    try:
+        path, complete = write_reproducer(case, impl, folder)
+    except OSError as error:  # the verdict matters more than its file
+        notes.append(f"no test was written to {folder}: {error!r}")
+        return None
+    notes.append(f"to run it again: pytest {path}" + ", once it names your kernel" * (not complete))
+    return path

@@ -1,0 +1,207 @@
+"""One case: its inputs, and the check of a kernel on them."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from ... import reference
+from ...diff import Finding
+from ...interop import to_numpy
+from ...reference.formats import as_format
+from ..arrays import compare
+from ..naming import named
+from ..report import Report
+from ..running import run_kernel
+from . import attention, casts, matmul
+from .limits import Spec
+from .memory import default_device, fresh_buffers, placed, torch_module
+
+_MORE_RUNS = 4  # of a failing case, to see whether its fault moves
+_SAME_PLACE = 0.5
+
+
+@dataclass(frozen=True)
+class Case:
+    """`spec` and `seed` decide the inputs. `options` go to the kernel and the reference, and
+    `for_ref` to the reference alone. The rest are `sweep`'s arguments of the same names."""
+
+    operation: str
+    spec: Spec
+    seed: int
+    options: Mapping[str, Any] = field(default_factory=dict)
+    for_ref: Mapping[str, Any] = field(default_factory=dict)
+    backward: bool = False
+    device: str | None = None
+    dtype: str = "bfloat16"
+    input_format: str = "e4m3"
+    quantized: bool = False
+    grad: str = "autograd"
+    outputs: Sequence[str | None] | None = None
+    repeats: int = 3
+
+    def __str__(self) -> str:
+        """Short enough for a test's id."""
+
+        def words(name: str, x: Any) -> str:
+            if isinstance(x, list | tuple):
+                x = f"{len(x)}x{x[0]}" if len(x) > 6 else ",".join(map(str, x))
+            return (
+                name
+                if x is True
+                else x
+                if name in ("pattern", "scaling", "form")
+                else f"{name}={x}"
+            )
+
+        parts = {**self.spec, **self.spec["options"], "seed": self.seed}
+        return " ".join(words(name, x) for name, x in parts.items() if name != "options")
+
+    def arguments(self, padding: float = math.nan) -> tuple[list[Any], dict[str, Any]]:
+        """The kernel's inputs and options, made anew. For attention the last input is `dout`."""
+        rng, format = np.random.default_rng(self.seed), as_format(self.input_format)
+        half, everything = self.dtype == "float16", {**self.for_ref, **self.options}
+        inputs: list[Any]
+        if self.operation == "quantize":
+            inputs, options = (
+                [casts.values(self.spec, rng, as_format(everything["format"]), half)],
+                {},
+            )
+        elif self.operation.endswith("matmul"):
+            inputs, options = matmul.arguments(self.spec, rng, format, padding)
+        else:
+            scale = everything.get("softmax_scale")
+            inputs, options = attention.arguments(self.spec, rng, format, half, scale)
+            if everything.get("layout") == "bhsd":
+                inputs = [x.swapaxes(1, 2) for x in inputs]
+            if self.quantized:  # with descales that differ, and are no powers of two
+                sizes = (0.7, 1.3, 3.1, 0.11)
+                inputs = [
+                    reference.quantize(x * n, format) for x, n in zip(inputs, sizes, strict=True)
+                ]
+        device, strided = self.device or default_device(), bool(self.spec.get("strided"))
+        options = {**options, **self.options}
+        if self.operation == "attention_backward":
+            forward = reference.attention(*inputs[:3], **{**options, **self.for_ref})
+            options["out"] = placed(forward["out"].exact, device, self.dtype)
+            options["lse"] = placed(forward["lse"].exact.astype(np.float32), device, "")
+        inputs = [placed(x, device, self.dtype, strided, padding) for x in inputs]
+        return inputs, {
+            k: x if k in ("out", "lse") else placed(x, device, "") for k, x in options.items()
+        }
+
+    def check(self, impl: Callable[..., Any], out_dir: str | PathLike[str] | None = None) -> None:
+        """Silent if `run` passes or shows nothing. Otherwise as `Report.check`."""
+        __tracebackhide__ = True
+        report = self.run(impl)
+        if report.findings:
+            report.check(out_dir)
+
+    def run(self, impl: Callable[..., Any]) -> Report:
+        """Run the kernel `repeats` times, and judge each result that is new. An exception from it
+        is a finding."""
+        inputs, options = to_numpy(self.arguments())
+        used = inputs[:3] if self.operation == "attention" and not self.backward else inputs
+        expected = getattr(reference, self.operation)(*used, **{**options, **self.for_ref})
+        runs = _Runs(self, impl, expected)
+        try:
+            reports = [runs.report()]
+            while len(reports) < self.repeats and not reports[-1].findings:
+                reports.append(runs.report())
+            if reports[-1].findings:
+                reports = [runs.explained(reports)]
+        except _KernelError as wrapper:
+            reports = [_crash_report(wrapper.__cause__ or wrapper)]
+        return replace(reports[0], notes=(*reports[0].notes, f"the case: {self}"))
+
+
+class _KernelError(Exception):
+    """Its cause came from the kernel, and not from the way it was checked."""
+
+
+class _Runs:
+    def __init__(self, case: Case, impl: Callable[..., Any], expected: Any) -> None:
+        self.case, self.impl, self.expected = case, impl, expected
+        self.seen: dict[bytes, Report] = {}
+
+    def report(self, padding: float = math.nan, buffers: float = math.nan) -> Report:
+        case, (inputs, options) = self.case, self.case.arguments(padding)
+        dout = inputs.pop() if case.operation == "attention" else None
+        device = case.device or default_device()
+        on_gpu = device.startswith("cuda")
+        with (
+            fresh_buffers(buffers),
+            torch_module().cuda.device(device) if on_gpu else nullcontext(),
+        ):
+            actual = run_kernel(
+                self.impl, inputs, options, dout if case.backward else None, case.grad,
+                case.outputs, self.expected, _KernelError,
+            )  # fmt: skip
+        wanted = named(self.expected, None, "ref's result")
+        actual = named(actual, list(wanted), "impl's result")
+        try:
+            content = b"".join(map(_bytes_of, to_numpy(list(actual.values()))))
+        except RuntimeError as error:  # a GPU reports a kernel's fault when it is next waited for
+            raise _KernelError from error
+        if content not in self.seen:
+            self.seen[content] = compare(actual, wanted)
+        return self.seen[content]
+
+    def explained(self, reports: list[Report]) -> Report:
+        """The last report, which fails, with what further runs show of its cause."""
+        report, first = reports[-1], reports[-1].findings[0]
+
+        def found(kind: str, cause: str) -> Report:
+            finding = replace(first, kind=kind, cause=cause, factor=None)
+            return replace(report, verdict="fault", findings=(finding, *report.findings))
+
+        others = [
+            *reports[:-1],
+            *(self.report() for _ in range(_MORE_RUNS * (self.case.repeats > 1))),
+        ]
+        if any(not _same_place(report, other) for other in others):
+            passed = sum(not other.findings for other in others)
+            return found(
+                "nondeterministic",
+                f"the fault moves from run to run on the same inputs, and {passed} of "
+                f"{len(others) + 1} runs passed: look for a missing barrier or a shared buffer",
+            )
+        if first.kind == "nonfinite":
+            if self.report(buffers=0.0) is not report:
+                return found(
+                    "unwritten",
+                    "the result holds what was in a fresh buffer: write all of it, or zero it first",
+                )
+            if self.report(padding=0.0) is not report:
+                return found(
+                    "tail",
+                    "the result takes in memory outside the inputs, or their padding: mask every "
+                    "load of a partial tile, as 0 times NaN is NaN",
+                )
+        return report
+
+
+def _bytes_of(x: Any) -> bytes:
+    if isinstance(x, reference.Quantized):
+        return bytes(x.codes.tobytes() + x.descale.tobytes())
+    return np.asarray(x).tobytes()
+
+
+def _same_place(a: Report, b: Report) -> bool:
+    masks = [(x.failing, b.tensors[name].failing) for name, x in a.tensors.items()]
+    both, either = (sum(int(op(x, y).sum()) for x, y in masks) for op in (np.minimum, np.maximum))
+    return both >= _SAME_PLACE * either
+
+
+def _crash_report(error: BaseException) -> Report:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    cause = f"{type(error).__name__}: {error} (at {frame.filename}:{frame.lineno})"
+    finding = Finding("exception", ("impl",), {}, "raised", cause)
+    return Report("fault", (finding,), {}, ())

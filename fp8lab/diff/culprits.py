@@ -1,0 +1,120 @@
+"""Name the mistake: try the operation's own list on a sample, then confirm the nearest in full."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..reference.arrays import Array
+from ..reference.expected import Place
+from ..reference.suspects import Fault, Suspects
+from .clues import Sample, sample_of
+from .judge import Judge
+from .slices import Slice
+
+# A mistake must come this much nearer than the reference, and this near in units of noise.
+_NEARER, _NEAR = 0.6, 4.0
+_TIED = 1.25  # times the best distance
+_MOST_TRIED, _WITNESSES = 4, 3
+_FEWEST = 8  # elements in the failing slices: fewer match too many mistakes
+_SLIGHT = 0.05
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """A confirmed mistake. `explained` has the tensors whose finite values it accounts for, each
+    with the NaN and Inf that it does not. `ties` fit the sample as well."""
+
+    fault: Fault
+    explained: Mapping[str, Array]
+    ties: Sequence[Fault]
+    distance: float
+    sample: Sample
+
+    def beats_gain(self, factor: float) -> bool:
+        """A slight gain is near some mistake's effect too often by chance."""
+        as_gain = self.sample.distance(self.sample.exact * factor)
+        return abs(factor - 1) > _SLIGHT or self.distance < 0.8 * as_gain
+
+
+def families(judges: Mapping[str, Judge]) -> dict[Suspects, dict[str, str]]:
+    """For each result that has failing tensors: its names for them all, and the user's."""
+    found: dict[Suspects, dict[str, str]] = {}
+    for label, judge in judges.items():
+        if judge.expected.suspects and judge.expected.name:
+            found.setdefault(judge.expected.suspects, {}).setdefault(judge.expected.name, label)
+    return {s: names for s, names in found.items() if not all(judges[x].ok for x in names.values())}
+
+
+def lead_sample(suspects: Suspects, judges: Mapping[str, Judge]) -> Sample | None:
+    """Finite errors tell more than NaN does."""
+    failing = [name for name, judge in judges.items() if judge.failing]
+    name = suspects.lead(failing or [name for name, judge in judges.items() if not judge.ok])
+    return sample_of(judges, name) if name else None
+
+
+def culprit(suspects: Suspects, judges: Mapping[str, Judge], sample: Sample) -> Culprit | None:
+    places = [(name, piece) for name, judge in judges.items() for piece in _failing(judge)]
+    if sum(judges[name].actual[piece.index].size for name, piece in places) < _FEWEST:
+        return None
+    # A mistake that would show in slices that pass is not the one.
+    lead = judges[sample.clue.name]
+    failed = [piece.place for piece in _failing(lead)]
+    passing = [piece for piece in lead.slices if piece.place not in failed]
+    places += [
+        (sample.clue.name, piece) for piece in passing[:: -(-len(passing) // _WITNESSES) or 1]
+    ]
+    bound = min(_NEARER * sample.distance(sample.exact), _NEAR)
+    with np.errstate(all="ignore"):
+        tried = [
+            (sample.distance_to(fault.glance), fault) for fault in suspects.faults(sample.clue)
+        ]
+    near = [pair for pair in tried if pair[0] < bound]
+    least = min((distance for distance, _ in near), default=0)
+    near.sort(key=lambda pair: max(pair[0], _TIED * least))  # ties stay in order of likelihood
+    for at, (distance, fault) in enumerate(near[:_MOST_TRIED]):
+        explained = _explained(fault, judges, places, sample)
+        if explained:
+            rivals = {
+                other.kind: other
+                for d, other in reversed(near[at + 1 :])
+                if d <= _TIED * distance and other.kind != fault.kind
+            }
+            here = [(name, piece) for name, piece in places if piece.place == sample.clue.place]
+            ties = [x for x in list(rivals.values())[-2:] if _explained(x, judges, here, sample)]
+            return Culprit(fault, explained, ties, distance, sample)
+    return None
+
+
+def _failing(judge: Judge) -> list[Slice]:
+    finite = {id(piece) for piece, _ in judge.failing}
+    return [p for p in judge.slices if id(p) in finite or judge.nonfinite[p.index].any()]
+
+
+def _explained(
+    fault: Fault, judges: Mapping[str, Judge], places: Sequence[tuple[str, Slice]], sample: Sample
+) -> dict[str, Array]:
+    """Nothing, unless every tensor that the fault speaks for is within noise of it wherever one of
+    them fails. The clue's slice goes first, as most guesses end there."""
+    everywhere: list[tuple[str, Place]] = [(name, piece.place) for name, piece in places]
+    clue, explained = sample.clue, {}
+    several = len({tuple(place.items()) for _, place in everywhere}) > 2
+    for wanted in ([[(clue.name, clue.place)]] if several else []) + [everywhere]:
+        try:
+            with np.errstate(all="ignore"):
+                results = fault.results(wanted)
+        except ValueError:
+            return {}
+        explained = {}
+        for name in sorted(results.keys() & judges.keys(), key=lambda x: x not in fault.checks):
+            if judges[name].ok and name not in fault.checks:
+                continue
+            trial = Judge(judges[name].stored, results[name])
+            fits = not (trial.nonfinite & np.isfinite(trial.actual)).any() and trial.nearly_passes()
+            if not fits and name in fault.checks:
+                return {}
+            if fits and not judges[name].ok:
+                explained[name] = trial.nonfinite & judges[name].nonfinite
+    return explained

@@ -1,0 +1,72 @@
+"""Turn each tensor's causes into findings, the likeliest first."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ..reference.expected import Expected
+from ..reference.suspects import likely_sources
+from .gains import gain_text
+from .outcome import Finding
+from .patterns import Cause
+from .places import locate
+from .slices import slices_of
+
+_KIND_ORDER = ("tail", "misplaced", "saturation", "underflow", "rounding_mode")
+_KIND_ORDER += ("nonfinite", "unwritten", "gain", "unexplained")
+_SAME_GAIN = 0.005
+
+
+def findings_of(
+    causes: Mapping[str, Sequence[Cause]], expected: Mapping[str, Expected], alone: bool
+) -> tuple[Finding, ...]:
+    """`alone` says that no mistake has been named, from which these might follow."""
+    merged: list[tuple[Finding, list[str]]] = []
+    pairs = [(name, cause) for name, found in causes.items() for cause in found]
+    for name, cause in sorted(pairs, key=lambda pair: _KIND_ORDER.index(pair[1].kind)):
+        place = locate(cause.mask, expected[name])
+        new = Finding(cause.kind, (name,), *place, cause.text, cause.factor)
+        twin = next((i for i, (old, _) in enumerate(merged) if _alike(old, new)), None)
+        if twin is None:
+            merged.append((new, _sources(cause, expected[name])))
+        else:
+            merged[twin] = _joined(merged[twin][0], new), merged[twin][1]
+    alone &= all(finding.kind == "gain" for finding, _ in merged)
+    return tuple(
+        f if f.factor is None else replace(f, cause=gain_text(f.factor, alone, sources))
+        for f, sources in merged
+    )
+
+
+def _sources(cause: Cause, expected: Expected) -> list[str]:
+    """What a gain may come from, in each of the first slices that have it."""
+    if cause.factor is None:
+        return []
+    if not (expected.suspects and expected.name):
+        return likely_sources(cause.factor, {})
+    places = [piece.place for piece in slices_of(expected) if cause.mask[piece.index].any()][:4]
+    each = [
+        likely_sources(cause.factor, expected.suspects.factors(expected.name, p)) for p in places
+    ]
+    return [words for words in (each or [[]])[0] if all(words in others for others in each)]
+
+
+def _joined(old: Finding, new: Finding) -> Finding:
+    """One finding for tensors that have the same thing wrong in the same place."""
+    where = {
+        axis: sorted({*old.where.get(axis, ()), *new.where.get(axis, ())})
+        for axis in {**old.where, **new.where}
+    }
+    factor = old.factor
+    if factor is not None and new.factor is not None:
+        factor += (new.factor - factor) / (len(old.tensors) + 1)
+    return replace(old, tensors=old.tensors + new.tensors, where=where, factor=factor)
+
+
+def _alike(a: Finding, b: Finding) -> bool:
+    if (a.kind, a.place) != (b.kind, b.place) or b.tensors[0] in a.tensors:
+        return False
+    if a.factor is not None and b.factor is not None:
+        return abs(a.factor - b.factor) <= _SAME_GAIN * abs(a.factor)
+    return a.cause == b.cause or a.kind == "unexplained"

@@ -1,0 +1,172 @@
+"""Causes that show in one tensor, whatever the operation. Each is claimed only if the tensor
+passes against the reference changed in that way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..reference.arrays import Array
+from ..reference.casts import step_at
+from ..reference.expected import Expected
+from ..reference.suspects import TILES, tile_words
+from .judge import Judge
+from .slices import column_axis
+
+_FEWEST = 8
+_SEARCHED = 256  # failing rows or columns whose source is looked for
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    mask: Array
+    text: str
+    factor: float | None = None
+
+
+def passes_as(judge: Judge, ignore: Array, **changes: Any) -> bool:
+    """Whether the finite elements pass if the reference's `exact`, `noise` or `bias` were these."""
+    old = judge.expected
+    parts = {"exact": old.exact, "noise": old.noise, "bias": old.bias} | changes
+    valid = judge.finite & ~ignore
+    changed = Expected(
+        **parts, axes=old.axes, segments=old.segments, valid=valid, replay=old.replay
+    )
+    return Judge(judge.stored, changed).nearly_passes()
+
+
+def tail(judge: Judge, wrong: Array) -> Cause | None:
+    """Just the rows, or the columns, past the last whole tile of every slice hold no result."""
+    exact = judge.expected.exact
+    with np.errstate(all="ignore"):
+        sizes = [np.linalg.norm(np.nan_to_num(x[wrong])) for x in (judge.actual - exact, exact)]
+    if np.isfinite(judge.actual[wrong]).all() and sizes[0] < 0.7 * sizes[1]:
+        return None
+    for axis, noun in ((0, "rows"), (1, "columns")):
+        tiles, spared = list(TILES), False
+        for piece in judge.slices:
+            judged = judge.rows(judge.finite | judge.nonfinite, piece).any(1 - axis)
+            lines = judge.rows(wrong, piece).any(1 - axis)
+            telling = judged & judge.rows(exact, piece).any(1 - axis)
+            length = int(np.flatnonzero(judged).max(initial=-1)) + 1
+            past = {n: np.arange(len(lines)) >= length // n * n for n in tiles}
+            tiles = [n for n in tiles if not ((lines != past[n]) & (telling | lines)).any()]
+            spared |= bool((telling & ~lines).any())
+        if tiles and spared:
+            text = (
+                f"the last partial tile of {noun} holds no result ({tile_words(tiles)}): "
+                "round the count of tiles up, and mask the last"
+            )
+            return Cause("tail", wrong, text)
+    return None
+
+
+def overflow(judge: Judge) -> Cause | None:
+    """NaN or Inf just where the values reach the end of the output's range."""
+    format, exact, wrong = judge.stored.format, judge.expected.exact, judge.nonfinite
+    if format is None or format.bits > 16 or np.isfinite(judge.actual[wrong]).any():
+        return None
+    top = np.broadcast_to(format.max * np.abs(judge.stored.descale), exact.shape)
+    if not (np.abs(exact[wrong]) >= 0.9 * top[wrong]).all():
+        return None
+    text = f"values beyond {format.name}'s range became NaN or Inf: clamp before the cast"
+    return Cause("saturation", wrong, text)
+
+
+@np.errstate(all="ignore")
+def of_the_last_cast(judge: Judge, wrong: Array, ignore: Array) -> Iterator[Cause]:
+    """The result was clipped, flushed or truncated."""
+    expected, judged = judge.expected, judge.finite & ~ignore
+    sizes, exact = np.where(judged, np.abs(judge.actual), 0), expected.exact
+    top, least = float(sizes.max()), float(sizes.min(where=sizes > 0, initial=np.inf))
+    if top and np.count_nonzero(wrong & (sizes == top)) > 1:
+        clipped = np.clip(exact, -top, top)
+        if (sizes[judged] < top).any() and passes_as(judge, ignore, exact=clipped):
+            text = f"values are clipped at {top:.4g}: lower the scale, or raise the amax"
+            yield Cause("saturation", wrong, text)
+    if np.count_nonzero(wrong) < _FEWEST:
+        return
+    if top and np.count_nonzero(wrong & (sizes == 0)) >= _FEWEST / 2:
+        small = np.abs(exact) < _FEWEST * least
+        widened = (0 if expected.bias is None else expected.bias) + least * small
+        survivors = np.count_nonzero(small & (sizes > 0)) >= _FEWEST
+        if (
+            survivors
+            and small[judged & (sizes == 0)].all()
+            and passes_as(judge, ignore, bias=widened)
+        ):
+            text = f"values under about {least:.2g} are flushed to zero: raise the scale"
+            yield Cause("underflow", wrong, text)
+    format, descale = judge.stored.format, np.abs(judge.stored.descale)
+    if format and format.bits <= 16:
+        half = np.nan_to_num(step_at(exact / descale, format) * descale / 2)
+        for words, shift in (("toward zero", -np.sign(exact)), ("down", -1)):
+            if passes_as(judge, ignore, exact=exact + shift * half * (exact != 0)):
+                text = f"the cast to {format.name} rounds {words}: round to nearest even"
+                yield Cause("rounding_mode", wrong, text)
+
+
+@np.errstate(all="ignore")
+def misplaced(judge: Judge, wrong: Array) -> Cause | None:
+    """Rows, or columns, hold the right values of others."""
+    expected = judge.expected
+    if column_axis(expected) is None:
+        return None
+    parts = [0.0 if x is None else x for x in (expected.noise, expected.bias)]
+    if format := judge.stored.format:
+        descale = np.abs(judge.stored.descale)
+        parts.append(step_at(expected.exact / descale, format) * descale / 2)
+    unit = np.broadcast_to(np.sqrt(sum(np.square(x) for x in parts)), expected.shape)
+    tables = [x.reshape(-1, x.shape[-1]) for x in (judge.actual, expected.exact, unit, wrong)]
+    for turned in (False, True):
+        actual, exact, unit, marks = (np.nan_to_num(x.T if turned else x) for x in tables)
+        lines = np.flatnonzero(marks.any(1))
+        if actual.shape[1] < _FEWEST or not len(lines):
+            continue
+        lines = lines[np.linspace(0, len(lines) - 1, min(len(lines), _SEARCHED)).astype(int)]
+        lengths = np.einsum("ij,ij->i", exact, exact)
+        for some in (lines[:: -(-len(lines) // 4)], lines):  # a few rule most faults out
+            sources = (2 * actual[some] @ exact.T - lengths).argmax(1)
+            errors = np.where(actual[some] == exact[sources], 0, actual[some] - exact[sources])
+            far = np.sqrt(np.mean(np.nan_to_num(errors / unit[sources]) ** 2, 1))
+            moved = np.linalg.norm(exact[some] - exact[sources], axis=1)
+            if not ((far < 1.5) & (moved > 4 * np.linalg.norm(errors, axis=1))).all():
+                break
+        else:
+            return Cause("misplaced", wrong, _moved_text(expected, lines[0], sources[0], turned))
+    return None
+
+
+def _moved_text(expected: Expected, line: int, source: int, turned: bool) -> str:
+    def words(flat: int) -> str:
+        index = (flat,) if turned else np.unravel_index(flat, expected.shape[:-1])
+        axes = expected.axes[-1:] if turned else expected.axes[:-1]
+        return ", ".join(f"{axis} {i}" for axis, i in zip(axes, index, strict=True))
+
+    return (
+        f"the right values in the wrong places ({words(line)} holds those of {words(source)}): "
+        "check the offsets and strides"
+    )
+
+
+@np.errstate(all="ignore")
+def description(judge: Judge, wrong: Array) -> str:
+    """What the errors look like, where nothing explains them."""
+    actual, exact = judge.actual[wrong].astype(np.float64), judge.expected.exact[wrong]
+    errors, size = actual - exact, np.linalg.norm(exact)
+    if len(errors) < _FEWEST or not size:
+        return "a few elements" if len(errors) < _FEWEST else "the reference is zero there"
+    words = [f"the error is {np.linalg.norm(errors) / size:.2g} times the values' size"]
+    if abs(np.vdot(actual, exact)) < 0.3 * size * np.linalg.norm(actual):
+        words.append("the values are unrelated to the reference's")
+    elif np.ptp(errors) < 0.2 * np.abs(errors).mean():
+        words.append(f"all are off by about {errors.mean():.3g}")
+    else:
+        leans = {"toward zero": errors * exact < 0, "away from zero": errors * exact > 0}
+        leans |= {"up": errors > 0, "down": errors < 0}
+        words += [f"nearly all lean {way}" for way, x in leans.items() if x.mean() > 0.9]
+    return ", and ".join(words[:2])

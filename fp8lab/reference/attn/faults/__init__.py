@@ -1,0 +1,1 @@
+"""Attention done wrong, in the ways that kernels get it wrong."""

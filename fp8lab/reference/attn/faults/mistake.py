@@ -1,0 +1,65 @@
+"""One way to get attention wrong, and the changes to a unit that they are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ...arrays import Array
+from ...casts import round_to
+from ...formats import E4M3
+from ..operands import Operand
+from ..problem import Key, Problem, Unit, of_keys
+
+Edit = Callable[[Problem, Key, Unit], Unit]
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """`edit` changes each unit, and `changes` the fields of the problem. `only` names the results
+    that it speaks for, if not all; it is dropped unless one of them is the clue."""
+
+    kind: str
+    message: str
+    edit: Edit | None = None
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    only: tuple[str, ...] | None = None
+
+
+def setting(**fields: Any) -> Edit:
+    return lambda problem, key, unit: replace(unit, **fields)
+
+
+def with_keys(unit: Unit, values: Callable[[str, Array], Array]) -> Unit:
+    """`values` makes each of K's and V's operands anew. Masks stay where they were."""
+    made = {
+        use: Operand.of(values(use, x.values)) for use, x in unit.operands.items() if of_keys(use)
+    }
+    return replace(unit, operands={**unit.operands, **made})
+
+
+def stored_keys(problem: Problem, key: Key, use: str, first: int, count: int) -> Array:
+    """Rows of K or V as they lie in memory, sequence after sequence, with zeros outside."""
+    whole = problem.operands[use].values[:, :, key[1]]
+    rows = np.arange(first, first + count, like=whole)
+    inside = (rows >= 0) & (rows < whole.shape[0] * whole.shape[1])
+    return whole[divmod(rows * inside, whole.shape[1])] * inside[:, None]
+
+
+def first_key(problem: Problem, sequence: int) -> int:
+    offsets = problem.offsets_k
+    return offsets[sequence] if offsets else sequence * problem.shape.k_tokens
+
+
+def unscaled(x: Array) -> Array:
+    """What e4m3's range does to `x` at a scale of 1. Its mantissa's rounding is left to the noise."""
+    return np.where(np.abs(x) < 2.0**E4M3.min_exponent, round_to(x, E4M3), x)
+
+
+def truncated(x: Array) -> Array:
+    """To e4m3's mantissa, toward zero, at a scale that is a power of two."""
+    half, exponent = np.frexp(x)
+    return np.ldexp(np.trunc(half * 16) / 16, exponent)

@@ -1,0 +1,178 @@
+"""Mistakes in the forward's softmax: its temperature, its running maximum, and the cast of P."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ...arrays import Array
+from ...rounding import Rounding
+from ...suspects import distinct_tiles, likely_sources
+from ..exact import Strip
+from ..problem import Key, Problem, Unit
+from .mistake import Mistake, setting, truncated, unscaled, with_keys
+
+FORWARD = ("out", "lse")
+Weights = tuple[Array, Array]  # the numerators, and their denominator
+_FLOOR = -700.0  # of a logarithm, so that no exponential overflows
+
+
+def mistakes(problem: Problem, keys: int) -> Iterator[Mistake]:
+    """`keys` is the length of the clue's sequence."""
+
+    def weighing(kind: str, message: str, weigh: Callable[[Strip], Weights]) -> Mistake:
+        return Mistake(kind, message, setting(weigh=weigh), only=FORWARD)
+
+    for tile, words in distinct_tiles(lambda tile: min(tile, keys)):
+        if tile >= keys:
+            continue
+        for stale, what in ((1, "the output"), (2, "the sum"), (3, "the output and the sum")):
+            message = (
+                f"{what} so far {'are' if stale == 3 else 'is'} not rescaled when the running "
+                f"maximum rises ({words}): multiply by exp(old maximum - new maximum)"
+            )
+            yield weighing("online_softmax", message, partial(_not_rescaled, tile, stale, False))
+        message = (
+            f"each tile is taken against its own maximum, and added as it is ({words}): "
+            "keep a running maximum, and rescale"
+        )
+        yield weighing("online_softmax", message, partial(_not_rescaled, tile, 3, True))
+    message = "the output is not divided by the softmax's sum: divide after the last tile"
+    yield Mistake("online_softmax", message, setting(weigh=_unnormalised), only=("out",))
+    halves = {keys // 2, -(-keys // 2), *(-(-keys // (2 * n)) * n for n in (32, 64, 128))}
+    for split in sorted(halves - {0, keys}):
+        for power, kind, how in (
+            (1 / math.log(2), "lse_base", "by exp of a base-2 LSE"),
+            (math.log(2), "lse_base", "by exp2 of a natural LSE"),
+            (0, "online_softmax", "with equal weights"),
+        ):
+            message = f"two parts, split at key {split}, are merged {how}: weigh each by its sum"
+            yield Mistake(
+                kind, message, setting(weigh=partial(_merged, split, power)), only=("out",)
+            )
+
+    advice = "multiply it by 256 first, and divide the sum by that"
+    message = f"P is cast to e4m3 unscaled, so its small values are lost: {advice}"
+    for tile in (keys or 1, 64):
+        yield weighing("underflow", message, partial(_cast, tile, unscaled))
+    message = "P is normalised before its cast, and underflows: cast exp(S - max) times 256"
+    yield weighing("underflow", message, lambda s: (unscaled(s.u / s.total) * s.total, s.total))
+    for scale in (512, 1024, 2048, 4096):
+        message = f"P is scaled by {scale}, and clips at 448: scale it by 448 or less"
+        clip = partial(np.minimum, 448 / scale)
+        yield weighing("saturation", message, partial(_cast, 64, clip))
+    message = "P's cast rounds toward zero: round to nearest even"
+    for tile in (keys or 1, 32, 64, 128):
+        yield weighing("rounding_mode", message, partial(_cast, tile, truncated))
+
+
+def fast_accumulator(problem: Problem) -> Mistake:
+    ds = Rounding(admits=problem.recipe.ds_for_dq.admits, headroom=2)
+    p = Rounding(scale=256, headroom=2)
+    fast = replace(
+        problem.recipe, p_forward=p, p_backward=p, ds_for_dq=ds, ds_for_dk=ds, fast_accumulator=True
+    )
+    message = (
+        "the sum over keys stays in the tensor core, which cuts it toward zero: add each tile's "
+        "product in float32, or pass a recipe with fast_accumulator=True"
+    )
+    return Mistake("accumulator", message, None, {"recipe": fast}, only=FORWARD)
+
+
+def temperature(
+    strip: Strip, out: Array | None, lse: Array | None, known: Mapping[str, float]
+) -> Iterator[Mistake]:
+    """Fit a factor on the scores, and one on V, to the kernel's rows of `out` and natural `lse`."""
+
+    def fitted(log_factor: float) -> tuple[float, float]:
+        s, _ = strip.logits(strip.dots * math.exp(log_factor))
+        top = s.max(1, keepdims=True)
+        u = np.exp(s - top)
+        total = u.sum(1, keepdims=True)
+        gain, misfit = 1.0, 0.0
+        if out is not None and (lse is None or log_factor == best):
+            own = strip.dropped(u / total) @ strip.v
+            gain = float(np.vdot(own, out) / np.vdot(own, own))
+            misfit = float(np.sum((out - gain * own) ** 2))
+        return misfit if lse is None else float(np.sum((top + np.log(total) - lse) ** 2)), gain
+
+    best = math.nan
+    start = min(np.arange(-8, 12.1, 0.8), key=lambda x: fitted(x)[0])
+    best = _least(lambda x: fitted(x)[0], start - 0.8, start + 0.8, 12 if lse is None else 26)
+    factor, gain = math.exp(best), fitted(best)[1]
+    gain = 1.0 if abs(gain - 1) < 0.03 else gain
+    if not (abs(best) > (0.03 if lse is None else 0.002) and math.isfinite(gain) and gain):
+        return
+
+    def scaled(for_k: float, for_v: float, problem: Problem, key: Key, unit: Unit) -> Unit:
+        return with_keys(unit, lambda use, x: x * (for_k if use[0] == "k" else for_v))
+
+    for twice, names in ((2, "e4m3fnuz are read as e4m3fn"), (0.5, "e4m3fn are read as e4m3fnuz")):
+        for power, operands in ((1, "K and V"), (2, "Q, K and V")):
+            if math.isclose(factor, twice**power, rel_tol=0.03) and abs(gain / twice - 1) < 0.03:
+                message = f"{operands} are each {twice} times their value, as when codes of {names}"
+                edit = partial(scaled, twice**power, twice)
+                yield Mistake("format_mixup", f"{message}: use one format on both sides", edit)
+    message = f"the scores are {factor:.4g} times what they should be{_like(factor, known)}"
+    if gain != 1:
+        message += f", and V is {gain:.3g} times its value{_like(gain, known)}"
+    message += (
+        f": check the softmax scale and the descales of q{', k and v' if gain != 1 else ' and k'}"
+    )
+    yield Mistake("softmax_scale", message, partial(scaled, factor, gain))
+
+
+def _like(factor: float, known: Mapping[str, float]) -> str:
+    sources = likely_sources(factor, known)[:2]
+    return f" (that is {', or '.join(sources)})" if sources else ""
+
+
+def _least(function: Callable[[float], float], low: float, high: float, steps: int) -> float:
+    """Golden-section search."""
+    share = (5**0.5 - 1) / 2
+    a, b = high - share * (high - low), low + share * (high - low)
+    at_a, at_b = function(a), function(b)
+    for _ in range(steps):
+        if at_a < at_b:
+            high, b, at_b = b, a, at_a
+            at_a = function(a := high - share * (high - low))
+        else:
+            low, a, at_a = a, b, at_b
+            at_b = function(b := low + share * (high - low))
+    return (a + b) / 2
+
+
+def _tile_tops(strip: Strip, tile: int, own: bool = False) -> Array:
+    """For each key, the running maximum of `log_u` at its tile, or the tile's own."""
+    lead, count = strip.keys.start % tile, strip.log_u.shape[1]
+    padded = np.pad(strip.log_u, ((0, 0), (lead, -(lead + count) % tile)), constant_values=_FLOOR)
+    tops = np.maximum(padded.reshape(len(padded), -1, tile).max(2), _FLOOR)
+    tops = tops if own else np.maximum.accumulate(tops, 1)
+    return np.repeat(tops, tile, 1)[:, lead : lead + count]
+
+
+def _not_rescaled(tile: int, stale: int, own: bool, strip: Strip) -> Weights:
+    raised = np.exp(strip.log_u - _tile_tops(strip, tile, own))
+    total = raised.sum(1, keepdims=True) if stale & 2 else strip.total
+    return raised if stale & 1 else strip.u, total
+
+
+def _unnormalised(strip: Strip) -> Weights:
+    return strip.u, np.ones_like(strip.total)
+
+
+def _merged(split: int, power: float, strip: Strip) -> Weights:
+    late = np.arange(strip.keys.start, strip.keys.stop, like=strip.u) >= split
+    sums = [np.sum(strip.u, 1, keepdims=True, where=part) for part in (~late, late)]
+    shares = [np.where(x > 0, x**power, 0) for x in sums]
+    first, second = (share / np.where(x > 0, x, 1) for share, x in zip(shares, sums, strict=True))
+    return strip.u * np.where(late, second, first), shares[0] + shares[1]
+
+
+def _cast(tile: int, cast: Callable[[Array], Array], strip: Strip) -> Weights:
+    tops = _tile_tops(strip, tile)
+    return cast(np.exp(strip.log_u - tops)) * np.exp(tops), strip.total

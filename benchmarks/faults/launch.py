@@ -65,7 +65,7 @@ def _operand(x):
 
     shape, device = tuple(x.codes.shape), x.codes.device
     sizes = block_sizes(x.block, shape)
-    descale = torch.as_tensor(x.descale, device=device).float().reshape(grid_shape(sizes, shape))
+    descale = torch.as_tensor(x.descale, device=device).float().reshape(grid_shape(x.block, shape))
     for axis, (length, size) in enumerate(zip(shape, sizes, strict=True)):
         starts = torch.arange(0, length, _DEPTH if axis == len(shape) - 1 else 1, device=device)
         descale = descale.index_select(axis, starts // size)

@@ -8,14 +8,14 @@ from .numerics import DTYPES, F32, LARGEST, amax_scales, cast, rounded, spacing,
 from .scales import block_sizes, grid_shape, spread
 
 
-def _block_amax(x, sizes, fault):
-    top = np.abs(x)
+def _block_amax(x, block, fault):
+    top, sizes = np.abs(x), block_sizes(block, x.shape)
     if fault == "tail_left_out_of_amax":
         top[..., x.shape[-1] // 32 * 32 :] = 0
     if fault == "nan_padding_in_amax" and x.ndim > 1 and x.shape[-2] % 32 and sizes[-2] > 1:
         top[..., -1, :] = np.nan
     if not x.size:
-        return np.zeros(grid_shape(sizes, x.shape), F32)
+        return np.zeros(grid_shape(block, x.shape), F32)
     for axis, size in enumerate(sizes):
         top = np.maximum.reduceat(top, np.arange(0, x.shape[axis], size), axis)
     if fault == "amax_too_small_no_clamp":
@@ -75,12 +75,11 @@ def _codes(y, format, fault):
 def quantize(x, *, format, block, rule, fault=None):
     """`x` as FP8 codes with one descale for each block."""
     x = np.asarray(x, F32)
-    sizes = block_sizes(block, x.shape)
-    scale, descale = _scales(_block_amax(x, sizes, fault), format, rule, fault)
-    codes = _codes(x * spread(scale, sizes, x.shape), format, fault).view(np.uint8)
+    scale, descale = _scales(_block_amax(x, block, fault), format, rule, fault)
+    codes = _codes(x * spread(scale, block, x.shape), format, fault).view(np.uint8)
     if fault == "descales_stored_transposed":
         descale = descale.T.reshape(descale.shape)
     if block is None:
-        descale = descale.reshape(()) if x.size else np.ones((), descale.dtype)
+        descale = descale.reshape(())
     scale_format = "e8m0" if rule.startswith("mx") else None
     return Quantized(codes, descale, format, block, scale_format=scale_format)

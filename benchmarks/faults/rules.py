@@ -3,6 +3,8 @@
 import numpy as np
 
 _CLEARLY = 4
+_CLEARLY_IN_A_ROW = 10
+_LEAST_NOISE = 2.0**-10  # About what a 16-bit output adds, as a share of the values.
 _LEAST_LSE_NOISE = 2.0**-6
 
 
@@ -19,12 +21,12 @@ def _exceeds_noise(name, faulty, twin, exact):
         return change.max(initial=0) > _CLEARLY * error.max(initial=_LEAST_LSE_NOISE)
     rows = judged.all(axis=-1)
     change, error, exact = (faulty - twin)[rows], (twin - exact)[rows], exact[rows]
-    if _rms(change) > _CLEARLY * max(_rms(error), 2.0**-20 * _rms(exact)):
+    if _rms(change) > _CLEARLY * max(_rms(error), _LEAST_NOISE * _rms(exact)):
         return True
     own = _rms(error, -1)
-    share = max(_rms(error) / _rms(exact), 2.0**-20) if exact.any() else 0
+    share = max(_rms(error) / _rms(exact), _LEAST_NOISE) if exact.any() else 0
     noise = np.maximum(np.maximum(own, np.median(own)), share * _rms(exact, -1))
-    return (_rms(change, -1) > _CLEARLY * noise).any()
+    return (_rms(change, -1) > _CLEARLY_IN_A_ROW * noise).any()
 
 
 @np.errstate(all="ignore")
@@ -32,10 +34,11 @@ def exceeds_noise(faulty, twin, exact):
     """Whether a fault changes some tensor by more than its noise.
 
     The noise is the twin's RMS error against float64 on the same FP8 operands. The change from the
-    twin must be 4 times that, over the tensor or in one row, or change which elements are finite.
-    A row's noise is the largest of its own error, the median row's, and the tensor's relative
-    error at the row's size. An LSE goes by its largest change, and its noise is at least 2^-6,
-    because a sound kernel may sum the rounded P.
+    twin must be 4 times that over the tensor, or 10 times in one row, or change which elements are
+    finite. A row needs more because one rounding can rule it, so that two sound kernels part by
+    several times the error of either. Its noise is the largest of its own error, the median row's,
+    and the tensor's relative error at the row's size. An LSE goes by its largest change, and its
+    noise is at least 2^-6, because a sound kernel may sum the rounded P.
     """
     return any(_exceeds_noise(name, faulty[name], twin[name], exact[name]) for name in exact)
 
@@ -64,6 +67,8 @@ def _cosine(x, unquantized, dequantized, baseline):
     return x @ unquantized / np.linalg.norm(x) / np.linalg.norm(unquantized) >= 0.96
 
 
+# The rules that were made for each operation.
+HOME = {"attention": ("ROCm", "FlashAttention", "cosine"), "matmul": ("DeepGEMM",)}
 PEERS = {
     "ROCm": _rocm,
     "DeepGEMM": _deepgemm,

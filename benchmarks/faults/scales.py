@@ -5,19 +5,24 @@ import numpy as np
 from .numerics import DTYPES, F32, ceil_to
 
 
+def _by_axis(block, shape):
+    """Pairs of a block's size, -1 for all, and the tensor's."""
+    block = (-1,) * len(shape) if block is None else tuple(map(int, np.atleast_1d(block)))
+    return zip((1,) * (len(shape) - len(block)) + block, shape, strict=True)
+
+
 def block_sizes(block, shape):
     """The extent of a block on every axis."""
-    block = (-1,) * len(shape) if block is None else tuple(np.atleast_1d(block))
-    block = (1,) * (len(shape) - len(block)) + block
-    return tuple(max(n, 1) if b == -1 else int(b) for b, n in zip(block, shape, strict=True))
+    return tuple(max(n, 1) if size == -1 else size for size, n in _by_axis(block, shape))
 
 
-def grid_shape(sizes, shape):
-    return tuple(-(-n // size) for n, size in zip(shape, sizes, strict=True))
+def grid_shape(block, shape):
+    return tuple(1 if size == -1 else -(-n // size) for size, n in _by_axis(block, shape))
 
 
-def spread(grid, sizes, shape):
+def spread(grid, block, shape):
     """One value for each block as one for each element."""
+    sizes = block_sizes(block, shape)
     return grid[np.ix_(*(np.arange(n) // size for n, size in zip(shape, sizes, strict=True)))]
 
 
@@ -53,8 +58,7 @@ def _with_wrong_pitch(grid):
 def descales(x, fault=None):
     """A float32 descale for each element."""
     shape = x.codes.shape
-    sizes = block_sizes(x.block, shape)
-    *outer, rows, columns = blocks = grid_shape(sizes, shape)
+    *outer, rows, columns = blocks = grid_shape(x.block, shape)
     if 0 in shape:
         return np.ones(shape, F32)
     stored = np.asarray(x.descale)
@@ -76,7 +80,7 @@ def descales(x, fault=None):
         grid = _with_wrong_pitch(grid)
     elif fault == "scales_one_block_behind":
         grid = grid[..., np.maximum(np.arange(columns) - 1, 0)]
-    return spread(grid, sizes, shape)
+    return spread(grid, x.block, shape)
 
 
 def dequantized(x):

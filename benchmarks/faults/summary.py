@@ -4,7 +4,7 @@ from collections import Counter
 from statistics import median
 
 from .catalogue import FAULTS
-from .rules import PEERS
+from .rules import HOME, PEERS
 
 _KINDS = {entry.name: entry.kinds for entry in FAULTS}
 _DESCRIPTIVE = ("nonfinite", "unwritten", "gain")
@@ -30,14 +30,16 @@ def _share(count, total):
     return f"{count} of {total} ({count / max(total, 1):.1%})"
 
 
-def _print_rules(sound, faulty):
+def _print_rules(title, sound, faulty, peers):
+    if not (sound or faulty):
+        return
     rows = {"fp8lab": [[run.alarm for run in runs] for runs in (sound, faulty)]}
-    for peer in PEERS:
+    for peer in peers:
         rows[peer] = [[peer not in run.passed for run in runs] for runs in (sound, faulty)]
-    print(f"{'rule':16}{'false alarms':26}faults caught")
+    print(f"\n{title:18}{'false alarms':26}faults caught")
     for name, columns in rows.items():
         alarms, caught = (_share(sum(column), len(column)) for column in columns)
-        print(f"{name:16}{alarms:26}{caught}")
+        print(f"  {name:16}{alarms:26}{caught}")
 
 
 def _print_naming(faulty):
@@ -87,7 +89,10 @@ def print_summary(runs):
             print(f"false alarm: {run.name}, seed {run.seed}")
     print(
         f"{len(sound)} sound runs; {len(runs) - len(sound)} faulty runs, of which {len(faulty)} "
-        f"change the output by more than its noise\n"
+        f"change the output by more than its noise"
     )
-    _print_rules(sound, faulty)
+    _print_rules("all operations", sound, faulty, PEERS)
+    for operation, peers in HOME.items():
+        own = ([r for r in runs if operation in r.name.split("/")[0]] for runs in (sound, faulty))
+        _print_rules(f"{operation} alone", *own, peers)
     _print_naming(faulty)

@@ -143,16 +143,20 @@ def _remembered(seed, key, compute):
 
 
 def _differs(entry, results, twin, truth):
-    if entry.operation != "quantize":
-        return bool(rules.exceeds_noise(as_float64(results), as_float64(twin), truth.dequantized))
+    """Any changed code or descale counts for a cast, and a tenth of the codes for an FP8 output."""
     a, b = results["out"], twin["out"]
-    return not (
-        np.array_equal(scales.values(a), scales.values(b)) and (a.descale == b.descale).all()
-    )
+    if entry.operation == "quantize":
+        return not (
+            np.array_equal(scales.values(a), scales.values(b)) and (a.descale == b.descale).all()
+        )
+    results, twin = as_float64(results), as_float64(twin)
+    if a.itemsize == 1 and np.mean(results["out"] != twin["out"]) > 0.1:
+        return True
+    return bool(rules.exceeds_noise(results, twin, truth.dequantized))
 
 
 def run(entry, seed):
-    """A faulty cast counts if any code or descale changes; a race runs until it counts."""
+    """A `Run`. fp8lab judges a fault only if it counts, and a race is repeated until it does."""
     scaling = input_scaling(entry)
     key = repr((entry.operation, entry.options, entry.unsupported, entry.triton, scaling))
     problem = _remembered(seed, key, lambda: make_problem(entry, seed))

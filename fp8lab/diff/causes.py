@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..reference.arrays import Array
-from . import patterns
+from . import moves, patterns
 from .gains import Scored, gain_text, gains, varying_gain
 from .judge import Judge
 from .patterns import Cause
@@ -17,12 +17,15 @@ from .slices import Slice
 _MOSTLY = 0.9
 
 
-def causes(judge: Judge) -> Iterator[Cause]:
-    """Every failing element goes to the first cause that covers it."""
+def causes(judge: Judge, brief: bool = False) -> Iterator[Cause]:
+    """Every failing element goes to the first cause that covers it. `brief` is for a tensor whose
+    errors follow from another's, and so are not worth a search."""
     if judge.ok:
         return
     wrong, nothing = marked(judge, judge.failing), np.zeros(judge.actual.shape, bool)
     whole = patterns.tail(judge, wrong | judge.nonfinite)
+    if not (whole or brief):
+        whole = moves.swapped_axes(judge, wrong | judge.nonfinite)
     if whole:
         yield whole
         return
@@ -48,11 +51,19 @@ def causes(judge: Judge) -> Iterator[Cause]:
         blank = blank | mask
     if rest:
         wrong = marked(judge, rest) & ~blank
-        cause = next(patterns.of_the_last_cast(judge, wrong, blank), None)
-        cause = cause or patterns.misplaced(judge, wrong)
-        if not cause and (varying := varying_gain(judge, rest, blank)):
-            cause = Cause("gain", wrong, varying)
-        yield cause or _unexplained(judge, rest, wrong)
+        cause = None if brief else _pattern(judge, rest, wrong, blank)
+        if cause:
+            yield cause
+            wrong = wrong & ~cause.mask
+        if wrong.any() or not cause:
+            yield _unexplained(judge, rest, wrong)
+
+
+def _pattern(judge: Judge, rest: Scored, wrong: Array, ignore: Array) -> Cause | None:
+    cause = next(patterns.of_the_last_cast(judge, wrong, ignore), None)
+    cause = cause or moves.misplaced(judge, wrong)
+    varying = None if cause else varying_gain(judge, rest, ignore)
+    return Cause("gain", wrong, varying) if varying else cause
 
 
 def nonfinite(judge: Judge, mask: Array) -> Cause:

@@ -32,7 +32,7 @@ class Sample:
         noise only because both are small."""
         try:
             with np.errstate(all="ignore"):
-                guess = glance()
+                guess = np.reshape(glance(), self.actual.shape)
                 both = self.judged & np.isfinite(guess) & np.isfinite(self.actual)
                 miss, size = (np.linalg.norm(x[both]) for x in (self.actual - guess, self.actual))
         except ValueError:
@@ -83,6 +83,9 @@ def sample_of(judges: Mapping[str, Judge], name: str) -> Sample:
     if stored.format:
         descale = np.abs(picked(stored.descale))
         unit = np.hypot(unit, np.nan_to_num(step_at(actual / descale, stored.format) * descale / 2))
+    # An element that is known exactly, as after a ReLU, need not be so under a mistake.
+    unit = np.nan_to_num(unit, posinf=0)
+    unit = np.maximum(unit, np.sqrt(np.mean(unit**2, axis=1, keepdims=True)) / 2)
     values = {other: x.actual for other, x in judges.items()}
     failing = [other for other, x in judges.items() if not x.ok]
     clue = Clue(name, piece.place, rows, index, values, failing)

@@ -57,7 +57,10 @@ def lead_sample(suspects: Suspects, judges: Mapping[str, Judge]) -> Sample | Non
 
 def culprit(suspects: Suspects, judges: Mapping[str, Judge], sample: Sample) -> Culprit | None:
     places = [(name, piece) for name, judge in judges.items() for piece in _failing(judge)]
-    if sum(judges[name].actual[piece.index].size for name, piece in places) < _FEWEST:
+    noisy = judges[sample.clue.name].expected.noise is not None
+    if noisy and sum(judges[name].actual[piece.index].size for name, piece in places) < _FEWEST:
+        return None
+    if not np.any(sample.actual) and not any(_is_telling(judge) for judge in judges.values()):
         return None
     # A mistake that would show in slices that pass is not the one.
     lead = judges[sample.clue.name]
@@ -76,7 +79,8 @@ def culprit(suspects: Suspects, judges: Mapping[str, Judge], sample: Sample) -> 
     near.sort(key=lambda pair: max(pair[0], _TIED * least))  # ties stay in order of likelihood
     for at, (distance, fault) in enumerate(near[:_MOST_TRIED]):
         explained = _explained(fault, judges, places, sample)
-        if explained:
+        # Zeros say little, so a mistake that gives them must account for every failing tensor.
+        if explained and (np.any(sample.actual) or len(explained) == len(sample.clue.failing)):
             rivals = {
                 other.kind: other
                 for d, other in reversed(near[at + 1 :])
@@ -86,6 +90,11 @@ def culprit(suspects: Suspects, judges: Mapping[str, Judge], sample: Sample) -> 
             ties = [x for x in list(rivals.values())[-2:] if _explained(x, judges, here, sample)]
             return Culprit(fault, explained, ties, distance, sample)
     return None
+
+
+def _is_telling(judge: Judge) -> bool:
+    """Any mistake can leave all zeros. It takes other values, or another tensor that passes."""
+    return judge.ok or bool(np.any(judge.actual))
 
 
 def _failing(judge: Judge) -> list[Slice]:
@@ -113,6 +122,8 @@ def _explained(
                 continue
             trial = Judge(judges[name].stored, results[name])
             fits = not (trial.nonfinite & np.isfinite(trial.actual)).any() and trial.nearly_passes()
+            if name == clue.name and not judges[name].failing:  # NaN alone must match as a pattern
+                fits &= not trial.nonfinite.any() and not np.isnan(trial.actual).all()
             if not fits and name in fault.checks:
                 return {}
             if fits and not judges[name].ok:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from ..reference.expected import Expected
@@ -19,12 +19,17 @@ _SAME_GAIN = 0.005
 
 
 def findings_of(
-    causes: Mapping[str, Sequence[Cause]], expected: Mapping[str, Expected], alone: bool
+    causes: Mapping[str, Sequence[Cause]],
+    expected: Mapping[str, Expected],
+    effects: Collection[str],
+    alone: bool,
 ) -> tuple[Finding, ...]:
-    """`alone` says that no mistake has been named, from which these might follow."""
+    """`alone` says that no mistake has been named, from which these might follow. The
+    tensors in `effects` are computed from one that fails, so their findings come last."""
     merged: list[tuple[Finding, list[str]]] = []
     pairs = [(name, cause) for name, found in causes.items() for cause in found]
-    for name, cause in sorted(pairs, key=lambda pair: _KIND_ORDER.index(pair[1].kind)):
+    pairs.sort(key=lambda pair: (pair[0] in effects, _KIND_ORDER.index(pair[1].kind)))
+    for name, cause in pairs:
         place = locate(cause.mask, expected[name])
         new = Finding(cause.kind, (name,), *place, cause.text, cause.factor)
         twin = next((i for i, (old, _) in enumerate(merged) if _alike(old, new)), None)

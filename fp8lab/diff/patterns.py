@@ -14,10 +14,8 @@ from ..reference.casts import step_at
 from ..reference.expected import Expected
 from ..reference.suspects import TILES, tile_words
 from .judge import Judge
-from .slices import column_axis
 
 _FEWEST = 8
-_SEARCHED = 256  # failing rows or columns whose source is looked for
 
 
 @dataclass(frozen=True)
@@ -108,49 +106,6 @@ def of_the_last_cast(judge: Judge, wrong: Array, ignore: Array) -> Iterator[Caus
             if passes_as(judge, ignore, exact=exact + shift * half * (exact != 0)):
                 text = f"the cast to {format.name} rounds {words}: round to nearest even"
                 yield Cause("rounding_mode", wrong, text)
-
-
-@np.errstate(all="ignore")
-def misplaced(judge: Judge, wrong: Array) -> Cause | None:
-    """Rows, or columns, hold the right values of others."""
-    expected = judge.expected
-    if column_axis(expected) is None:
-        return None
-    parts = [0.0 if x is None else x for x in (expected.noise, expected.bias)]
-    if format := judge.stored.format:
-        descale = np.abs(judge.stored.descale)
-        parts.append(step_at(expected.exact / descale, format) * descale / 2)
-    unit = np.broadcast_to(np.sqrt(sum(np.square(x) for x in parts)), expected.shape)
-    tables = [x.reshape(-1, x.shape[-1]) for x in (judge.actual, expected.exact, unit, wrong)]
-    for turned in (False, True):
-        actual, exact, unit, marks = (np.nan_to_num(x.T if turned else x) for x in tables)
-        lines = np.flatnonzero(marks.any(1))
-        if actual.shape[1] < _FEWEST or not len(lines):
-            continue
-        lines = lines[np.linspace(0, len(lines) - 1, min(len(lines), _SEARCHED)).astype(int)]
-        lengths = np.einsum("ij,ij->i", exact, exact)
-        for some in (lines[:: -(-len(lines) // 4)], lines):  # a few rule most faults out
-            sources = (2 * actual[some] @ exact.T - lengths).argmax(1)
-            errors = np.where(actual[some] == exact[sources], 0, actual[some] - exact[sources])
-            far = np.sqrt(np.mean(np.nan_to_num(errors / unit[sources]) ** 2, 1))
-            moved = np.linalg.norm(exact[some] - exact[sources], axis=1)
-            if not ((far < 1.5) & (moved > 4 * np.linalg.norm(errors, axis=1))).all():
-                break
-        else:
-            return Cause("misplaced", wrong, _moved_text(expected, lines[0], sources[0], turned))
-    return None
-
-
-def _moved_text(expected: Expected, line: int, source: int, turned: bool) -> str:
-    def words(flat: int) -> str:
-        index = (flat,) if turned else np.unravel_index(flat, expected.shape[:-1])
-        axes = expected.axes[-1:] if turned else expected.axes[:-1]
-        return ", ".join(f"{axis} {i}" for axis, i in zip(axes, index, strict=True))
-
-    return (
-        f"the right values in the wrong places ({words(line)} holds those of {words(source)}): "
-        "check the offsets and strides"
-    )
 
 
 @np.errstate(all="ignore")

@@ -49,7 +49,12 @@ def diff(actual: Mapping[str, Actual], expected: Mapping[str, Expected]) -> Outc
             finding = Finding(variant.kind, tuple(wrong), *place, variant.message)
             return Outcome("convention", (finding,), _results(judges, wrong), ())
 
-    of_tensor = cache(lambda name: list(causes(judges[name])))
+    effects = [
+        labels[name]
+        for suspects, labels, _, sample in cases
+        for name in suspects.effects(sample.clue.failing)
+    ]
+    of_tensor = cache(lambda name: list(causes(judges[name], brief=name in effects)))
     named: list[Finding] = []
     left: dict[str, list[Cause]] = {}
     notes: list[str | None] = []
@@ -75,7 +80,7 @@ def diff(actual: Mapping[str, Actual], expected: Mapping[str, Expected]) -> Outc
         wrong[name] = np.any([cause.mask for cause in left[name]], axis=0)
     tensors = _results(judges, wrong)
 
-    others = findings_of(left, expected, alone=not named)
+    others = findings_of(left, expected, effects, alone=not named)
     if named and legitimate and not others:
         return Outcome("convention", tuple(named), tensors, ())
     unexplained = [name for f in others if f.kind == "unexplained" for name in f.tensors]

@@ -15,7 +15,7 @@ from .formats import BF16, FP16, Format
 from .misreadings import LOOKALIKES, reordered
 from .quantized import Quantized
 from .scaling import RULES, quantize, scale_format_of
-from .suspects import Clue, Fault, Suspects
+from .suspects import Clue, Fault, Suspects, distinct_tiles
 
 Cast = Callable[[Array], Array]  # from scaled values to the codes' values
 
@@ -124,7 +124,16 @@ class CastSuspects(Suspects):
             r for r in RULES if r != rule and scale_format_of(r) == scale_format_of(rule)
         ):
             message = f'the kernel takes its scales by another rule: pass rule="{other}"'
-            yield whole("input_quantization", message, self._again(rule=other), legitimate=True)
+            kind = "input_quantization" if "amax" in (rule, other) else "rounding_mode"
+            yield whole(kind, message, self._again(rule=other), legitimate=True)
+        length = self._x.shape[-1] if self._x.ndim else 0
+        for tile, words in distinct_tiles(lambda tile: length % tile):
+            if length % tile and length > tile:
+                message = f"the last partial tile is left out of the amax ({words}): include it"
+                whole_tiles = self._x * (np.arange(length) < length // tile * tile)
+                yield whole("tail", message, (None, self._again(whole_tiles)[1]))
+        message = "the amax is the largest value, not the largest magnitude: take abs first"
+        yield whole("saturation", message, (None, self._again(np.maximum(self._x, 0))[1]))
         for format in (BF16, FP16):
             message = (
                 f"the amax is rounded to {format.name} before it sets the scale: keep it exact"

@@ -33,8 +33,7 @@ def misread_descales(x: Quantized) -> Iterator[tuple[str, str, Array]]:
     if own.size < 2:
         return
     for words, other in reordered(own):
-        if not np.array_equal(other, own):
-            yield "scale_layout", f"the descales of {{}} {words}", other
+        yield "scale_layout", f"the descales of {{}} {words}", other
     if own.ndim > 1 and x.scale_format and own.shape[-1] > 1:
         for words, other in _swizzles(own, filler=x.scale_format.smallest_step):
             yield "scale_layout", f"the descales of {{}} {words}", other
@@ -76,6 +75,8 @@ def _swizzles(own: Array, filler: float) -> Iterator[tuple[str, Array]]:
     linear[..., :size] = own.reshape(*batch, size)
     words = "are linear, and are read as the 128x4 swizzle: swizzle them first"
     yield words, unswizzle_scales(linear, own.shape)
+    linear = np.resize(np.arange(size), linear.shape[-1])  # or what follows is the start again
+    yield words, unswizzle_scales(own.reshape(*batch, size)[..., linear], own.shape)
     padding = [(0, 0)] * len(batch) + [(0, -own.shape[-2] % 128), (0, -own.shape[-1] % 4)]
     padded = np.pad(own, padding, constant_values=filler)
     yield words, unswizzle_scales(padded.reshape(*batch, -1), own.shape)

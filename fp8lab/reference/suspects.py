@@ -64,6 +64,10 @@ class Suspects:
         """The failing tensor that is likeliest to show the cause, and not its effect."""
         return failing[0]
 
+    def effects(self, failing: Collection[str]) -> Collection[str]:
+        """The failing tensors that are computed from another failing one."""
+        return ()
+
     def faults(self, clue: Clue) -> Iterable[Fault]:
         """The likeliest first."""
         return ()

@@ -103,7 +103,14 @@ def _formats(problem: Problem) -> Iterator[tuple[Recipe, str, str]]:
     if recipe.inputs.element == E4M3FNUZ:
         habit = "uses e4m3, as GPUs without fnuz formats do"
         yield recipe.with_formats(E4M3), habit, f'recipe={name}.with_formats("e4m3")'
-    elif "dout" in problem.inputs:
+    else:
+        habit, argument = (
+            "casts its inputs to e5m2",
+            "with_inputs(replace({0}.inputs, format=E5M2))",
+        )
+        wide = recipe.with_inputs(replace(recipe.inputs, format=E5M2))
+        yield wide, habit, f"recipe={name}.{argument.format(name)}"
+    if recipe.inputs.element == E4M3 and "dout" in problem.inputs:
         argument = f'recipe={name}.with_formats(gradients="e5m2")'
         yield recipe.with_formats(gradients=E5M2), "has its gradients in e5m2", argument
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from ..formats import BF16, FP16, Format
 from ..misreadings import misread_codes, misread_descales
 from ..quantized import Quantized
 from ..suspects import Clue, Fault, Suspects, distinct_tiles, with_ratios
-from .operands import Operand, read_operand
+from .operands import Operand, read_operand, step_depth
 from .problem import Group, Layout, Problem
 from .solve import solve
 
@@ -28,13 +28,13 @@ _FITTED_COLUMNS = 8
 @dataclass(frozen=True)
 class Mistake:
     """The `problem` that the kernel solves instead, with each group's operands after an `edit`,
-    and its sum rounded to a format every so many products."""
+    and rounded to a format every so many products: the sum as "values" or as "codes", or each "part"."""
 
     kind: str
     message: str
     problem: Problem
     edit: Edit | None = None
-    narrow_sum: tuple[Format, int] | None = None
+    narrow_sum: tuple[Format, int, str] | None = None
 
 
 def diagnosed(
@@ -96,9 +96,11 @@ class MatmulSuspects(Suspects):
             yield Mistake("accumulator", message, problem, edit)
         message = "the last value of K is left out: check < against <= in its mask"
         yield Mistake("tail", message, problem, partial(kept, 0, depth - 1))
-        for format, tile in product((BF16, FP16), (32, 64, 128)):
-            message = f"the sum is rounded to {format.name} on the way: keep it in float32"
-            yield Mistake("accumulator", message, problem, None, (format, tile))
+        for format, what in ((BF16, "values"), (BF16, "codes"), (FP16, "values"), (FP16, "part")):
+            kept_in = "each tile's product" if what == "part" else "the sum"
+            message = f"{kept_in} is rounded to {format.name} on the way: keep it in float32"
+            for tile in (32, 64, 128):
+                yield Mistake("accumulator", message, problem, None, (format, tile, what))
 
     def _epilogues(self) -> Iterator[Mistake]:
         def changed(kind: str, message: str, **fields: Any) -> Mistake:
@@ -120,18 +122,21 @@ class MatmulSuspects(Suspects):
         if not all(x is not None for x in self.given.values()):
             return
         own = {name: read_operand(x, name) for name, x in self.given.items()}
-        each = {name: list(_misread(x, name)) for name, x in self.given.items()}
-        twins = {(kind, words): x for kind, words, x in each["b"]}
-        tries = [
-            ({name: x}, kind, words) for name, found in each.items() for kind, words, x in found
-        ]
-        for kind, words, x in each["a"]:
-            if (kind, words) in twins:
-                tries.append(({"a": x, "b": twins[kind, words]}, kind, words))
-        for operands, kind, words in tries:
-            layout = self.lay_out(*(own | operands).values())
-            message = words.format(" and ".join(operands))
-            yield Mistake(kind, message, replace(self.problem, layout=layout))
+        ways: dict[tuple[str, str, int], dict[str, Operand]] = defaultdict(dict)
+        for name, x in self.given.items():
+            seen = Counter[str]()
+            for kind, words, operand in _misread(x, name):
+                seen[words] += 1
+                if (
+                    operand.format != own[name].format
+                    or (operand.descale != own[name].descale).any()
+                ):
+                    ways[kind, words, seen[words]][name] = operand
+        for (kind, words, _), operands in ways.items():
+            for names in dict.fromkeys((*((name,) for name in operands), tuple(operands))):
+                layout = self.lay_out(*(operands[n] if n in names else x for n, x in own.items()))
+                message = words.format(" and ".join(names))
+                yield Mistake(kind, message, replace(self.problem, layout=layout))
 
     def _groups(self, clue: Clue) -> Iterator[Mistake]:
         """Fit each row's expert to a few of its columns."""
@@ -199,18 +204,24 @@ def _values(x: Operand) -> Array:
 
 
 def _product(mistake: Mistake, a: Operand, b: Operand) -> tuple[Array, Array]:
-    """With the largest partial sum, if they are rounded."""
+    """With the step of the roundings on the way."""
     if mistake.narrow_sum is None:
         return _values(a) @ _values(b).T, np.zeros(())
-    format, tile = mistake.narrow_sum
-    # A sum whose descales do not change along K is rounded before it gets them.
-    unit = 1.0 if a.deep or b.deep or format == FP16 else a.descale * b.descale.T
-    left, right, total, largest = _values(a), _values(b), np.zeros(()), np.zeros(())
-    for at in range(0, left.shape[1], tile):
-        part = left[:, at : at + tile] @ right[:, at : at + tile].T
-        total = round_to(total + part / unit, format)
-        largest = np.maximum(largest, np.abs(total))
-    return total * unit, step_at(largest, format) * np.abs(unit)
+    format, tile, what = mistake.narrow_sum
+    total, largest = np.zeros(()), np.zeros(())
+    if a.deep or b.deep:
+        tile = min(tile, step_depth(a, b))
+    for at in range(0, a.codes.shape[1], tile):
+        unit = a.descale_at(at)[:, None] * b.descale_at(at)
+        part = a.codes[:, at : at + tile].astype(np.float64) @ b.codes[:, at : at + tile].T
+        if what == "part":
+            total = total + round_to(part, format) * unit
+            largest = np.hypot(largest, step_at(round_to(part, format), format) * unit / 2)
+        else:
+            grid = unit if what == "codes" else np.ones(())
+            total = round_to((total + part * unit) / grid, format) * grid
+            largest = np.maximum(largest, step_at(total / grid, format) * np.abs(grid))
+    return total, largest
 
 
 def _edited(mistake: Mistake) -> Problem:

@@ -41,12 +41,22 @@ def with_keys(unit: Unit, values: Callable[[str, Array], Array]) -> Unit:
     return replace(unit, operands={**unit.operands, **made})
 
 
-def stored_keys(problem: Problem, key: Key, use: str, first: int, count: int) -> Array:
-    """Rows of K or V as they lie in memory, sequence after sequence, with zeros outside."""
-    whole = problem.operands[use].values[:, :, key[1]]
-    rows = np.arange(first, first + count, like=whole)
-    inside = (rows >= 0) & (rows < whole.shape[0] * whole.shape[1])
-    return whole[divmod(rows * inside, whole.shape[1])] * inside[:, None]
+def stored_keys(
+    problem: Problem, key: Key, use: str, first: int, count: int, as_codes: bool = False
+) -> Array:
+    """Rows of K or V as they lie in memory, sequence after sequence, with zeros outside.
+    `as_codes`, they get the unit's own descale."""
+    whole = problem.operands[use][:, :, key[1]]
+    rows, (sequences, length, _) = np.arange(first, first + count), whole.values.shape
+    inside = (rows >= 0) & (rows < sequences * length)
+    found = whole[divmod(rows * inside, length)]
+    return (as_own(problem, key, use, found) if as_codes else found.values) * inside[:, None]
+
+
+def as_own(problem: Problem, key: Key, use: str, other: Operand) -> Array:
+    """Another place's codes, times the unit's own descale."""
+    own = problem.operands[use].descale[problem.index(use, key)]
+    return other.values / other.descale * (own.flat[0] if own.size else 1)
 
 
 def first_key(problem: Problem, sequence: int) -> int:

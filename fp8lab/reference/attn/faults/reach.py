@@ -11,7 +11,7 @@ import numpy as np
 from ...arrays import Array
 from ...suspects import distinct_tiles
 from ..problem import Key, Problem, Unit
-from .mistake import Mistake, first_key, stored_keys, with_keys
+from .mistake import Mistake, as_own, first_key, stored_keys, with_keys
 
 _OF_QUERIES = ("out", "lse", "dq")
 
@@ -20,9 +20,17 @@ def mistakes(problem: Problem) -> Iterator[Mistake]:
     yield from _masks(problem)
     yield from _tails(problem)
     if problem.shape.sequences > 1:
-        yield from _sequences(problem)
+        yield from _sequences(problem, as_codes=False)
     if problem.shape.kv_heads > 1:
-        yield from _heads(problem)
+        yield from _heads(problem, as_codes=False)
+
+
+def misread_codes(problem: Problem) -> Iterator[Mistake]:
+    """The wrong codes with the right descale, for a problem whose operands have descales."""
+    if problem.shape.sequences > 1:
+        yield from _sequences(problem, as_codes=True)
+    if problem.shape.kv_heads > 1:
+        yield from _heads(problem, as_codes=True)
 
 
 def _masks(problem: Problem) -> Iterator[Mistake]:
@@ -74,12 +82,6 @@ def _tails(problem: Problem) -> Iterator[Mistake]:
         stop = max(problem.lengths(key[0])[axis] - short, 0) // tile * tile
         return replace(unit, key_stop=stop) if axis else replace(unit, query_stop=stop)
 
-    def padded(tile: int, fill: Filler, problem: Problem, key: Key, unit: Unit) -> Unit:
-        def values(use: str, x: Array) -> Array:
-            return np.concatenate([x, fill(problem, key, use, x, -len(x) % tile)]) if len(x) else x
-
-        return with_keys(unit, values)
-
     for axis, noun, only in ((1, "keys", None), (0, "queries", ("dk", "dv"))):
         for short, which, advice in (
             (0, "last partial", "round the count of tiles up, and mask the last"),
@@ -91,34 +93,42 @@ def _tails(problem: Problem) -> Iterator[Mistake]:
 
             for tile, words in distinct_tiles(stops):
                 differs = any(pair[axis] and pair[axis] % tile == 0 for pair in lengths)
-                if max(stops(tile)) > 0 and (differs or not short):
+                if (max(stops(tile)) > 0 or (axis and not problem.given)) and (
+                    differs or not short
+                ):
                     message = f"the {which} tile of {noun} is skipped ({words}): {advice}"
                     yield Mistake("tail", message, partial(cut, tile, axis, short), only=only)
-    for kind, what, fill in _FILLERS:
-        for tile, words in distinct_tiles(lambda tile: tuple(-keys % tile for _, keys in lengths)):
-            message = (
-                f"the last tile of keys is not masked, so {what} take part in the softmax "
-                f"({words}): set their scores to -inf"
-            )
-            yield Mistake(kind, message, partial(padded, tile, fill))
+    for what, fill in _FILLERS:
+        yield from _unmasked(problem, "tail", what, fill)
 
 
 Filler = Callable[[Problem, Key, str, Array, int], Array]
-_FILLERS: tuple[tuple[str, str, Filler], ...] = (
-    ("tail", "zeros past the end", lambda problem, key, use, x, n: np.zeros_like(x[[0] * n])),
-    ("tail", "copies of the last key", lambda problem, key, use, x, n: x[[-1] * n]),
-    ("tail", "the first keys again", lambda problem, key, use, x, n: x[np.arange(n) % len(x)]),
-    (
-        "sequence_leak",
-        "the next sequence's keys",
-        lambda problem, key, use, x, n: stored_keys(
-            problem, key, use, first_key(problem, key[0]) + len(x), n
-        ),
-    ),
+_FILLERS: tuple[tuple[str, Filler], ...] = (
+    ("zeros past the end", lambda problem, key, use, x, n: np.zeros_like(x[[0] * n])),
+    ("copies of the last key", lambda problem, key, use, x, n: x[[-1] * n]),
+    ("the first keys again", lambda problem, key, use, x, n: x[np.arange(n) % len(x)]),
 )
 
 
-def _sequences(problem: Problem) -> Iterator[Mistake]:
+def _unmasked(problem: Problem, kind: str, what: str, fill: Filler) -> Iterator[Mistake]:
+    def padded(tile: int, problem: Problem, key: Key, unit: Unit) -> Unit:
+        def values(use: str, x: Array) -> Array:
+            return np.concatenate([x, fill(problem, key, use, x, -len(x) % tile)]) if len(x) else x
+
+        return with_keys(unit, values)
+
+    if problem.options.right == 0 and problem.options.causal_align == "bottom_right":
+        return  # the causal mask hides them
+    lengths = [problem.lengths(sequence)[1] for sequence in range(problem.shape.sequences)]
+    for tile, words in distinct_tiles(lambda tile: tuple(-keys % tile for keys in lengths)):
+        message = (
+            f"the last tile of keys is not masked, so {what} take part in the softmax "
+            f"({words}): set their scores to -inf"
+        )
+        yield Mistake(kind, message, partial(padded, tile))
+
+
+def _sequences(problem: Problem, as_codes: bool) -> Iterator[Mistake]:
     def read(span: Callable[[int, int, int], tuple[int, int]], uses: str) -> Callable[..., Unit]:
         def edit(problem: Problem, key: Key, unit: Unit) -> Unit:
             own, count = first_key(problem, key[0]), problem.lengths(key[0])[1]
@@ -126,7 +136,7 @@ def _sequences(problem: Problem) -> Iterator[Mistake]:
             changed = with_keys(
                 unit,
                 lambda use, x: (
-                    stored_keys(problem, key, use, first, length) if use[0] in uses else x
+                    stored_keys(problem, key, use, first, length, as_codes) if use[0] in uses else x
                 ),
             )
             return replace(changed, diagonal=unit.diagonal + (own - first) * (length != count))
@@ -136,6 +146,10 @@ def _sequences(problem: Problem) -> Iterator[Mistake]:
     def leak(message: str, span: Callable[[int, int, int], tuple[int, int]], uses: str) -> Mistake:
         return Mistake("sequence_leak", message, read(span, uses), only=_OF_QUERIES)
 
+    def following(problem: Problem, key: Key, use: str, x: Array, count: int) -> Array:
+        return stored_keys(problem, key, use, first_key(problem, key[0]) + len(x), count, as_codes)
+
+    yield from _unmasked(problem, "sequence_leak", "the next sequence's keys", following)
     shape, offsets_q = problem.shape, problem.offsets_q
     for uses, what in (("kv", "K and V are"), ("k", "K is"), ("v", "V is")):
         message = f"{what} read from the start of the tensor: add the sequence's offset"
@@ -156,14 +170,17 @@ def _sequences(problem: Problem) -> Iterator[Mistake]:
         yield leak(message, lambda _, own, count: (max(own - 1, 0), count + (own > 0)), "kv")
 
 
-def _heads(problem: Problem) -> Iterator[Mistake]:
+def _heads(problem: Problem, as_codes: bool) -> Iterator[Mistake]:
     def of_head_0(uses: str, problem: Problem, key: Key, unit: Unit) -> Unit:
-        index = problem.index("k", (key[0], 0))
-        return with_keys(
-            unit, lambda use, x: problem.operands[use].values[index][:, 0] if use[0] in uses else x
-        )
+        def values(use: str, x: Array) -> Array:
+            other = problem.operands[use][problem.index(use, (key[0], 0))][:, 0]
+            if use[0] not in uses:
+                return x
+            return as_own(problem, key, use, other) if as_codes else other.values
 
-    if problem.shape.group > 1:
+        return with_keys(unit, values)
+
+    if problem.shape.group > 1 and not as_codes:
         message = "query head h reads KV head h % kv_heads: it should read h // group"
         yield Mistake("head_mapping", message, None, {"interleaved": True})
     for uses, what in (("kv", "K and V"), ("k", "K"), ("v", "V")):

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ...arrays import Array
 from ...rounding import Rounding
 from ...suspects import distinct_tiles, likely_sources
 from ..exact import Strip
+from ..operands import Operand
 from ..problem import Key, Problem, Unit
 from .mistake import Mistake, setting, truncated, unscaled, with_keys
 
@@ -43,17 +45,25 @@ def mistakes(problem: Problem, keys: int) -> Iterator[Mistake]:
         yield weighing("online_softmax", message, partial(_not_rescaled, tile, 3, True))
     message = "the output is not divided by the softmax's sum: divide after the last tile"
     yield Mistake("online_softmax", message, setting(weigh=_unnormalised), only=("out",))
-    halves = {keys // 2, -(-keys // 2), *(-(-keys // (2 * n)) * n for n in (32, 64, 128))}
-    for split in sorted(halves - {0, keys}):
+    for tile in _split_tiles(keys):
         for power, kind, how in (
             (1 / math.log(2), "lse_base", "by exp of a base-2 LSE"),
             (math.log(2), "lse_base", "by exp2 of a natural LSE"),
             (0, "online_softmax", "with equal weights"),
         ):
-            message = f"two parts, split at key {split}, are merged {how}: weigh each by its sum"
-            yield Mistake(
-                kind, message, setting(weigh=partial(_merged, split, power)), only=("out",)
+            message = (
+                f"two parts, split at key {_split(keys, tile)}, are merged {how}: weigh each by "
+                "its sum"
             )
+            edit = setting(weigh=partial(_merged, tile, power))
+            yield Mistake(kind, message, edit, only=FORWARD if power else ("out",))
+            yield from [Mistake(kind, message, edit, only=("out",))] * bool(power)
+    base = "2" if problem.options.lse_base == "e" else "e"
+    message = f'the LSE has the base {base}: use that in every pass, and pass lse_base="{base}"'
+    changes = {"options": problem.options._replace(lse_base=base)}
+    yield Mistake("lse_base", message, None, changes, only=("lse",))
+    message = "the running maximum starts at 0, so low scores underflow: start it at -inf"
+    yield weighing("online_softmax", message, _from_zero)
 
     advice = "multiply it by 256 first, and divide the sum by that"
     message = f"P is cast to e4m3 unscaled, so its small values are lost: {advice}"
@@ -68,6 +78,29 @@ def mistakes(problem: Problem, keys: int) -> Iterator[Mistake]:
     message = "P's cast rounds toward zero: round to nearest even"
     for tile in (keys or 1, 32, 64, 128):
         yield weighing("rounding_mode", message, partial(_cast, tile, truncated))
+
+
+def dropped_descales(problem: Problem, keys: int) -> Iterator[Mistake]:
+    """For a problem whose operands have descales."""
+
+    def dropped(names: str, tile: int | None, problem: Problem, key: Key, unit: Unit) -> Unit:
+        changed, first = {}, _split(unit.sizes[2], tile) if tile else 0
+        for use, x in unit.operands.items():
+            if use[0] in names:
+                changed[use] = Operand.of(
+                    np.concatenate([x.values[:first], x.values[first:] / x.descale[first:]])
+                )
+        return replace(unit, operands={**unit.operands, **changed})
+
+    for names in ("k", "q", "qk", "kv", "qkv"):
+        message = f"the descale of {' and of '.join(names)} is not applied: multiply by it"
+        yield Mistake("softmax_scale", message, partial(dropped, names, None))
+    for tile, names in product(_split_tiles(keys), ("kv", "k", "v")):
+        message = (
+            f"the descale of {' and of '.join(names)} is not applied from key {_split(keys, tile)} "
+            "on: apply it in every split"
+        )
+        yield Mistake("gain", message, partial(dropped, names, tile))
 
 
 def fast_accumulator(problem: Problem) -> Mistake:
@@ -165,12 +198,29 @@ def _unnormalised(strip: Strip) -> Weights:
     return strip.u, np.ones_like(strip.total)
 
 
-def _merged(split: int, power: float, strip: Strip) -> Weights:
-    late = np.arange(strip.keys.start, strip.keys.stop, like=strip.u) >= split
+def _split(keys: int, tile: int) -> int:
+    return -(-keys // (2 * tile)) * tile
+
+
+def _split_tiles(keys: int) -> list[int]:
+    return list({_split(keys, tile): tile for tile in (1, 32, 128, 64)}.values())
+
+
+def _merged(tile: int, power: float, strip: Strip) -> Weights:
+    """It moves the strip's `top` too, so that the LSE is the merged one."""
+    late = np.arange(strip.keys.start, strip.keys.stop) >= _split(strip.unit.sizes[2], tile)
     sums = [np.sum(strip.u, 1, keepdims=True, where=part) for part in (~late, late)]
     shares = [np.where(x > 0, x**power, 0) for x in sums]
     first, second = (share / np.where(x > 0, x, 1) for share, x in zip(shares, sums, strict=True))
-    return strip.u * np.where(late, second, first), shares[0] + shares[1]
+    strip.top = strip.top * power
+    # With equal weights, a part that a row does not see still counts.
+    parts = np.full_like(strip.total, 1 + (_split(strip.unit.sizes[2], tile) < strip.unit.sizes[2]))
+    return strip.u * np.where(late, second, first), shares[0] + shares[1] if power else parts
+
+
+def _from_zero(strip: Strip) -> Weights:
+    tops = np.maximum(_tile_tops(strip, 64), np.minimum(-strip.top, -_FLOOR))
+    return unscaled(256 * np.exp(strip.log_u - tops)) * np.exp(tops) / 256, strip.total
 
 
 def _cast(tile: int, cast: Callable[[Array], Array], strip: Strip) -> Weights:

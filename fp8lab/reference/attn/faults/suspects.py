@@ -23,6 +23,7 @@ from .mistake import Mistake
 from .softmax import FORWARD
 
 Solver = Callable[[Problem, list[Key]], Mapping[str, Expected]]
+_PER_HEAD = InputCast(block=(-1, 1, -1))
 _LONG = 512  # keys, under which a sum that is never promoted is within noise
 
 
@@ -39,6 +40,9 @@ class AttentionSuspects(Suspects):
     def lead(self, failing: Sequence[str]) -> str | None:
         """The LSE has the least noise, and the backward inherits the forward's faults."""
         return next((name for name in ("lse", "out", *GRADIENTS) if name in failing), None)
+
+    def effects(self, failing: Collection[str]) -> Collection[str]:
+        return set(failing) & set(GRADIENTS) if set(failing) & set(FORWARD) else ()
 
     def faults(self, clue: Clue) -> Iterator[Fault]:
         if clue.name in FORWARD:
@@ -110,6 +114,13 @@ class AttentionSuspects(Suspects):
         return f"the backward pass is at fault: {words}"
 
     @cached_property
+    def _with_codes(self) -> Problem:
+        """If the inputs came as floats, a guess at the kernel's own cast."""
+        if self.problem.operands["k"].format:
+            return self.problem
+        return self.problem.changed(recipe=self.problem.recipe.with_inputs(_PER_HEAD))
+
+    @cached_property
     def _backward(self) -> Problem:
         """The backward pass alone, after a forward that is right."""
         given = self.problem.given or {name: self.exact[name] for name in FORWARD}
@@ -133,10 +144,10 @@ class AttentionSuspects(Suspects):
                 if lse is None or "lse" in clue.failing:
                     known = self.factors(clue.name, clue.place)
                     mistakes += softmax.temperature(strip, out, lse, known)
-        if "lse" in clue.failing and "out" in clue.failing:  # these spoil the two differently
-            mistakes = [replace(m, only=FORWARD) if m.only == ("out",) else m for m in mistakes]
         for mistake in mistakes:
             yield from self._fault(mistake, problem, clue, FORWARD)
+        for mistake in (*reach.misread_codes(problem), *softmax.dropped_descales(problem, keys)):
+            yield from self._fault(mistake, self._with_codes, clue, FORWARD)
         if clue.name == "out" and strip and keys >= _LONG and not problem.recipe.fast_accumulator:
             for fault in self._fault(softmax.fast_accumulator(problem), problem, clue, FORWARD):
                 yield replace(fault, glance=partial(self._never_promoted, clue, key))
@@ -168,7 +179,8 @@ class AttentionSuspects(Suspects):
                     found[name].noise = np.hypot(found[name].noise, self.noise[name])
             return {name: found[name] for name in names if name in found}
 
-        required = [name for name in checks if name in names]
+        stage = FORWARD if clue.name in FORWARD else GRADIENTS
+        required = [name for name in mistake.only or checks if name in stage]
         yield Fault(
             mistake.kind, mistake.message, partial(glance, problem, clue), results, required
         )

@@ -1,0 +1,107 @@
+"""Find right values that lie in the wrong places."""
+
+from __future__ import annotations
+
+from itertools import combinations
+
+import numpy as np
+
+from ..reference.arrays import Array
+from ..reference.casts import step_at
+from ..reference.expected import Expected
+from .judge import Judge
+from .patterns import Cause
+from .slices import column_axis
+
+_FEWEST = 8
+_PROBED, _SEARCHED = 16, 512  # failing rows or columns whose source is looked for
+
+
+@np.errstate(all="ignore")
+def swapped_axes(judge: Judge, wrong: Array) -> Cause | None:
+    """The tensor was stored with two of its axes in the other order."""
+    expected = judge.expected
+    if np.count_nonzero(wrong) < _FEWEST or expected.valid is not None:
+        return None
+    some = np.flatnonzero(wrong)[:: max(np.count_nonzero(wrong) // 256, 1)]
+    for a, b in combinations(range(wrong.ndim), 2):
+        exact, noise, bias = (
+            None if x is None else x.swapaxes(a, b)
+            for x in (expected.exact, expected.noise, expected.bias)
+        )
+        assert exact is not None
+        got = np.nan_to_num(judge.actual.flat[some], posinf=0, neginf=0)
+        misses = [
+            np.nan_to_num(x.flat[some], posinf=0, neginf=0) - got for x in (exact, expected.exact)
+        ]
+        if not np.linalg.norm(misses[0]) < np.linalg.norm(misses[1]) / 2:
+            continue
+        parts = [None if x is None else x.reshape(expected.shape) for x in (exact, noise, bias)]
+        if Judge(judge.stored, Expected(parts[0], noise=parts[1], bias=parts[2])).ok:
+            text = (
+                f"the right values, stored with the axes {expected.axes[a]} and "
+                f"{expected.axes[b]} swapped: check the strides"
+            )
+            return Cause("misplaced", wrong, text)
+    return None
+
+
+@np.errstate(all="ignore")
+def misplaced(judge: Judge, wrong: Array) -> Cause | None:
+    """Rows, or columns, hold the values of others: all that fail, or many that moved together."""
+    expected = judge.expected
+    if column_axis(expected) is None:
+        return None
+    parts = [0.0 if x is None else x for x in (expected.noise, expected.bias)]
+    if format := judge.stored.format:
+        descale = np.abs(judge.stored.descale)
+        parts.append(step_at(expected.exact / descale, format) * descale / 2)
+    unit = np.broadcast_to(np.sqrt(sum(np.square(x) for x in parts)), expected.shape)
+    tables = [
+        np.nan_to_num(x.reshape(-1, x.shape[-1]))
+        for x in (judge.actual, expected.exact, unit, wrong)
+    ]
+    for turned in (False, True):
+        actual, exact, unit, marks = (x.T if turned else x for x in tables)
+        failing = np.flatnonzero(marks.any(1))
+        if actual.shape[1] < _FEWEST or not len(failing):
+            continue
+        lengths = np.einsum("ij,ij->i", exact, exact)
+        for count in (_PROBED, _SEARCHED):
+            lines = failing[:: -(-len(failing) // count)]
+            sources = (2 * actual[lines] @ exact.T - lengths).argmax(1)
+            found = _holds(actual[lines], exact[lines], exact[sources], unit[sources])
+            if not found.any():
+                break
+        else:
+            if found.all():
+                return Cause("misplaced", wrong, _words(expected, lines[0], sources[0], turned))
+            shifts, counts = np.unique((sources - lines)[found], return_counts=True)
+            sources = np.clip(failing + shifts[counts.argmax()], 0, len(exact) - 1)
+            found = _holds(actual[failing], exact[failing], exact[sources], unit[sources])
+            if np.count_nonzero(found) >= max(2 * _FEWEST, len(failing) / 10):
+                moved = np.isin(np.arange(len(exact)), failing[found])
+                mask = wrong & (moved if turned else moved.reshape(*wrong.shape[:-1], 1))
+                words = _words(expected, failing[found][0], sources[found][0], turned)
+                return Cause("misplaced", mask, words)
+    return None
+
+
+def _holds(actual: Array, own: Array, other: Array, unit: Array) -> Array:
+    """Marks the lines that are within noise of `other`, and plainly nearer to it than to `own`."""
+    errors = actual - other
+    far = np.sqrt(np.mean(np.where(errors == 0, 0, errors / unit) ** 2, 1))
+    nearer = np.linalg.norm(actual - own, axis=1) > 2 * np.linalg.norm(errors, axis=1)
+    return (far < 1.5) & nearer & actual.any(1)
+
+
+def _words(expected: Expected, line: int, source: int, turned: bool) -> str:
+    def place(flat: int) -> str:
+        index = (flat,) if turned else np.unravel_index(flat, expected.shape[:-1])
+        axes = expected.axes[-1:] if turned else expected.axes[:-1]
+        return ", ".join(f"{axis} {i}" for axis, i in zip(axes, index, strict=True))
+
+    return (
+        f"the right values in the wrong places ({place(line)} holds those of {place(source)}): "
+        "check the offsets and strides"
+    )

@@ -33,7 +33,7 @@ def compare_kernel(
     torch autograd; with `grad="returned"`, `impl` is handed `dout` too and returns them itself.
     `outputs`, such as `("out", "lse", None)`, names the parts of a tuple that `impl` returns.
 
-    With one of fp8lab's references and no inputs, this is `sweep`, and `options` may hold its limits.
+    With one of fp8lab's references and no inputs, this is `sweep`; `options` may hold its limits.
     """
     if grad not in _GRADS:
         raise ValueError(f"grad must be 'autograd' or 'returned', got {grad!r}")

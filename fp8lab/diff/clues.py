@@ -41,7 +41,7 @@ class Sample:
 
     @np.errstate(all="ignore")
     def distance(self, guess: Array) -> float:
-        """The rms error against `guess`. Where that is larger than the reference, so is its noise."""
+        """The rms error against `guess`. Where that is over the reference, so is its noise."""
         sizes = [np.nan_to_num(x, posinf=0, neginf=0) ** 2 for x in (guess, self.exact)]
         growth = np.sqrt(sizes[0].sum(1, keepdims=True) / sizes[1].sum(1, keepdims=True))
         unit = np.where(np.isfinite(growth), self.unit * np.maximum(growth, 1), np.abs(guess) / 16)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,25 +12,30 @@ from ..reference.casts import step_at
 from ..reference.expected import Expected, Place
 from .fit import Gain
 from .outcome import Actual
-from .score import Score, score
+from .score import ELEMENT_LIMIT, Score, score
 from .slices import Slice, column_axis, slices_of
 
-# Once a slice fails in spite of its replays, the verdict is settled. If replays have saved none, the
-# rest are judged without: at once where they change nothing, and else after this many.
+# Once a slice fails in spite of its replays, the verdict is settled. If replays have saved none,
+# the rest are judged without: at once where they change nothing, and else after this many.
 _ENOUGH_REPLAYS = 6
 _UNCHANGED = 0.8  # of the rms error without replays
 # Zeros that fail by this factor are taken to fail without a replay.
 _PLAINLY = 4
 
 
-class Judge:
-    """Tensors of one result share `replayed`, the places whose replays cost nothing more."""
+@dataclass
+class Shared:
+    """Between the tensors of one result: the places whose replays cost nothing more, and whether
+    one of the tensors is known to fail."""
 
-    def __init__(
-        self, stored: Actual, expected: Expected, replayed: list[Place] | None = None
-    ) -> None:
+    replayed: list[Place] = field(default_factory=list)
+    settled: bool = False
+
+
+class Judge:
+    def __init__(self, stored: Actual, expected: Expected, shared: Shared | None = None) -> None:
         self.stored, self.actual, self.expected = stored, stored.values, expected
-        self.replayed = [] if replayed is None else replayed
+        self.shared = shared or Shared()
         actual, exact = stored.values, expected.exact
         valid = np.ones(exact.shape, bool) if expected.valid is None else expected.valid
         self.finite: Array = np.asarray(valid & np.isfinite(actual) & np.isfinite(exact))
@@ -72,15 +77,23 @@ class Judge:
         """The mildest failures are replayed first, as the likeliest to be saved."""
         scores = [self.score(piece, ignore=ignore) for piece in pieces]
         failing = [i for i, found in enumerate(scores) if self._worth_replay(pieces[i], found)]
-        failing.sort(key=lambda i: (pieces[i].place not in self.replayed, scores[i].severity))
+        worst = max((float(scores[i].error.max()) for i in failing), default=0)
+        if worst > self.expected.reach or (
+            self.shared.settled and worst > _PLAINLY * ELEMENT_LIMIT
+        ):
+            failing = [i for i in failing if pieces[i].place in self.shared.replayed]
+        failing.sort(
+            key=lambda i: (pieces[i].place not in self.shared.replayed, scores[i].severity)
+        )
         saved = widened = False
         for done, i in enumerate(failing):
             if done >= (_ENOUGH_REPLAYS if widened else 1) and not saved:
                 break
             plain, scores[i] = scores[i], self.score(pieces[i], replay=True, ignore=ignore)
-            self.replayed.append(pieces[i].place)
+            self.shared.replayed.append(pieces[i].place)
             saved |= scores[i].ok
             widened |= scores[i].rms < _UNCHANGED * plain.rms
+        self.shared.settled |= not all(found.ok for found in scores)
         return list(zip(pieces, scores, strict=True))
 
     def _worth_replay(self, piece: Slice, found: Score) -> bool:

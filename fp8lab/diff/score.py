@@ -14,6 +14,7 @@ from .outcome import Actual
 ELEMENT_LIMIT = 6.5  # a true Gaussian passes it once in 10**10
 RMS_LIMIT = 1.15
 RMS_ERRORS = 3
+_HOPELESS = 5  # an rms at which the rows stand out by themselves
 _CORRELATED_WEIGHT = 6  # one shared rounding may be 2.4 times its own rms
 
 
@@ -96,7 +97,8 @@ def score(
         None if replays is None else lever * replays,
     )
     rms_limit = RMS_LIMIT + RMS_ERRORS * rms_spread
-    return Score(error, ELEMENT_LIMIT, terms.parts_off(), rms, rms_limit, terms.whole())
+    off = terms.parts_off() if rms < _HOPELESS else np.zeros(exact.shape, bool)
+    return Score(error, ELEMENT_LIMIT, off, rms, rms_limit, terms.whole())
 
 
 def _ratio(error: Array, unit: Array) -> Array:

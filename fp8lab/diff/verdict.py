@@ -9,14 +9,14 @@ from functools import cache
 import numpy as np
 
 from ..reference.arrays import Array
-from ..reference.expected import Expected, Place
+from ..reference.expected import Expected
 from .causes import causes, marked, nonfinite
 from .clues import sample_of
 from .conventions import convention
 from .culprits import Culprit, culprit, families, lead_sample
 from .findings import findings_of
 from .fit import Gain
-from .judge import Judge
+from .judge import Judge, Shared
 from .outcome import Actual, Finding, Outcome, TensorResult
 from .patterns import Cause, overflow
 from .places import locate
@@ -26,9 +26,9 @@ _NEAR = 0.5
 
 
 def diff(actual: Mapping[str, Actual], expected: Mapping[str, Expected]) -> Outcome:
-    replayed: dict[object, list[Place]] = defaultdict(list)
+    shared: dict[object, Shared] = defaultdict(Shared)
     judges = {
-        name: Judge(actual[name], x, replayed[x.suspects or name]) for name, x in expected.items()
+        name: Judge(actual[name], x, shared[x.suspects or name]) for name, x in expected.items()
     }
     if all(judge.ok for judge in judges.values()):
         return _passed(judges)

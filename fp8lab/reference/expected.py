@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -59,11 +60,16 @@ class Expected:
     `segments` cuts one of them, as `Segments` or as `cu_seqlens`. Elements that are not `valid`
     are not judged.
 
-    A reference may add `emulate`, which gives `.emulated`; `replay`, which draws a stack of
-    errors for one slice, so that roundings that fall alike are not taken for a fault; `variants`;
-    a `hint` for a moderate mismatch that nothing explains; the `storage` of an FP8 result;
-    `lean`, the part of the bias that can only have this array's sign; and
-    the `suspects` that know its kernels' mistakes, with the `name` that they know it by.
+    A reference may add:
+
+    emulate: gives `.emulated`.
+    replay: draws a stack of errors for one slice, so that roundings that fall alike are not taken
+        for a fault. They cannot excuse an error of more than `reach` deviations.
+    variants: itself under other conventions.
+    hint: for a moderate mismatch that nothing explains.
+    storage: that of an FP8 result.
+    lean: the part of the bias that can only have this array's sign.
+    suspects: know its kernels' mistakes, and know this tensor by its `name`.
     """
 
     def __init__(
@@ -81,6 +87,7 @@ class Expected:
         hint: str | None = None,
         storage: Storage | None = None,
         lean: Array | None = None,
+        reach: float = math.inf,
         name: str | None = None,
         suspects: Suspects | None = None,
     ) -> None:
@@ -92,7 +99,7 @@ class Expected:
         self.segments = None if segments is None else self._segments(segments)
         self.replay, self.variants, self.hint = replay, tuple(variants), hint
         self.storage, self._emulate = storage, emulate
-        self.lean, self.name, self.suspects = lean, name, suspects
+        self.lean, self.reach, self.name, self.suspects = lean, reach, name, suspects
 
     @classmethod
     def rounded(cls, y: Any, via: Sequence[Format | str] = (), **frame: Any) -> Expected:

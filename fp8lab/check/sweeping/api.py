@@ -217,7 +217,8 @@ def _shrunk(
         if not report.findings:
             return None
         first = report.findings[0]
-        return first.kind, first.cause.partition(":")[0] * (first.kind == "exception")
+        words = re.sub(r"\(.*?\)|[\d.]+", "", first.cause).partition(":")[0]
+        return first.kind, "" if first.kind == "unexplained" else words
 
     family = (
         attention if "attention" in case.operation else casts if "shape" in case.spec else matmul
@@ -232,15 +233,16 @@ def _shrunk(
             tried.append(spec)
             show(f"shrinking: {(smaller := replace(case, spec=spec))}")
             found = smaller.run(impl)
-            if signature(found) == signature(report) and _ties(found) <= _ties(report):
+            if signature(found) == signature(report) and _doubt(found) <= _doubt(report):
                 case, report = smaller, found
                 break
         else:
             return case, report
 
 
-def _ties(report: Report) -> int:
-    return report.findings[0].cause.count("fits as well")
+def _doubt(report: Report) -> int:
+    """How many other causes, tile sizes or sources of a gain the first finding allows."""
+    return len(re.findall(r"fits as well|\d, \d| or ", report.findings[0].cause))
 
 
 def _saved(case: Case, impl: Any, out_dir: Any, notes: list[str]) -> Path | None:

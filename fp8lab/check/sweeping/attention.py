@@ -25,8 +25,8 @@ _PATTERNS = ("gaussian", "uneven", "v_mean", "negative", "tiny_gradients", "risi
 # Each is (pattern, queries, keys, features). They come first, as the likeliest to name a cause.
 _PLANNED: tuple[tuple[str, list[int], list[int], str], ...] = (
     ("gaussian", [200], [200], ""),
-    ("v_mean", [170, 170], [170, 170], "causal gqa"),
-    ("uneven", [130, 41, 0, 97], [130, 41, 0, 97], "packed gqa strided"),
+    ("v_mean", [170, 170], [170, 170], "causal gqa two"),
+    ("uneven", [130, 41, 0, 97], [130, 41, 0, 97], "packed gqa two strided"),
     ("gaussian", [150], [150], "window softmax_scale"),
     ("gaussian", [70], [203], "causal"),
     ("gaussian", [140, 9, 0, 33], [75, 0, 5, 130], "packed causal"),
@@ -73,9 +73,8 @@ def _spec(
     least = int("empty" not in limits)
     queries, keys = ([limits.length(max(n, least)) for n in side] for side in (queries, keys))
     queries[0], keys[0] = queries[0] or limits.length(1), keys[0] or limits.length(1)
-    heads = (
-        (1, 1) if small else pick(rng, [(4, 2), (6, 2), (4, 2), (3, 1)]) if "gqa" in has else (2, 2)
-    )
+    grouped = [(4, 2)] if "two" in wanted else [(4, 2), (6, 2), (3, 1)]  # two KV heads
+    heads = (1, 1) if small else pick(rng, grouped) if "gqa" in has else (2, 2)
     dim = min(limits.dims) if small else pick(rng, limits.dims)
     options: dict[str, Any] = {"causal": True} if "causal" in has else {}
     if "window" in has:

@@ -182,8 +182,8 @@ class _Runs:
             if self.report(padding=0.0) is not report:
                 return found(
                     "tail",
-                    "the result takes in memory outside the inputs, or their padding: mask every "
-                    "load of a partial tile, as 0 times NaN is NaN",
+                    "the result takes in memory outside the inputs, or their padding: check the "
+                    "strides, and mask every load of a partial tile, as 0 times NaN is NaN",
                 )
         return report
 

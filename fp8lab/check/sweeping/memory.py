@@ -73,7 +73,7 @@ def _within(x: Array, device: str, dtype: str, strided: bool, fill: Any) -> Any:
 
 @contextmanager
 def fresh_buffers(fill: float) -> Iterator[None]:
-    """Inside, `empty` and its kin give floats that hold `fill`, and bytes that are FP8's NaN or 0."""
+    """Inside, `empty` and its kin give floats that hold `fill`, and bytes of FP8's NaN or 0."""
 
     def filling(make: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(make)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -112,12 +112,13 @@ class Problem:
     return_amax: bool
     edit: Callable[[Problem, Key, Unit], Unit] | None = None
     interleaved: bool = False
+    # Inputs after each cast that has been asked for. Every variant of the problem shares it.
+    made: dict[tuple[str, InputCast | None], Operand] = field(default_factory=dict)
 
     def changed(self, **changes: Any) -> Problem:
-        """It keeps the operands that have been made, unless their cast changes."""
+        """It keeps what has been worked out and still holds."""
         other = replace(self, **changes)
-        casts = ((x.recipe.inputs, x.recipe.casts) for x in (self, other))
-        if next(casts) == next(casts):
+        if "recipe" not in changes and "inputs" not in changes:
             vars(other)["operands"] = self.operands
         if "given" not in changes and "options" not in changes:
             vars(other)["_given"] = self._given
@@ -144,12 +145,10 @@ class Problem:
         uses = ["q", "k", "v_for_out"]
         if "dout" in self.inputs:
             uses = [*SECOND_COPIES, *SECOND_COPIES.values(), "dout_for_delta"]
-        made: dict[tuple[str, InputCast | None], Operand] = {}
-        for use in uses:
-            if self._source(use) not in made:
-                name, cast = self._source(use)
-                made[name, cast] = self.cast(name, self.inputs[name], cast)
-        return {use: made[self._source(use)] for use in uses}
+        for name, cast in map(self._source, uses):
+            if (name, cast) not in self.made:
+                self.made[name, cast] = self.cast(name, self.inputs[name], cast)
+        return {use: self.made[self._source(use)] for use in uses}
 
     def cast(self, name: str, x: Array | Quantized, cast: InputCast | None) -> Operand:
         return cast_input(x, cast, self.shape.layout, self._offsets(name), self._heads(name))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 
 import numpy as np
 
 from ..arrays import Array
 from ..expected import Expected, Place, Storage, Variant
+from ..suspects import Clue
 from .amax import Amaxes
 from .emulate import Emulation
 from .exact import strips
@@ -65,7 +68,7 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
 
     mistaken = only is not None or problem.edit
     others = () if mistaken else other_readings(problem)
-    readings = [(kind, words, _Reading(other)) for kind, words, other in others]
+    readings = [(kind, words, _Reading(other, problem)) for kind, words, other in others]
     suspects = None if mistaken else AttentionSuspects(problem, exact, noise, solve)
     results = {
         name: Expected(
@@ -78,12 +81,13 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
             emulate=partial(lambda name: emulated()[name], name),
             replay=partial(replay_slice, name),
             variants=[
-                Variant(kind, message, partial(other.result, name), partial(glance, other.problem))
+                Variant(kind, message, partial(other.result, name), other.glance)
                 for kind, message, other in readings
             ],
             hint=None if name == "lse" else hint(problem),
             storage=_storage(problem, name),
             lean=leans.get(name),
+            reach=_reach(problem, name),
             name=name,
             suspects=suspects,
         )
@@ -105,9 +109,17 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
 class _Reading:
     """A variant of a problem. Only a solution of all of it is kept."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, original: Problem) -> None:
         self.problem = problem
         self.whole = cache(partial(solve, problem))
+        self.moves_scores = problem.recipe.inputs != original.recipe.inputs
+
+    def glance(self, clue: Clue) -> Array:
+        """It keeps none of the casts that it makes."""
+        if self.moves_scores and "lse" in clue.actual and "lse" not in clue.failing:
+            raise ValueError("another cast of q and k would have moved the LSE")
+        problem = replace(self.problem, made=dict(self.problem.made))
+        return glance(problem.forward_alone() if clue.name in ("out", "lse") else problem, clue)
 
     def result(self, name: str, place: Place | None) -> Expected:
         if not place:
@@ -139,6 +151,16 @@ def _finish_lse(problem: Problem, keys: list[Key], results: dict[str, Array]) ->
             seeing = problem.unit(key).seeing
             rows[: seeing.start] = rows[seeing.stop :] = problem.options.empty_lse
     return results
+
+
+def _reach(problem: Problem, name: str) -> float:
+    """n errors of one sign are sqrt(n) times as large as independent ones, and one error is at most
+    sqrt(12) deviations. Through delta, a gradient also sums over V's channels."""
+    shape = problem.shape
+    longest = max((max(problem.lengths(at)) for at in range(shape.sequences)), default=0)
+    return (
+        math.sqrt(12 * longest * (1 if name in ("out", "lse") else shape.group * shape.v_dim)) + 20
+    )
 
 
 def _storage(problem: Problem, name: str) -> Storage | None:

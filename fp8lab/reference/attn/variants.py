@@ -39,6 +39,11 @@ _CASTS = (
         "casts its inputs to e4m3 with one scale for each token and head",
         f"recipe=GENERIC.with_inputs(InputCast(block={_PER_ROW}))",
     ),
+    (
+        GENERIC.with_inputs(InputCast(E5M2, _PER_HEAD)),
+        "casts its inputs to e5m2 with one scale for each sequence and head",
+        f'recipe=GENERIC.with_inputs(InputCast("e5m2", {_PER_HEAD}))',
+    ),
     (ROCM, "casts its inputs to e4m3fnuz as ROCm's does", 'recipe="rocm"'),
     (MXFP8, "casts its inputs to MXFP8 in 32x32 blocks", 'recipe="mxfp8"'),
     (CUDNN_MXFP8, "casts its inputs to MXFP8 as cuDNN's does", 'recipe="cudnn_mxfp8"'),
@@ -55,7 +60,7 @@ def other_readings(problem: Problem) -> Iterator[Reading]:
         for recipe, habit, argument in (*_formats(problem), *(() if fixed else _CASTS)):
             if (recipe.inputs, recipe.casts) != (own.inputs, own.casts):
                 message = f"the kernel {habit}: pass {argument}"
-                yield "input_quantization", message, replace(problem, recipe=recipe)
+                yield "input_quantization", message, replace(problem, recipe=recipe, made={})
 
 
 def hint(problem: Problem) -> str | None:

@@ -23,12 +23,13 @@ from .solve import solve
 
 Edit = Callable[[Operand, Operand], tuple[Operand, Operand]]
 _FITTED_COLUMNS = 8
+_SLIGHT = 0.2
 
 
 @dataclass(frozen=True)
 class Mistake:
-    """The `problem` that the kernel solves instead, with each group's operands after an `edit`,
-    and rounded to a format every so many products: the sum as "values" or as "codes", or each "part"."""
+    """The `problem` that the kernel solves instead, with each group's operands after an `edit`.
+    `narrow_sum` rounds every so many products: the sum as "values" or "codes", or each "part"."""
 
     kind: str
     message: str
@@ -57,8 +58,11 @@ class MatmulSuspects(Suspects):
         }
 
     def faults(self, clue: Clue) -> Iterator[Fault]:
-        with_data = (self._sums(), self._epilogues(), self._misreadings(), self._groups(clue))
-        for mistake in (mistake for kind in with_data for mistake in kind):
+        right = _glance(Mistake("", "", self.problem), clue)
+        error = np.abs(clue.actual["out"][clue.index] - right)
+        slight = np.median(error) < _SLIGHT * np.median(np.abs(right)) or not np.median(error)
+        kinds = (self._sums(slight), self._epilogues(), self._misreadings(), self._groups(clue))
+        for mistake in (mistake for kind in kinds for mistake in kind):
             glance, results = partial(_glance, mistake, clue), partial(_results, mistake)
             yield Fault(mistake.kind, mistake.message, glance, results, ("out",))
 
@@ -76,7 +80,7 @@ class MatmulSuspects(Suspects):
     def _depth(self) -> int:
         return int(self.problem.layout.groups[0].a.codes.shape[1])
 
-    def _sums(self) -> Iterator[Mistake]:
+    def _sums(self, slight: bool) -> Iterator[Mistake]:
         def kept(first: int, stop: int, a: Operand, b: Operand) -> tuple[Operand, Operand]:
             inside = (np.arange(self._depth) >= first) & (np.arange(self._depth) < stop)
             return replace(a, codes=a.codes * inside), b
@@ -99,7 +103,7 @@ class MatmulSuspects(Suspects):
         for format, what in ((BF16, "values"), (BF16, "codes"), (FP16, "values"), (FP16, "part")):
             kept_in = "each tile's product" if what == "part" else "the sum"
             message = f"{kept_in} is rounded to {format.name} on the way: keep it in float32"
-            for tile in (32, 64, 128):
+            for tile in (32, 64, 128) if slight else (128,) * (what == "part"):
                 yield Mistake("accumulator", message, problem, None, (format, tile, what))
 
     def _epilogues(self) -> Iterator[Mistake]:

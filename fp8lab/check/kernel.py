@@ -7,8 +7,10 @@ from functools import partial
 from typing import Any
 
 from ..interop import copy_of, to_numpy
+from ..reference import attention, attention_backward
 from .arrays import compare
 from .naming import named
+from .offload import gpu_array
 from .report import Report
 from .running import labelled, run_kernel
 from .sweeping import sweep
@@ -29,7 +31,8 @@ def compare_kernel(
     """Judge `impl` against `ref`: two callables, or two results.
 
     `inputs` and `options` go to both; `ref` gets copies, as numpy if it is one of fp8lab's
-    references. `recipe` goes to `ref` alone. `dout` goes to `ref`, and `impl`'s gradients come from
+    references. `recipe` goes to `ref` alone, as does attention's `sample_heads`.
+    `dout` goes to `ref`, and `impl`'s gradients come from
     torch autograd; with `grad="returned"`, `impl` is handed `dout` too and returns them itself.
     `outputs`, such as `("out", "lse", None)`, names the parts of a tuple that `impl` returns.
 
@@ -57,6 +60,12 @@ def compare_kernel(
     if grad == "returned" and dout is None:
         raise ValueError("dout must be given with grad='returned', got None")
 
+    if _unwrapped(ref) in (attention, attention_backward):
+        if "sample_heads" in options:
+            for_ref["sample_heads"] = options.pop("sample_heads")
+        like = gpu_array(inputs)
+        if like is not None and "like" not in getattr(ref, "keywords", ()):
+            ref = partial(ref, like=like)
     copy = to_numpy if _is_ours(ref) else copy_of
     copies = copy(inputs)  # kept to the end: a cast is replayed from its input
     expected = _run_ref(ref, copies, copy(options | for_ref))
@@ -64,10 +73,14 @@ def compare_kernel(
     return compare(actual, named(expected, None, "ref's result"))
 
 
-def _is_ours(function: Callable[..., Any]) -> bool:
+def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
     while isinstance(function, partial):
         function = function.func
-    return str(getattr(function, "__module__", "")).startswith("fp8lab.reference.")
+    return function
+
+
+def _is_ours(function: Callable[..., Any]) -> bool:
+    return str(getattr(_unwrapped(function), "__module__", "")).startswith("fp8lab.reference.")
 
 
 def _run_ref(ref: Callable[..., Any], inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:

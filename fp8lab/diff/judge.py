@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from ..reference.arrays import Array
 from ..reference.casts import step_at
 from ..reference.expected import Expected, Place
+from ..reference.working import each
 from .fit import Gain
 from .outcome import Actual
 from .score import ELEMENT_LIMIT, Score, score
@@ -75,7 +76,7 @@ class Judge:
         self, pieces: list[Slice], ignore: Array | None = None
     ) -> list[tuple[Slice, Score]]:
         """The mildest failures are replayed first, as the likeliest to be saved."""
-        scores = [self.score(piece, ignore=ignore) for piece in pieces]
+        scores = each(partial(self.score, ignore=ignore), pieces, self.actual.size)
         failing = [i for i, found in enumerate(scores) if self._worth_replay(pieces[i], found)]
         worst = max((float(scores[i].error.max()) for i in failing), default=0)
         if worst > self.expected.reach or (

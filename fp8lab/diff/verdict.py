@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
 from ..reference.arrays import Array
 from ..reference.expected import Expected
+from ..reference.working import each
 from .causes import causes, marked, nonfinite
 from .clues import sample_of
 from .conventions import convention
@@ -27,9 +29,15 @@ _NEAR = 0.5
 
 def diff(actual: Mapping[str, Actual], expected: Mapping[str, Expected]) -> Outcome:
     shared: dict[object, Shared] = defaultdict(Shared)
-    judges = {
-        name: Judge(actual[name], x, shared[x.suspects or name]) for name, x in expected.items()
-    }
+    parts = [(actual[name], x, shared[x.suspects or name]) for name, x in expected.items()]
+    size = sum(x.exact.size for x in expected.values())
+    judges = dict(zip(expected, each(lambda part: Judge(*part), parts, size), strict=True))
+    outcome = _outcome(judges, expected)
+    coverage = dict.fromkeys(filter(None, (x.coverage for x in expected.values())))
+    return replace(outcome, notes=(*coverage, *outcome.notes))
+
+
+def _outcome(judges: Mapping[str, Judge], expected: Mapping[str, Expected]) -> Outcome:
     if all(judge.ok for judge in judges.values()):
         return _passed(judges)
 
@@ -119,7 +127,9 @@ def _finding(
 
 
 def _results(judges: Mapping[str, Judge], wrong: Mapping[str, Array]) -> dict[str, TensorResult]:
-    return {name: _result(name, judge, wrong.get(name)) for name, judge in judges.items()}
+    size = sum(judge.actual.size for judge in judges.values())
+    results = each(lambda name: _result(name, judges[name], wrong.get(name)), judges, size)
+    return dict(zip(judges, results, strict=True))
 
 
 def _holds_values(judge: Judge) -> bool:

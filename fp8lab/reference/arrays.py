@@ -18,12 +18,16 @@ def dtype_name(x: Any) -> str:
     return str(x.dtype).removeprefix("torch.")
 
 
+def is_cupy(x: Any) -> bool:
+    return hasattr(type(x), "__cuda_array_interface__") and hasattr(x, "get")
+
+
 def on_host(x: Any) -> Array:
-    """`np.asarray`, also for any torch tensor. Floats that numpy lacks become float32."""
+    """`np.asarray`, also for torch and CuPy. Floats that numpy lacks become float32."""
     if hasattr(x, "detach"):
         x = x.detach().cpu()
         x = x.float() if dtype_name(x).startswith(("bfloat", "float8")) else x
-    array = np.asarray(x)
+    array = np.asarray(x.get() if is_cupy(x) else x)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 

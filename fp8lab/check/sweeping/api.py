@@ -17,6 +17,7 @@ import numpy as np
 from ... import reference
 from ...reference.arrays import check_choice
 from ...reference.casts import coded_format
+from ...reference.working import status
 from .. import folders
 from ..report import Report
 from . import attention, casts, matmul
@@ -69,7 +70,7 @@ def sweep(
     """
     if not callable(impl):
         raise TypeError(f"impl must be callable, got {type(impl).__name__}")
-    show = _Progress(sys.stderr.isatty() if progress is None else progress)
+    show = status if (sys.stderr.isatty() if progress is None else progress) else lambda _: None
     skipped: dict[str, str] = {}
     while True:
         skip = limits.get("skip", ())
@@ -172,17 +173,8 @@ def _plan(
     ], limits
 
 
-class _Progress:
-    def __init__(self, shown: bool) -> None:
-        self.shown = shown
-
-    def __call__(self, words: str) -> None:
-        if self.shown:
-            print(f"\r{words:79.79}\r", end="", file=sys.stderr, flush=True)
-
-
 def _until_explained(
-    cases: Sequence[Case], impl: Callable[..., Any], show: _Progress
+    cases: Sequence[Case], impl: Callable[..., Any], show: Callable[[str], None]
 ) -> Iterator[tuple[Case, Report]]:
     """After a failure with no named cause, a few more cases may name it."""
     deadline = np.inf
@@ -209,7 +201,11 @@ def _nearness(report: Report) -> float:
 
 
 def _shrunk(
-    case: Case, report: Report, impl: Callable[..., Any], limits: Limits, show: _Progress
+    case: Case,
+    report: Report,
+    impl: Callable[..., Any],
+    limits: Limits,
+    show: Callable[[str], None],
 ) -> tuple[Case, Report]:
     """Take each smaller case that fails in the same way, with no more doubt, while time lasts."""
 

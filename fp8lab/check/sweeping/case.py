@@ -177,7 +177,7 @@ class _Runs:
             if self.report(buffers=0.0) is not report:
                 return found(
                     "unwritten",
-                    "the result holds what was in a fresh buffer: write all of it, or zero it first",
+                    "the result holds what was in a fresh buffer: write all of it, or zero it",
                 )
             if self.report(padding=0.0) is not report:
                 return found(

@@ -19,7 +19,7 @@ class Amaxes:
     def note(self, name: str, exact: Array, noise: Array, bias: Array | float = 0.0) -> None:
         """Take in a part of a tensor."""
         size, slack = np.abs(exact), _DEVIATIONS * noise + bias
-        found = [float((size + side * slack).max(initial=0)) for side in (-1, 0, 1)]
+        found = [float((size + side * slack).max()) if size.size else 0 for side in (-1, 0, 1)]
         self._lowest_exact_highest[name] = np.maximum(self._lowest_exact_highest[name], found)
 
     def expected(self, name: str) -> Expected:

@@ -36,6 +36,8 @@ def attention(
     recipe: Recipe | str = "generic",
     fp8_params: Mapping[str, Any] | None = None,
     return_amax: bool = False,
+    sample_heads: int | None = None,
+    like: Any = None,
 ) -> Mapping[str, Expected]:
     """What an FP8 attention kernel should give: `out` and `lse`, and with `dout`, `dq`, `dk`, `dv`.
 
@@ -49,6 +51,9 @@ def attention(
     (batch, head, seq) or (head, token), or has its heads last with `lse_layout` "bsh" or "th". A
     row that sees no key has an output of 0 and an LSE of `empty_lse`. `fp8_params` holds cuDNN's
     scales, and `return_amax` adds its amaxes to the result.
+
+    `sample_heads` judges only that many pairs of a sequence and a KV head. If `like` or q is a CuPy
+    array, the bulk of the work is done on its GPU.
     """
     options = dict(locals())
     tensors = {name: options.pop(name) for name in ("q", "k", "v", "dout")}

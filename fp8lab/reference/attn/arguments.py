@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from itertools import product
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from ..arrays import Array, as_floats, as_offsets, dtype_name, on_host
+from ..arrays import Array, as_floats, as_offsets, dtype_name, is_cupy, on_host
 from ..quantized import Quantized
 from ..recipes import Recipe, as_recipe
 from .dropout import as_seed
 from .operands import copies_of, read_input
 from .options import attention_options, check_given, check_slopes
 from .params import read_descales, with_descales
-from .problem import Problem
+from .problem import Key, Problem
 from .shapes import AttentionShape, attention_shape
 
 
@@ -42,9 +44,13 @@ def attention_problem(
     recipe: Recipe | str = "generic",
     fp8_params: Mapping[str, Any] | None = None,
     return_amax: bool = False,
+    sample_heads: int | None = None,
+    like: Any = None,
 ) -> Problem:
     """`tensors` has q, k, v and dout. For a backward alone, `forward` has out, lse and delta."""
     recipe = as_recipe(recipe)
+    if like is not None and not is_cupy(like):
+        raise TypeError(f"like must be a CuPy array or None, got {type(like).__name__}")
     descales = read_descales(fp8_params, recipe)
     inputs = {
         use: read_input(copy, name, descales.get(name))
@@ -81,7 +87,37 @@ def attention_problem(
         with_descales(recipe, descales),
         half=hasattr(tensors["v"], "dtype") and dtype_name(tensors["v"]) == "float16",
         return_amax=bool(return_amax),
+        like=like
+        if like is not None
+        else tensors["q"][:0].copy()
+        if is_cupy(tensors["q"])
+        else None,
+        sample=_sample(sample_heads, shape, offsets_q, offsets_k, return_amax),
     )
+
+
+def _sample(
+    count: Any,
+    shape: AttentionShape,
+    offsets_q: tuple[int, ...] | None,
+    offsets_k: tuple[int, ...] | None,
+    return_amax: bool,
+) -> tuple[Key, ...] | None:
+    """The last unit, where offsets are largest, and others drawn with a fixed seed."""
+    if count is None:
+        return None
+    if not isinstance(count, Integral) or int(count) < 1:
+        raise ValueError(f"sample_heads must be a positive integer or None, got {count!r}")
+    if return_amax:
+        raise ValueError("sample_heads must be None with return_amax, as an amax takes every head")
+    sequences = range(shape.sequences)
+    if offsets_q and offsets_k:
+        sequences = np.flatnonzero(np.diff(offsets_q) + np.diff(offsets_k)).tolist()
+    units = list(product(sequences, range(shape.kv_heads)))
+    if int(count) >= len(units):
+        return None
+    drawn = np.random.default_rng(0).permutation(len(units) - 1)[: int(count) - 1]
+    return tuple(units[at] for at in (*sorted(drawn), -1))
 
 
 def _read_given(x: Any, name: str, descales: Mapping[str, float]) -> Array | Quantized:

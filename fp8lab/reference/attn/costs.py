@@ -71,7 +71,7 @@ def recipe_costs(
     `recipes` is a list, or a mapping from labels of your own; by default, every preset that casts
     its inputs. One with no backward pass gets `out` alone. The options are those of `attention`.
     """
-    for name in ("recipe", "return_amax"):
+    for name in ("recipe", "return_amax", "sample_heads", "like"):
         if name in options:
             raise TypeError(f"recipe_costs takes recipes= and gives errors, got {name}=")
     problems = {

@@ -8,12 +8,13 @@ from functools import cached_property
 
 import numpy as np
 
-from ..arrays import Array
+from ..arrays import Array, is_cupy
 from ..recipes import ROUNDINGS, Recipe
 from .operands import Operand
 from .problem import Unit
 
-_STRIP_ELEMENTS = 1 << 15
+_STRIP_ELEMENTS = 1 << 15  # in a CPU's cache
+_GPU_STRIP_ELEMENTS = 1 << 23
 _MOST_LOG_P = 60  # with a given LSE; beyond it float32 overflows
 
 
@@ -64,7 +65,7 @@ class Strip:
             tanh = np.tanh(s / options.softcap)
             s = options.softcap * tanh
         if slopes is not None:
-            s -= slopes[self.head] * np.abs(self._queries + self.unit.diagonal - self._keys)
+            s -= float(slopes[self.head]) * np.abs(self._queries + self.unit.diagonal - self._keys)
         return np.where(self.seen, s, -np.inf), tanh
 
     def masked(self, x: Array) -> Array:
@@ -143,7 +144,7 @@ class Strip:
         if wrong.any():
             row = int(wrong.argmax())
             raise ValueError(
-                f"lse must be that of these inputs, got {self.top[row, 0]:g} for query "
+                f"lse must be that of these inputs, got {float(self.top[row, 0]):g} for query "
                 f"{self.rows.start + row} of a sequence, far below its largest logit. "
                 "Check lse_layout, lse_base and the mask"
             )
@@ -157,7 +158,8 @@ def strips(unit: Unit, recipe: Recipe) -> Iterator[Strip]:
     blocks = [block for name in ROUNDINGS if (block := getattr(recipe, name).block)]
     tile = math.lcm(recipe.query_tile, *(block[0] for block in blocks))
     key_tile = math.lcm(recipe.key_tile, *(block[1] for block in blocks))
-    height = max(1, _STRIP_ELEMENTS // (keys * tile)) * tile
+    elements = _GPU_STRIP_ELEMENTS if is_cupy(unit.operands["q"].values) else _STRIP_ELEMENTS
+    height = max(1, elements // (keys * tile)) * tile
     for head in range(heads):
         for start in range(seeing.start // height * height, seeing.stop, height):
             rows = slice(max(start, seeing.start), min(start + height, seeing.stop))
@@ -172,4 +174,6 @@ def through_cap(p: Array, tanh: Array | None) -> Array:
 
 
 def row_dot(a: Array, b: Array) -> Array:
+    if is_cupy(a):  # its einsum makes a batch of tiny matmuls of this
+        return (a * b).sum(1, keepdims=True)
     return np.einsum("ij,ij->i", a, b)[:, None]

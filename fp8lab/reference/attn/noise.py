@@ -6,9 +6,11 @@ the terms. A name that starts with `v` is a variance.
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
-from ..arrays import Array
+from ..arrays import Array, on_host
 from ..rounding import Rounding
 from .accumulator import FLOAT32, TANH_ERROR, FastSum, dot_error, fast_sum, score_error
 from .amax import Amaxes
@@ -52,7 +54,7 @@ class Noise:
     def add(self, strip: Strip) -> None:
         # Errors in the scores move P itself; its cast moves only the operand of P·V.
         s_error = score_error(strip, self.model)
-        raised = np.exp(np.minimum(strip.log_u + 3 * s_error - np.log(strip.total), np.log(3)))
+        raised = np.exp(np.minimum(strip.log_u + 3 * s_error - np.log(strip.total), math.log(3)))
         v_score = ((raised - strip.p) / 3) ** 2
         finite_top = np.where(np.isfinite(strip.top), strip.top, 0)
         float32 = FLOAT32 * (1 + np.abs(finite_top) + np.log(strip.total))
@@ -171,7 +173,9 @@ class Noise:
         half = self.ranges.step(cast, name, largest, strip, self.key) / 2
         variance = size**2 * (4.0**-cast.mantissa_bits / 12) + np.minimum(size, half) ** 2
         lost, limit = size * (size <= half), self.ranges.limit(cast, name)
-        return variance, lost + np.maximum(size - limit, 0) if size.max() > limit else lost
+        return variance, lost + np.maximum(
+            size - limit, 0
+        ) if limit < np.inf and size.max() > limit else lost
 
     def _over_keys(self, a: Array, size: Array, b: Array) -> tuple[Array, Array]:
         """The variance and the lean of summing `a @ b`. If promoted, it matters only in long sums,
@@ -198,5 +202,5 @@ def _multiplicity(a: Array, b: Array) -> Array:
     """For each row of `a` and `b` side by side, how many rows are equal to it."""
     rows = np.concatenate([a, b], axis=-1)
     fingerprint = (rows * np.sqrt(np.arange(rows.shape[-1], like=a) + np.pi)).sum(-1)
-    _, inverse, counts = np.unique(fingerprint, return_inverse=True, return_counts=True)
-    return counts[inverse].reshape(fingerprint.shape)
+    _, inverse, counts = np.unique(on_host(fingerprint), return_inverse=True, return_counts=True)
+    return np.asarray(counts[inverse].reshape(fingerprint.shape), like=a)

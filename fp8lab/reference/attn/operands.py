@@ -35,6 +35,11 @@ class Operand:
     def __getitem__(self, index: Any) -> Operand:
         return Operand(self.values[index], self.descale[index], self.format)
 
+    def moved(self, like: Array) -> Operand:
+        """The values alone, in an array of another library."""
+        values = np.asarray(np.ascontiguousarray(self.values), like=like)
+        return Operand(values, np.broadcast_to(np.zeros((), like=like) + 1, values.shape), None)
+
     def to_bshd(self, layout: str) -> Operand:
         return Operand(as_bshd(self.values, layout), as_bshd(self.descale, layout), self.format)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,6 +17,7 @@ from ..formats import FP16, Format
 from ..quantized import Quantized
 from ..recipes import Recipe
 from ..rounding import InputCast
+from ..working import each
 from .dropout import kept
 from .operands import SECOND_COPIES, Operand, as_bshd, cast_input
 from .options import LSE_AXES, Options
@@ -111,6 +113,8 @@ class Problem:
     half: bool
     return_amax: bool
     edit: Callable[[Problem, Key, Unit], Unit] | None = None
+    like: Any = None  # a CuPy array, on whose GPU the units are solved
+    sample: tuple[Key, ...] | None = None  # the units to judge, if not all
     interleaved: bool = False
     # Inputs after each cast that has been asked for. Every variant of the problem shares it.
     made: dict[tuple[str, InputCast | None], Operand] = field(default_factory=dict)
@@ -145,9 +149,10 @@ class Problem:
         uses = ["q", "k", "v_for_out"]
         if "dout" in self.inputs:
             uses = [*SECOND_COPIES, *SECOND_COPIES.values(), "dout_for_delta"]
-        for name, cast in map(self._source, uses):
-            if (name, cast) not in self.made:
-                self.made[name, cast] = self.cast(name, self.inputs[name], cast)
+        wanted = [x for x in dict.fromkeys(map(self._source, uses)) if x not in self.made]
+        size = math.prod(self.shape.of("q"))
+        made = each(lambda x: self.cast(x[0], self.inputs[x[0]], x[1]), wanted, size)
+        self.made.update(zip(wanted, made, strict=True))
         return {use: self.made[self._source(use)] for use in uses}
 
     def cast(self, name: str, x: Array | Quantized, cast: InputCast | None) -> Operand:
@@ -160,9 +165,14 @@ class Problem:
     def unit_keys(self) -> list[Key]:
         return list(product(range(self.shape.sequences), range(self.shape.kv_heads)))
 
-    def unit(self, key: Key) -> Unit:
+    def unit(self, key: Key, offloaded: bool = False) -> Unit:
+        """If `offloaded`, its arrays are of the kind of `like`, if there is one."""
         operands = {use: x[self.index(use, key)] for use, x in self.operands.items()}
         operands |= {use: x[:, 0] for use, x in operands.items() if of_keys(use)}
+        given = {name: x[self.index(name, key)] for name, x in self._given.items()}
+        if offloaded and self.like is not None:
+            operands = {use: x.moved(self.like) for use, x in operands.items()}
+            given = {name: np.asarray(x.copy(), like=self.like) for name, x in given.items()}
         (queries, keys), heads = self.lengths(key[0]), self.index("q", key)[2]
 
         def mask(head: int, rows: slice, columns: slice) -> Array:
@@ -170,11 +180,11 @@ class Problem:
             if isinstance(self.dropout, int):
                 return kept(self.dropout, self.options.dropout_p, *at, rows, columns, like)
             assert self.dropout is not None
-            return self.dropout[at][rows, columns]
+            return np.asarray(self.dropout[at][rows, columns], like=like)
 
         unit = Unit(
             operands,
-            {name: x[self.index(name, key)] for name, x in self._given.items()},
+            given,
             self.results,
             self.options,
             keys - queries if self.options.causal_align == "bottom_right" else 0,

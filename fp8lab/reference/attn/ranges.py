@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 
 from ..arrays import Array
-from ..blocks import Blocks
 from ..formats import Format
 from ..rounding import Rounding
 from .exact import Strip, row_dot, strips
@@ -29,14 +28,17 @@ class Ranges:
     def amax(self, cast: Rounding, name: str, x: Array, strip: Strip, key: Key) -> Array:
         """What decides the scale of each element of `x`, a part of the strip."""
         if cast.scale is not None:
-            return np.full((1, 1), self.limit(cast, name), like=x)
+            return np.zeros((1, 1), like=x) + self.limit(cast, name)
         if cast.block is None or cast.block[0] == -1:
             return self._whole(cast, name, x, strip, key)
         skipped = strip.rows.start % cast.block[0]  # rows of the first tile that see no key
-        magnitudes = np.pad(np.abs(x), ((skipped, 0), (0, 0)))
-        blocks = Blocks(magnitudes.shape, cast.block)
-        amax = blocks.spread(blocks.reduce(magnitudes))
-        return amax[skipped:] if len(amax) > 1 else amax
+        (rows, keys), (high, wide) = x.shape, cast.block
+        wide = keys if wide == -1 else wide
+        padding = (skipped, -(skipped + rows) % high), (0, -keys % wide)
+        sizes = np.pad(np.abs(x), padding) if np.any(padding) else np.abs(x)
+        tiles = sizes.reshape(len(sizes) // high, high, sizes.shape[1] // wide, wide)
+        amax = tiles.max(3).max(1).repeat(high, 0)[skipped : skipped + rows]
+        return amax if wide >= keys else amax.repeat(wide, 1)[:, :keys]
 
     def step(self, cast: Rounding, name: str, x: Array, strip: Strip, key: Key) -> Array:
         """The largest that the cast's smallest step may be."""
@@ -66,13 +68,27 @@ class Ranges:
 
     def _whole(self, cast: Rounding, name: str, x: Array, strip: Strip, key: Key) -> Array:
         if name == "u":
-            return np.ones((1, 1), like=x)
+            return np.zeros((1, 1), like=x) + 1
         amax = self._of_heads[name][key, strip.head] if cast.block else self._of_tensor[name]
-        return np.full((1, 1), amax, like=x)
+        return np.zeros((1, 1), like=x) + amax
 
     @cached_property
     def _of_tensor(self) -> dict[str, float]:
-        return {name: max(heads.values(), default=0) for name, heads in self._of_heads.items()}
+        found = {name: max(heads.values(), default=0) for name, heads in self._of_heads.items()}
+        if self._problem.sample is None:
+            return found
+        # Heads outside the sample may set the scales. Their inputs' sizes say how far.
+        problem = self._problem
+
+        def growth(use: str) -> float:
+            x = problem.operands.get(use)
+            own = x and max(
+                np.abs(x.values[problem.index(use, key)]).max(initial=0) for key in self._keys
+            )
+            return float(np.abs(x.values).max() / own) if x and own else 1.0
+
+        of_v = 2 * growth("v_for_out")
+        return {"p": 1.0, "ds": found["ds"] * of_v * growth("dout"), "out": found["out"] * of_v}
 
     @cached_property
     def _of_heads(self) -> dict[str, dict[tuple[Key, int], float]]:
@@ -81,7 +97,7 @@ class Ranges:
         p_error = 2.0 ** -(problem.recipe.p_forward.mantissa_bits + 1)
         o_cast = problem.recipe.cast_of("out_for_delta") if problem.rounds_out else None
         for key in self._keys:
-            for strip in strips(problem.unit(key), problem.recipe):
+            for strip in strips(problem.unit(key, offloaded=True), problem.recipe):
                 # Where dS is nearly zero, the error of the kernel's delta sets its amax.
                 g = np.abs(strip.g) + p_error * np.abs(strip.dp)
                 if o_cast:

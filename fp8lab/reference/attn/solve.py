@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 
 import numpy as np
 
-from ..arrays import Array
+from ..arrays import Array, on_host
 from ..expected import Expected, Place, Storage, Variant
 from ..suspects import Clue
+from ..working import each, with_progress
 from .amax import Amaxes
 from .emulate import Emulation
 from .exact import strips
@@ -24,32 +26,41 @@ from .replay import DRAWS, replay
 from .variants import hint, other_readings
 
 _REPLAY_CACHE_BYTES = 1 << 28
+_PROGRESS = "fp8lab reference: {} heads (sample_heads= checks fewer)"
 
 
 def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected]:
-    """With `only`, just those units are solved, and the rest is marked as not valid."""
+    """With `only`, or a sample, just those units are solved. The rest is marked as not valid."""
+    mistaken = only is not None or problem.edit
+    only = list(problem.sample) if only is None and problem.sample is not None else only
     keys = problem.unit_keys() if only is None else only
     ranges, amaxes = Ranges(problem, keys), Amaxes() if problem.return_amax else None
     names = problem.results
     exact, noise, bias = ({name: problem.zeros(name) for name in names} for _ in range(3))
     leans = {name: problem.zeros(name) for name in names if problem.recipe.fast_accumulator}
     valid = {name: problem.zeros(name, bool) for name in names if only is not None}
-    for key in keys:
-        values, variances, biases, signed = _solve_unit(problem, key, ranges, amaxes)
-        for name in names:
-            unit, limit = _unit_of(problem, name), problem.limit(name)
-            deviation, lean = np.sqrt(variances[name]), biases[name] + drift(name, values[name])
-            problem.store(name, key, exact[name], np.clip(values[name], -limit, limit))
-            problem.store(name, key, noise[name], deviation * unit)
-            problem.store(name, key, bias[name], lean * unit)
-            if leans:
-                problem.store(name, key, leans[name], signed[name])
-            if only is not None:
-                problem.store(name, key, valid[name], True)
-            if amaxes and name != "lse":
-                # Roundings that fall alike can move the largest element by one whole rounding.
-                alike = np.abs(values[name]) * 2.0 ** -(problem.recipe.ds_for_dq.mantissa_bits + 1)
-                amaxes.note(name, values[name], deviation, lean + alike)
+
+    def store(key: Key, parts: tuple[dict[str, Array], ...], name: str) -> None:
+        values, variances, biases, signed = parts
+        unit, limit = _unit_of(problem, name), problem.limit(name)
+        deviation, lean = np.sqrt(variances[name]), biases[name] + drift(name, values[name])
+        problem.store(name, key, exact[name], np.clip(values[name], -limit, limit))
+        problem.store(name, key, noise[name], deviation * unit)
+        problem.store(name, key, bias[name], lean * unit)
+        if leans:
+            problem.store(name, key, leans[name], signed[name])
+        if only is not None:
+            problem.store(name, key, valid[name], True)
+        if amaxes and name != "lse":
+            # Roundings that fall alike can move the largest element by one whole rounding.
+            alike = np.abs(values[name]) * 2.0 ** -(problem.recipe.ds_for_dq.mantissa_bits + 1)
+            amaxes.note(name, values[name], deviation, lean + alike)
+
+    size = sum(x.size for x in exact.values()) // len(problem.unit_keys() or [0])
+    for key in with_progress(keys, _PROGRESS):
+        with nullcontext() if problem.like is None else problem.like.device:
+            parts = _solve_unit(problem, key, ranges, amaxes)
+        each(partial(store, key, parts), names, size)
     _finish_lse(problem, keys, exact)
 
     @cache
@@ -66,12 +77,12 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
         errors = replay_unit(key)[name][:, :, head]
         return errors[..., 0] * _unit_of(problem, name) if name == "lse" else errors
 
-    mistaken = only is not None or problem.edit
     others = () if mistaken else other_readings(problem)
     readings = [(kind, words, _Reading(other, problem)) for kind, words, other in others]
     suspects = None if mistaken else AttentionSuspects(problem, exact, noise, solve)
-    results = {
-        name: Expected(
+
+    def expected(name: str) -> Expected:
+        return Expected(
             exact[name],
             noise=noise[name],
             bias=bias[name],
@@ -90,9 +101,10 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
             reach=_reach(problem, name),
             name=name,
             suspects=suspects,
+            coverage=_coverage(problem),
         )
-        for name in names
-    }
+
+    results = dict(zip(names, each(expected, names, exact[names[0]].size), strict=True))
     if amaxes:
         reported = (FORWARD_AMAXES if "out" in names else {}) | (
             BACKWARD_AMAXES if "dq" in names else {}
@@ -130,12 +142,14 @@ class _Reading:
 def _solve_unit(
     problem: Problem, key: Key, ranges: Ranges, amaxes: Amaxes | None
 ) -> tuple[dict[str, Array], ...]:
-    unit = problem.unit(key)
+    unit = problem.unit(key, offloaded=True)
     exact, noise = unit.zeros(), Noise(problem, unit, key, ranges, amaxes)
     for strip in strips(unit, problem.recipe):
         strip.add(exact, strip.results)
         noise.add(strip)
-    return exact, *noise.totals()
+    return tuple(
+        {name: on_host(x) for name, x in part.items()} for part in (exact, *noise.totals())
+    )
 
 
 def _unit_of(problem: Problem, name: str) -> float:
@@ -151,6 +165,17 @@ def _finish_lse(problem: Problem, keys: list[Key], results: dict[str, Array]) ->
             seeing = problem.unit(key).seeing
             rows[: seeing.start] = rows[seeing.stop :] = problem.options.empty_lse
     return results
+
+
+def _coverage(problem: Problem) -> str | None:
+    if problem.sample is None:
+        return None
+    work = {key: math.prod(problem.lengths(key[0])) for key in problem.unit_keys()}
+    share = sum(work[key] for key in problem.sample) / (sum(work.values()) or 1)
+    return (
+        f"only a sample was checked: {len(problem.sample)} of the {len(work)} pairs of a sequence "
+        f"and a KV head, {share:.0%} of the scores"
+    )
 
 
 def _reach(problem: Problem, name: str) -> float:

@@ -1,0 +1,42 @@
+"""Long work: share it among threads, and show how far it has come."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_LARGE = 1 << 22  # elements in all, from which threads pay
+_MOST_THREADS = 16
+_PATIENCE = 2  # seconds
+
+
+def each(function: Callable[[T], R], items: Iterable[T], elements: int) -> list[R]:
+    """`map`, in threads if the work covers many `elements`. numpy lets them run side by side."""
+    if elements < _LARGE:
+        return list(map(function, items))
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        return list(pool.map(function, items))
+
+
+def status(words: str) -> None:
+    """A line on stderr that the next one overwrites."""
+    print(f"\r{words:79.79}\r", end="", file=sys.stderr, flush=True)
+
+
+def with_progress(items: Sequence[T], words: str) -> Iterator[T]:
+    """On a terminal, once the loop has taken a while, count its steps in the `{}` of `words`."""
+    start, shown = time.monotonic(), False
+    for done, item in enumerate(items):
+        if time.monotonic() - start > _PATIENCE and sys.stderr.isatty():
+            status(words.format(f"{done} of {len(items)}"))
+            shown = True
+        yield item
+    if shown:
+        status("")

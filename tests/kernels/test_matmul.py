@@ -152,6 +152,7 @@ def test_compare_kernel_takes_the_kernel_as_it_is(device, rng):
 
 def test_it_is_one_graph_under_torch_compile(device, rng):
     def layer(a, b, bias):
+        a = Quantized(a.codes, a.descale, a.format, a.block, scale_format=a.scale_format)
         options = {"activation": "gelu", "out_format": "e4m3", "out_scale": 2.0}
         out, amax = kernels.scaled_matmul(a, b, bias=bias, return_amax=True, **options)
         return out.float(), amax + 1
@@ -163,10 +164,22 @@ def test_it_is_one_graph_under_torch_compile(device, rng):
         assert all(map(torch.equal, compiled(*inputs), layer(*inputs)))
 
 
-def test_a_gradient_is_refused_not_dropped(device, rng):
+def test_quantizing_joins_the_graph(device, rng):
+    def layer(x, w):
+        a, turned = kernels.quantize(x, "e4m3", block=32, rule="mx_rceil", transposed=True)
+        return kernels.scaled_matmul(a, kernels.quantize(w, "e5m2")), turned.codes.float()
+
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(layer, fullgraph=True, backend=backend)
+    for rows in (20, 33):
+        inputs = [torch.tensor(uneven(rng, (n, 64)), device=device) for n in (rows, 16)]
+        assert all(map(torch.equal, compiled(*inputs), layer(*inputs)))
+
+
+def test_a_gradient_is_not_dropped_in_silence(device, rng):
     a, b = operands(rng, (4, 16), (4, 16), "row", device)
     out = kernels.scaled_matmul(a, b, bias=torch.ones(4, device=device, requires_grad=True))
-    with pytest.raises(RuntimeError, match="no autograd formula"):
+    with pytest.warns(UserWarning, match="autograd kernel was not registered"):
         out.sum().backward()
 
 

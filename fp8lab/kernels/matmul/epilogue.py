@@ -10,11 +10,10 @@ _LOG2_E = 1.4426950408889634
 _TANH_LINEAR = tl.constexpr(-2 * _LOG2_E * 0.7978845608028654)
 _TANH_CUBIC = tl.constexpr(_TANH_LINEAR.value * 0.044715)
 # A minimax fit of log2 of the normal distribution's tail, highest power first. The tail is within
-# 1e-7 of the true one, and is exactly 0 at _TAIL_END.
-_TAIL = tl.constexpr((
-    -4.698439e-7, 9.217521e-6, -3.747359e-5, -4.9837877e-4, 7.521602e-3, -0.052790396,
-    -0.45912352, -1.151113, -1.0,
-))  # fmt: skip
+# 2e-7 of the true one, and flushes to 0 at _TAIL_END.
+_TAIL = tl.constexpr(
+    (2.5884206e-5, -6.980013e-4, 7.8335265e-3, -0.053028785, -0.4590439, -1.1511213, -1.0)
+)
 _TAIL_END = tl.constexpr(16.0)
 
 
@@ -76,7 +75,10 @@ def finish(
     if PLAN.blockwise:
         y = sums + bias[None, :] if len(bias.shape) == 1 else sums
     else:
-        y, factor = tl.broadcast(sums * along(b_descale, 1), along(a_descale, 0))
+        if PLAN.b_high == 0:
+            y, factor = tl.broadcast(sums, along(a_descale * b_descale, 0))
+        else:
+            y, factor = tl.broadcast(sums * along(b_descale, 1), along(a_descale, 0))
         if len(bias.shape) == 1:
             y = tl.fma(y, factor, tl.broadcast(bias[None, :], y)[0])
         else:

@@ -3,6 +3,7 @@
 from functools import cache
 
 import torch
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -10,12 +11,10 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .epilogue import finish, load_bias, load_descales, row_amax, row_descales
+from .hopper_ring import HALF, barrier
 from .schedule import first_row
 
-HALF = gl.constexpr(64)  # a warpgroup's rows
-# Both were renamed after Triton 3.6.
-_tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+_tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global  # the 3.6 name
 
 
 def tiles_of(matrix: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
@@ -92,9 +91,7 @@ def store_tile(
         y = gl.convert_layout(pieces[piece], MMA, assert_trivial=True)
         y = finish(y, a_descale, spread(b_descale[piece], MMA), spread(biases[piece], MMA), PLAN)
         if amax is not None:
-            down = gl.arange(0, HALF, gl.SliceLayout(1, MMA))
-            across = gl.arange(0, STAGED, gl.SliceLayout(0, MMA))
-            largest = gl.maximum(largest, row_amax(y, down < count, across < shape[2] - left))
+            largest = gl.maximum(largest, _row_amax(y, count, shape[2] - left))
         if out_scale is not None:
             y *= scale
         y, staged = y.to(staging.dtype), staging.index(piece % BUFFERS)
@@ -111,6 +108,23 @@ def store_tile(
             _store_masked(staged, out, top, count, left, shape[2])
             tma.store_wait(0)  # the wait above counts on one store for each buffer
     return largest
+
+
+@gluon.jit
+def _row_amax(y: gl.tensor, rows: gl.tensor, columns: gl.tensor) -> gl.tensor:
+    """Where every column exists, a float maximum takes half the instructions of `row_amax`."""
+    rows_exist = gl.arange(0, HALF, gl.SliceLayout(1, y.type.layout)) < rows
+    if columns >= y.shape[1]:
+        found = gl.where(rows_exist, gl.reduce(y, 1, _larger).to(gl.int32, bitcast=True), 0)
+    else:
+        across = gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))
+        found = row_amax(y, rows_exist, across < columns)
+    return found
+
+
+@gluon.jit
+def _larger(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    return gl.maximum(gl.abs(x), gl.abs(y), propagate_nan=tl.PropagateNan.ALL)
 
 
 @gluon.jit

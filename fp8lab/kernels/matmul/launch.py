@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -35,16 +35,12 @@ def launch(
     hopper, processors = target(out.device)
     left, right = a.matrix(), b.matrix()
     groups, rows, columns = math.prod(b.codes.shape[:-2]), *out.shape[-2:]
-    a_block, b_block = a.block, b.block
-    arithmetic = arithmetic_of(a_block, b_block, fast)
-    if hopper:
-        by_column = arithmetic["blockwise"] and b_block[0] % 128 != 0
-        tiles = hopper_tiles(len(left), columns, arithmetic["promoted"], by_column, processors)
-    else:
-        tiles = portable_tiles(rows, columns)
-    plan = Plan(form, **arithmetic, activation=activation, tiles=tiles)
+    plan = _plan(
+        form, a.block, b.block, fast, activation, left.shape[0], columns, hopper, processors
+    )
+    tiles = plan.tiles
     # Each group may end in a partial tile.
-    down = -(-len(left) // tiles.rows) + (groups if form in ("group_sizes", "valid_rows") else 0)
+    down = -(-left.shape[0] // tiles.rows) + groups * (form in ("group_sizes", "valid_rows"))
     most = down * -(-columns // tiles.columns)
     shared = (a.descales(), b.descales(), index, bias, out_scale, amax)
     shape = (groups, rows, columns, right.shape[1])
@@ -55,6 +51,27 @@ def launch(
             left, right, out, (left.stride(0), right.stride(0)), *shared, *shape, plan,
             **portable_options(tiles),
         )  # fmt: skip
+
+
+@lru_cache(1024)
+def _plan(
+    form: str,
+    a_block: tuple[int, int],
+    b_block: tuple[int, int],
+    fast: bool,
+    activation: str | None,
+    rows: int,
+    columns: int,
+    hopper: bool,
+    processors: int,
+) -> Plan:
+    arithmetic = arithmetic_of(a_block, b_block, fast)
+    if hopper:
+        by_column = arithmetic["blockwise"] and b_block[0] % 128 != 0
+        tiles = hopper_tiles(rows, columns, arithmetic["promoted"], by_column, processors)
+    else:
+        tiles = portable_tiles(rows, columns)
+    return Plan(form, **arithmetic, activation=activation, tiles=tiles)
 
 
 def arithmetic_of(a_block: tuple[int, int], b_block: tuple[int, int], fast: bool) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...reference.matmul.shapes import checked_index
 from ..device import launching_on
+from ..registry import custom_op
 from .host import uploaded
 from .launch import launch
 from .lists import launch_lists
@@ -27,11 +28,21 @@ def _results(a: Tensor, b: Tensor, dtype: torch.dtype, amax: bool) -> tuple[Tens
     return out, a.new_empty(0, dtype=torch.float32)
 
 
+def _fake_results(*arguments: Any) -> tuple[Tensor, Tensor]:
+    a, _, _, b, _, _, dtype, return_amax, *_ = arguments
+    return _results(a, b, dtype, return_amax)
+
+
+def _list_results(*arguments: Any) -> list[Tensor]:
+    a, _, _, b, _, _, dtype, _ = arguments
+    return [x.new_empty((x.shape[0], y.shape[0]), dtype=dtype) for x, y in zip(a, b, strict=True)]
+
+
 def _bits(amax: Tensor) -> Tensor | None:
     return amax.view(torch.int32) if amax.numel() else None
 
 
-@torch.library.custom_op("fp8lab::scaled_matmul", mutates_args=())
+@custom_op("scaled_matmul", _fake_results)
 def scaled_matmul(
     a: Tensor, a_descale: Tensor, a_block: Sequence[int],
     b: Tensor, b_descale: Tensor, b_block: Sequence[int],
@@ -49,7 +60,7 @@ def scaled_matmul(
     return out, amax
 
 
-@torch.library.custom_op("fp8lab::grouped_matmul", mutates_args=())
+@custom_op("grouped_matmul", _fake_results)
 def grouped_matmul(
     a: Tensor, a_descale: Tensor, a_block: Sequence[int],
     b: Tensor, b_descale: Tensor, b_block: Sequence[int],
@@ -70,7 +81,7 @@ def grouped_matmul(
     return out, amax
 
 
-@torch.library.custom_op("fp8lab::grouped_matmul_lists", mutates_args=())
+@custom_op("grouped_matmul_lists", _list_results)
 def grouped_matmul_lists(
     a: Sequence[Tensor], a_descale: Sequence[Tensor], a_block: Sequence[int],
     b: Sequence[Tensor], b_descale: Sequence[Tensor], b_block: Sequence[int],
@@ -87,16 +98,3 @@ def grouped_matmul_lists(
                 fast,
             )
     return outs
-
-
-@scaled_matmul.register_fake
-@grouped_matmul.register_fake
-def _fake_results(*arguments: Any) -> tuple[Tensor, Tensor]:
-    a, _, _, b, _, _, dtype, return_amax, *_ = arguments
-    return _results(a, b, dtype, return_amax)
-
-
-@grouped_matmul_lists.register_fake
-def _list_results(*arguments: Any) -> list[Tensor]:
-    a, _, _, b, _, _, dtype, _ = arguments
-    return [x.new_empty((x.shape[0], y.shape[0]), dtype=dtype) for x, y in zip(a, b, strict=True)]

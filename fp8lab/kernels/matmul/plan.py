@@ -17,8 +17,8 @@ class Tiles:
     width: int = 128  # the columns of one tensor-core instruction
     store_bytes: int = 256  # of each row, staged in shared memory at a time
     store_buffers: int = 1
-    fenced: bool = True
-    a_in_registers: bool = False
+    lead: int = 0  # the steps by which the upper warpgroup starts a tile before the lower
+    batch: int = 1  # the steps whose block descales are loaded together
 
 
 @dataclass(frozen=True)

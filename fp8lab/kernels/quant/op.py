@@ -16,6 +16,7 @@ from ...reference.formats import E4M3, E5M2, Format, as_format
 from ...reference.quantized import Quantized
 from ...reference.scaling import RULES, check_amax_bounds, scale_format_of
 from ..device import check_float_tensor, launching_on
+from ..registry import custom_op
 from ..scales import rule_for
 from .one_pass import one_pass, tiling
 from .two_pass import two_pass
@@ -42,34 +43,56 @@ def quantize(
     """
     check_float_tensor(x, "x")
     format = as_format(format)
-    if format not in _DTYPES:
+    if format != E4M3 and format != E5M2:
         raise ValueError(f"format must be e4m3 or e5m2 in this kernel, got {format.name}")
     check_choice(rule, _RULES, "rule")
     check_amax_bounds(amax_floor, amax_cap)
     if transposed and x.ndim < 2:
         raise ValueError(f"x must have two or more axes to be transposed, got {tuple(x.shape)}")
-    blocks = Blocks(tuple(x.shape), as_block(block, x.ndim))
+    block = as_block(block, x.ndim)
+    codes, descales, turned = _quantize(
+        x.detach(), format.name, block, rule, float(amax_floor), float(amax_cap), bool(transposed)
+    )
 
     scale_format = scale_format_of(rule)
-    codes = x.new_empty(x.shape, dtype=_DTYPES[format])
-    descales = x.new_empty(blocks.scale_shape, dtype=torch.uint8 if scale_format else torch.float32)
-    turned = codes.new_empty(codes.mT.shape) if transposed else None
-    arguments = {"codes": codes, "transposed": turned, "descales": descales}
-    arguments |= _constants(format, rule, amax_floor, amax_cap)
-    with launching_on(x.device, "fp8lab.kernels.quantize"):
-        if x.numel():
-            _launch(x.detach(), blocks.sizes, arguments)
-        else:
-            descales.fill_(0 if scale_format else 1)
-
-    result = Quantized(codes, descales, format, blocks.block, scale_format=scale_format)
-    if turned is None:
+    result = Quantized(codes, descales, format, block, scale_format=scale_format)
+    if not transposed:
         return result
-    if blocks.block is None:
+    if block is None:
         return result, Quantized(turned, descales, format, scale_format=scale_format)
-    *others, high, wide = blocks.sizes
+    *others, high, wide = result.blocks.sizes
     swapped = (*others, wide, high)
     return result, Quantized(turned, descales.mT, format, swapped, scale_format=scale_format)
+
+
+def _results(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The codes, the descales, and the transposed codes, which are empty if not wanted."""
+    x, format, block, rule, _, _, transposed = arguments
+    shape = Blocks(tuple(x.shape), None if block is None else tuple(block)).scale_shape
+    codes = x.new_empty(x.shape, dtype=_DTYPES[as_format(format)])
+    descales = x.new_empty(shape, dtype=torch.uint8 if scale_format_of(rule) else torch.float32)
+    return codes, descales, codes.new_empty(codes.mT.shape if transposed else 0)
+
+
+@custom_op("quantize", _results)
+def _quantize(
+    x: torch.Tensor,
+    format: str,
+    block: Sequence[int] | None,
+    rule: str,
+    amax_floor: float,
+    amax_cap: float,
+    transposed: bool,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    codes, descales, turned = _results(x, format, block, rule, amax_floor, amax_cap, transposed)
+    arguments = {"codes": codes, "transposed": turned if transposed else None, "descales": descales}
+    arguments |= _constants(as_format(format), rule, amax_floor, amax_cap)
+    with launching_on(x.device, "fp8lab.kernels.quantize"):
+        if x.numel():
+            _launch(x, Blocks(x.shape, None if block is None else tuple(block)).sizes, arguments)
+        else:
+            descales.fill_(0 if scale_format_of(rule) else 1)
+    return codes, descales, turned
 
 
 def _launch(x: torch.Tensor, sizes: tuple[int, ...], arguments: dict[str, Any]) -> None:

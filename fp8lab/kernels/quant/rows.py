@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from ..device import launching_on
+from ..registry import custom_op
 from ..scales import magnitude_bits
 from .tile import scales_of
 
@@ -43,7 +44,14 @@ def _rows_kernel(
         tl.store(codes + row * padded + at + lanes, scaled, at + lanes < padded)
 
 
-@torch.library.custom_op("fp8lab::quantize_fp8_row", mutates_args=())
+def _results(
+    x: torch.Tensor, cap: torch.Tensor | None, valid_rows: torch.Tensor | None, padded: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    codes = x.new_empty((*x.shape[:-1], padded), dtype=torch.float8_e4m3fn)
+    return codes, x.new_empty(x.shape[:-1], dtype=torch.float32)
+
+
+@custom_op("quantize_fp8_row", _results)
 def quantize_rows(
     x: torch.Tensor, cap: torch.Tensor | None, valid_rows: torch.Tensor | None, padded: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -59,11 +67,3 @@ def quantize_rows(
                 num_warps=max(wide // 1024, 1), enable_fp_fusion=False,
             )  # fmt: skip
     return codes, descales
-
-
-@quantize_rows.register_fake
-def _results(
-    x: torch.Tensor, cap: torch.Tensor | None, valid_rows: torch.Tensor | None, padded: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    codes = x.new_empty((*x.shape[:-1], padded), dtype=torch.float8_e4m3fn)
-    return codes, x.new_empty(x.shape[:-1], dtype=torch.float32)

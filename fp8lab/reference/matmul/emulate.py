@@ -14,14 +14,17 @@ from .shapes import PROMOTE_EVERY
 def emulated_product(a: Operand, b: Operand, fast: bool) -> Array:
     """float64, as the last descale's product is not rounded yet: a bias joins it in one FMA.
 
-    Descales that do not change along K follow the sum, b's and then a's. Otherwise each step's
-    sum is multiplied by the float32 product of its two, and added in one FMA.
+    Descales that do not change along K follow the sum, b's and then a's, or as their float32
+    product if b has just one. Otherwise each step's sum is multiplied by the float32 product of
+    its two, and added in one FMA.
     """
     if a.format is None or b.format is None or not a.codes.size:  # no codes, so no tensor core
         return _dequantized(a) @ _dequantized(b).T
     formats = a.format, b.format
     if not a.deep and not b.deep:
         sums = accumulate(a.codes, b.codes, formats, HOPPER, None, None if fast else PROMOTE_EVERY)
+        if b.shared:
+            return sums * (a.descale * b.descale.T).astype(np.float32).astype(np.float64)
         return (sums * b.descale.T.astype(np.float32)) * a.descale
     sums = np.zeros_like(a.codes, np.float32, shape=(len(a.codes), len(b.codes)))
     depth = step_depth(a, b)

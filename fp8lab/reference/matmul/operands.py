@@ -17,12 +17,14 @@ from .shapes import PROMOTE_EVERY, block_side
 @dataclass(frozen=True)
 class Operand:
     """`codes` are the values (..., rows, K) before their `descale`, which is (..., rows, blocks).
-    `deep` values of K share one; 0 stands for all. Plain floats have no `format`."""
+    `deep` values of K share one; 0 stands for all. `shared` says that all rows have the same.
+    Plain floats have no `format`."""
 
     codes: Array
     descale: Array
     deep: int
     format: Format | None
+    shared: bool = False
 
     def __getitem__(self, index: Any) -> Operand:
         return replace(self, codes=self.codes[index], descale=self.descale[index])
@@ -50,7 +52,9 @@ def read_operand(x: Any, name: str) -> Operand:
         by_row = replace(x.blocks, shape=(*x.shape[:-1], 1))
         descales = by_row.spread(descales)
     blocks = descales.shape[-1] if descales.ndim else 1
-    return Operand(x.decoded(), np.broadcast_to(descales, (*x.shape[:-1], blocks)), deep, x.format)
+    descales = np.broadcast_to(descales, (*x.shape[:-1], blocks))
+    shared = not block_side(x.blocks.sizes[-2], x.shape[-2])
+    return Operand(x.decoded(), descales, deep, x.format, shared)
 
 
 def _of_floats(values: Array) -> Operand:

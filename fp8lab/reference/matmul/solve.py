@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
-from ..expected import Expected, Place, Variant
-from ..formats import Format
+from ..expected import Expected, Place, Storage, Variant
 from .emulate import emulated_product
 from .epilogue import amax_range
 from .noise import Budgeted, product
@@ -22,14 +21,11 @@ _WIDE = 0.004  # a budget that lets such a gain pass is worth a note
 
 
 class Output(Expected):
-    """`format` is that of the kernel's last rounding, allowed for even if the result was widened
-    since. `caveat` says what a passing verdict does not show."""
+    """`caveat` says what a passing verdict does not show."""
 
-    def __init__(
-        self, exact: Array, format: Format | None, caveat: str | None, **rest: Any
-    ) -> None:
+    def __init__(self, exact: Array, caveat: str | None, **rest: Any) -> None:
         super().__init__(exact, **rest)
-        self.format, self.caveat = format, caveat
+        self.caveat = caveat
 
 
 def solve(problem: Problem, only: int | None = None) -> dict[str, Expected]:
@@ -73,12 +69,12 @@ def solve(problem: Problem, only: int | None = None) -> dict[str, Expected]:
             Variant(kind, words, partial(_part, other, name)) for kind, words, other in readings
         ]
 
+    format = epilogue.out_format
     with np.errstate(invalid="ignore"):
         amax_bias = np.maximum(amax[1] - amax[0], amax[2] - amax[1])
     return {
         "out": Output(
             exact,
-            epilogue.out_format,
             _caveat(blind),
             noise=noise,
             bias=bias,
@@ -88,6 +84,7 @@ def solve(problem: Problem, only: int | None = None) -> dict[str, Expected]:
             emulate=lambda: emulated()[0],
             variants=variants("out"),
             hint=_hint(problem),
+            storage=Storage(format, 1.0) if format and format.bits <= 16 else None,
         ),
         "amax": Expected(
             amax[1], bias=amax_bias, emulate=lambda: emulated()[1], variants=variants("amax")

@@ -15,7 +15,7 @@ from tests.matmuls import SCALINGS, for_torch, torch_grouped_mm, torch_scaled_mm
 SHAPES = [(8192, 8192, 8192), (4096, 7168, 2048), (128, 7168, 8192)]
 GROUPED_SHAPES = [(8, 16384, 4096, 7168), (64, 16384, 2048, 4096), (32, 1024, 4096, 7168)]
 BLOCKS = "1x128 with 128x128"
-ROUNDS = 3
+TURNS, REPEATS = 40, 4
 MOST_ERROR = 0.005  # of any row, relative L2: two bf16 roundings and two fast accumulators
 
 
@@ -51,13 +51,27 @@ def graphed(run):
     return graph.replay
 
 
+def milliseconds(runs):
+    """Each one's median, from a cold L2 cache. They take turns, as the GPU slows when it is hot."""
+    flush = torch.empty(1 << 28, dtype=torch.uint8, device="cuda")
+    events = [[] for _ in runs]
+    for turn in range(TURNS):
+        for run, pairs in list(zip(runs, events, strict=True))[:: 1 if turn % 2 else -1]:
+            for _ in range(REPEATS):
+                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                flush.zero_()
+                start.record()
+                run()
+                end.record()
+                pairs.append((start, end))
+    torch.cuda.synchronize()
+    return [statistics.median(start.elapsed_time(end) for start, end in x) for x in events]
+
+
 def race(label, operations, ours, theirs):
     """Print both rates, and return how many times as fast ours is: in a CUDA graph, which times the
     GPU alone, and called from Python."""
-    runs = [graphed(ours), graphed(theirs), ours, theirs]
-    bench = partial(triton.testing.do_bench, warmup=5, rep=30, return_mode="median")
-    rounds = [[bench(run) for run in runs] for _ in range(ROUNDS)]
-    ms = np.median(rounds, axis=0)
+    ms = milliseconds([graphed(ours), graphed(theirs)]) + milliseconds([ours, theirs])
     ratios = ms[1] / ms[0], ms[3] / ms[2]
     rates = "".join(f"{operations / t / 1e9:7.0f}" for t in ms[:2])
     print(f"  {label!s:26}{rates}{ratios[0]:7.2f}{ratios[1]:7.2f}", flush=True)
@@ -100,8 +114,9 @@ def grouped(shape, accumulator):
 
 @torch.compile
 def epilogue(product, bias, scale):
+    """The amax goes by rows first, which compiles to faster code than one over all."""
     y = torch.nn.functional.gelu(product.float() + bias)
-    return (y * scale).clamp(-448, 448).to(torch.float8_e4m3fn), y.abs().amax()
+    return (y * scale).clamp(-448, 448).to(torch.float8_e4m3fn), y.abs().amax(1).amax()
 
 
 def fused(shape, accumulator):

@@ -152,7 +152,6 @@ def test_compare_kernel_takes_the_kernel_as_it_is(device, rng):
 
 def test_it_is_one_graph_under_torch_compile(device, rng):
     def layer(a, b, bias):
-        a = Quantized(a.codes, a.descale, a.format, a.block, scale_format=a.scale_format)
         options = {"activation": "gelu", "out_format": "e4m3", "out_scale": 2.0}
         out, amax = kernels.scaled_matmul(a, b, bias=bias, return_amax=True, **options)
         return out.float(), amax + 1

@@ -64,7 +64,7 @@ def along(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 def load_bias(bias: tl.tensor, columns: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """Without a bias, a scalar that stands in for it."""
     values = 0.0 if bias is None else tl.load(bias + columns, columns < limit, 0.0)
-    return values.to(tl.float32)
+    return tl.cast(values, tl.float32)
 
 
 @triton.jit

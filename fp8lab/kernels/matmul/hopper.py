@@ -1,16 +1,16 @@
 """The matmul kernel for Hopper, in Gluon.
 
 One warp loads tiles of a and b into a ring of stages. Two warpgroups each multiply 64 of a tile's
-rows, out of step: while one adds its partial sum in float32 or finishes its outputs, the tensor
-cores work for the other. Plain Triton keeps all warps in step.
+rows, out of step: while one adds its partial sum in float32, the tensor cores work for the other.
+Plain Triton keeps all warps in step.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from .hopper_ring import HALF, acquire, fill, first_turn, follow, new_ring, next_turn, release
-from .hopper_store import load_factors, mma_layout, store_tile
+from .hopper_ring import HALF, acquire, fill, first_turn, new_ring, next_turn, release
+from .hopper_store import load_factors, mma_layout, store_tile, warm_descriptor
 from .hopper_sums import fast_sums, promoted_sums
 from .schedule import first_row, first_work, next_work
 
@@ -100,12 +100,13 @@ def _multiply(
     WHICH: gl.constexpr,
 ) -> None:
     """One warpgroup: the upper or the lower half of each tile."""
-    turn, tiles = first_turn(), gl.to_tensor(0)
+    if PLAN.tiles.warm and out_tiles is not None:
+        warm_descriptor(out_tiles, staging, shape)
+    turn = first_turn()
     largest = gl.zeros([HALF], gl.int32, gl.SliceLayout(1, mma_layout(staging.shape[2])))
     work, cursor = first_work(shape, index, _lanes(PLAN), PLAN)
     while work[0] < shape[0]:
         half = (work[0], work[1] + WHICH * HALF, work[2] - WHICH * HALF, work[3])
-        follow(ring, tiles, shape[3], PLAN, WHICH)
         if WHICH == 0 or half[2] > 0:
             factors = load_factors(
                 a_descales, b_descales, bias, out_scale, shape, half, PLAN, staging.shape[2]
@@ -122,9 +123,8 @@ def _multiply(
         else:
             for _ in range(0, shape[3], PLAN.depth):
                 acquire(ring, turn, WHICH)
-                release(ring, turn[0])
+                release(ring, turn)
                 turn = next_turn(turn, PLAN)
-        tiles += 1
         work, cursor = next_work(cursor, shape, index, _lanes(PLAN), PLAN)
     if amax is not None:
         gl.atomic_max(amax, gl.max(largest, 0), sem="relaxed")

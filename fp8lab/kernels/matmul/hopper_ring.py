@@ -1,7 +1,7 @@
 """The ring of stages in shared memory that the Hopper kernel's warps hand to one another.
 
-A ring is a's stages, b's stages, the barriers that say a stage is `loaded`, those that say it is
-`free`, and the barrier that says the upper warpgroup is `ahead`. A turn is a stage and its phase.
+A ring is a's stages, b's stages, the barriers that say a stage is `loaded`, and those that say
+it is `free`. A turn is a stage and its phase.
 """
 
 from triton.experimental import gluon
@@ -22,13 +22,11 @@ def new_ring(a: gl.tensor, b: gl.tensor, PLAN: gl.constexpr) -> gl.tuple:
     b_ring = gl.allocate_shared_memory(b.dtype, [STAGES, PLAN.tiles.columns, PLAN.depth], b.layout)
     loaded = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    ahead = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(loaded.index(stage), count=1)
         mbarrier.init(free.index(stage), count=2)
-    mbarrier.init(ahead, count=1)
     hopper.fence_async_shared()
-    return a_ring, b_ring, loaded, free, ahead
+    return a_ring, b_ring, loaded, free
 
 
 @gluon.jit
@@ -43,13 +41,6 @@ def next_turn(turn: gl.tuple, PLAN: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def previous_stage(turn: gl.tuple, PLAN: gl.constexpr) -> gl.tensor:
-    """Not kept in a variable: Triton 3.6 does not carry `before = stage` round a loop if the two
-    start out as one value."""
-    return gl.where(turn[0] == 0, PLAN.tiles.stages, turn[0]) - 1
-
-
-@gluon.jit
 def fill(
     ring: gl.tuple,
     turn: gl.tuple,
@@ -61,7 +52,7 @@ def fill(
 ) -> None:
     """Load a stage from a's row, b's row and the value of K in `corner`; the lower half of a only
     if `both` are needed."""
-    a_ring, b_ring, loaded, free, _ = ring
+    a_ring, b_ring, loaded, free = ring
     row, column, at = corner
     mbarrier.wait(free.index(turn[0]), turn[1] ^ 1)
     done = loaded.index(turn[0])
@@ -80,31 +71,6 @@ def acquire(ring: gl.tuple, turn: gl.tuple, WHICH: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def release(ring: gl.tuple, stage: gl.tensor, pred: gl.tensor = True) -> None:
+def release(ring: gl.tuple, turn: gl.tuple) -> None:
     barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(ring[3].index(stage), pred=pred)
-
-
-@gluon.jit
-def _staggered(depth: gl.tensor, PLAN: gl.constexpr) -> gl.tensor:
-    """Only if a tile fills the ring, or the upper warpgroup could get a whole phase ahead."""
-    return depth >= PLAN.tiles.stages * PLAN.depth
-
-
-@gluon.jit
-def lead(
-    ring: gl.tuple, at: gl.tensor, depth: gl.tensor, PLAN: gl.constexpr, WHICH: gl.constexpr
-) -> None:
-    """The upper warpgroup lets the lower one start, once it is `lead` steps into the tile."""
-    if WHICH == 0 and PLAN.tiles.lead > 0:
-        due = gl.where(_staggered(depth, PLAN), PLAN.tiles.lead * PLAN.depth, -1)
-        mbarrier.arrive(ring[4], pred=at == due)
-
-
-@gluon.jit
-def follow(
-    ring: gl.tuple, tiles: gl.tensor, depth: gl.tensor, PLAN: gl.constexpr, WHICH: gl.constexpr
-) -> None:
-    """The lower warpgroup waits for that, having done so many `tiles`."""
-    if WHICH == 1 and PLAN.tiles.lead > 0:
-        mbarrier.wait(ring[4], tiles & 1, pred=_staggered(depth, PLAN))
+    mbarrier.arrive(ring[3].index(turn[0]))

@@ -1,14 +1,10 @@
 """How a warpgroup of the Hopper kernel finishes its sums and stores them."""
 
-from functools import cache
-
-import torch
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .epilogue import finish, load_bias, load_descales, row_amax, row_descales
 from .hopper_ring import HALF, barrier
@@ -17,19 +13,16 @@ from .schedule import first_row
 _tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global  # the 3.6 name
 
 
-def tiles_of(matrix: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
-    layout = _shared_layout(columns, matrix.element_size())
-    return TensorDescriptor(matrix, matrix.shape, matrix.stride(), [rows, columns], layout)
-
-
-@cache
-def _shared_layout(columns: int, element_size: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(min(columns * element_size, 128), 8 * element_size, rank=2)
-
-
 @gluon.constexpr_function
 def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32])
+
+
+@gluon.jit
+def warm_descriptor(out_tiles: gl.tensor, staging: gl.tensor, shape: gl.tuple) -> None:
+    """A store past the last column writes nothing, but fetches the descriptor ahead of need."""
+    _tma_store(out_tiles, [0, shape[2]], staging.index(0))
+    tma.store_wait(0)
 
 
 @gluon.jit
@@ -51,7 +44,9 @@ def load_factors(
     group, row, _, column = work
     down = gl.arange(0, HALF, gl.SliceLayout(1, mma_layout(STAGED)))
     across = gl.arange(0, STAGED, gl.BlockedLayout([1], [32], [4], [0]))
-    a_descale, b_descale, biases = 1.0, (), ()
+    a_descale = 1.0
+    b_descale: gl.tuple = ()
+    biases: gl.tuple = ()
     if not PLAN.blockwise:
         a_at = row_descales(a_descales, group, row, down, shape[1], PLAN.a_high, False)
         a_descale = load_descales(a_at, a_descales, 0, 0)

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from .epilogue import along, load_descales, row_descales
-from .hopper_ring import HALF, acquire, lead, next_turn, previous_stage, release
+from .hopper_ring import HALF, acquire, next_turn, release
 from .hopper_store import mma_layout, spread
 
 
@@ -13,20 +13,17 @@ from .hopper_store import mma_layout, spread
 def fast_sums(
     ring: gl.tuple, turn: gl.tuple, depth: gl.tensor, PLAN: gl.constexpr, WHICH: gl.constexpr
 ) -> gl.tuple:
-    """The sum stays in the tensor core. A stage is freed once the next step is under way."""
+    """The sum stays in the tensor core."""
     COLUMNS: gl.constexpr = PLAN.tiles.columns
-    sums = hopper.warpgroup_mma_init(gl.zeros([HALF, COLUMNS], gl.float32, mma_layout(COLUMNS)))
-    gl.assume(depth > 0)
-    for at in range(0, depth, PLAN.depth):
-        lead(ring, at, depth, PLAN, WHICH)
+    sums = gl.zeros([HALF, COLUMNS], gl.float32, mma_layout(COLUMNS))
+    gl.assume(depth > 0)  # or ptxas serialises the tensor core's instructions
+    for _ in range(0, depth, PLAN.depth):
         left, right = acquire(ring, turn, WHICH)
-        sums = hopper.warpgroup_mma(left, right.permute((1, 0)), sums, is_async=True)
-        sums = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=[sums]))
-        release(ring, previous_stage(turn, PLAN), at > 0)
+        running = hopper.warpgroup_mma(left, right.permute((1, 0)), sums, is_async=True)
+        sums = hopper.warpgroup_mma_wait(0, deps=[running])
+        release(ring, turn)
         turn = next_turn(turn, PLAN)
-    total = hopper.warpgroup_mma_wait(0, deps=[sums])
-    release(ring, previous_stage(turn, PLAN))
-    return (total,), turn
+    return (sums,), turn
 
 
 @gluon.jit
@@ -52,13 +49,10 @@ def promoted_sums(
             descales, following = coming, first + BATCH * PLAN.depth
             coming = _batch_descales(a_descales, b_descales, following, shape, work, PLAN)
             for step in gl.static_range(BATCH):
-                at = first + step * PLAN.depth
-                if step == 0 or at < shape[3]:
-                    lead(ring, at, shape[3], PLAN, WHICH)
+                if step == 0 or first + step * PLAN.depth < shape[3]:
                     sums, turn = _add_step(ring, turn, sums, descales[step], PLAN, WHICH)
     else:
-        for at in range(0, shape[3], PLAN.depth):
-            lead(ring, at, shape[3], PLAN, WHICH)
+        for _ in range(0, shape[3], PLAN.depth):
             sums, turn = _add_step(ring, turn, sums, None, PLAN, WHICH)
     return sums, turn
 
@@ -75,7 +69,7 @@ def _add_step(
     """The step's own sum needs registers too, so a wide tile is multiplied in parts."""
     WIDTH: gl.constexpr = PLAN.tiles.width
     MMA: gl.constexpr = mma_layout(WIDTH)
-    added = ()
+    added: gl.tuple = ()
     for part in gl.static_range(len(sums)):
         # After the first part this returns at once. It is a branch, so ptxas cannot start a part
         # before the last is added, for which it has too few registers.
@@ -84,12 +78,13 @@ def _add_step(
         unused = gl.zeros([HALF, WIDTH], gl.float32, MMA)
         step = hopper.warpgroup_mma(left, right, unused, use_acc=False, is_async=True)
         if PLAN.blockwise:
-            factor = descales[0] * along(spread(descales[1 + part], MMA), 1)
+            b_descale = along(spread(descales[1 + part], MMA), 1)
         step = hopper.warpgroup_mma_wait(0, deps=[step])
         if part == len(sums) - 1:
-            release(ring, turn[0])
+            release(ring, turn)
         if PLAN.blockwise:
-            added += (_ordered_fma(step, gl.broadcast(factor, step)[0], sums[part]),)
+            factor = gl.broadcast(descales[0] * b_descale, step)[0]
+            added += (_ordered_fma(step, factor, sums[part]),)
         else:
             added += (sums[part] + step,)
     return added, next_turn(turn, PLAN)
@@ -119,11 +114,11 @@ def _batch_descales(
     across = gl.arange(0, WIDTH, gl.BlockedLayout([1], [32], [4], [0]))
     a_at = row_descales(a_descales, work[0], work[1], down, shape[1], PLAN.a_high, False)
     BATCH: gl.constexpr = PLAN.tiles.batch
-    batch = ()
+    batch: gl.tuple = ()
     for step in gl.static_range(BATCH):
         # K is padded to 16, and blocks are multiples of 32, so its last value has a descale.
         at = gl.minimum(first + step * PLAN.depth, shape[3] - 1)
-        found = (along(load_descales(a_at, a_descales, at, PLAN.a_deep), 0),)
+        found: gl.tuple = (along(load_descales(a_at, a_descales, at, PLAN.a_deep), 0),)
         for part in gl.static_range(PLAN.tiles.columns // WIDTH):
             left = work[3] + part * WIDTH
             b_at = row_descales(b_descales, work[0], left, across, shape[2], PLAN.b_high, SHARED)

@@ -45,7 +45,9 @@ def launch(
     shared = (a.descales(), b.descales(), index, bias, out_scale, amax)
     shape = (groups, rows, columns, right.shape[1])
     if hopper:
-        _launch_hopper(min(most, processors), left, right, out, (*shared, *shape), plan)
+        from .hopper_launch import launch_hopper  # Gluon is imported only where it is used
+
+        launch_hopper(most, processors, left, right, out, (*shared, *shape), plan)
     else:
         portable_kernel[min(most, _PORTABLE_PROGRAMS * processors),](
             left, right, out, (left.stride(0), right.stride(0)), *shared, *shape, plan,
@@ -102,23 +104,3 @@ def _gpu(device: torch.device) -> tuple[bool, int]:
     gpu = torch.cuda.get_device_properties(device)
     hopper = gpu.major == 9 and not torch.version.hip  # AMD's gfx9 has that number too
     return hopper and triton.__version__.startswith(_GLUON_RELEASES), gpu.multi_processor_count
-
-
-def _launch_hopper(
-    programs: int,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    out: torch.Tensor,
-    arguments: tuple[Any, ...],
-    plan: Plan,
-) -> None:
-    from .hopper import hopper_kernel
-    from .hopper_store import tiles_of
-
-    staged = min(plan.tiles.store_bytes // out.element_size(), plan.tiles.width, 128)
-    aligned = out.shape[-1] * out.element_size() % 16 == 0
-    hopper_kernel[programs,](
-        tiles_of(a, 64, plan.depth), tiles_of(b, plan.tiles.columns, plan.depth),
-        out, tiles_of(out.flatten(0, -2), 64, staged) if aligned else None,
-        *arguments, plan, staged, num_warps=4, maxnreg=168, enable_fp_fusion=False,
-    )  # fmt: skip

@@ -40,23 +40,18 @@ def _lists_kernel(
     a = tl.multiple_of(tl.load(fields + 5).to(like[0].dtype), 16)
     b = tl.multiple_of(tl.load(fields + 6).to(like[1].dtype), 16)
     out = tl.multiple_of(tl.load(fields + 7).to(like[2].dtype), 16)
-    a_descales = (
-        tl.load(fields + 8).to(like[3].dtype),
-        0,
-        tl.load(fields + 9),
-        tl.load(fields + 10),
-    )
-    b_descales = (
-        tl.load(fields + 11).to(like[4].dtype),
-        0,
-        tl.load(fields + 12),
-        tl.load(fields + 13),
-    )
+    a_descales, b_descales = _descales(fields + 8, like[3]), _descales(fields + 11, like[4])
     row, column = tile_place(tile, rows, columns, PLAN)
     compute_tile(
         a, b, out, strides, a_descales, b_descales, None, None, None,
         (groups, rows, columns, depth), (group, row, rows - row, column), PLAN,
     )  # fmt: skip
+
+
+@triton.jit
+def _descales(fields: tl.tensor, like: tl.tensor) -> tl.tuple:
+    pointer = tl.load(fields).to(like.dtype)
+    return pointer, tl.cast(0, tl.int32), tl.load(fields + 1), tl.load(fields + 2)
 
 
 def launch_lists(
@@ -77,8 +72,10 @@ def launch_lists(
         for descale, _, *strides in descales:
             table += [descale.data_ptr(), *strides]
     left, right, a_descales, b_descales = held[0]
+    like = (left, right, outs[0], a_descales[0], b_descales[0])
+    lanes = max(triton.next_power_of_2(len(outs)), 32)
+    aligned = 1 if any(out.shape[1] % 16 for out in outs) else 16
     _lists_kernel[sum(counts),](
-        uploaded(table, left.device), len(outs), (left, right, outs[0], a_descales[0], b_descales[0]),
-        plan, max(triton.next_power_of_2(len(outs)), 32),
-        1 if any(out.shape[1] % 16 for out in outs) else 16, **portable_options(tiles),
+        uploaded(table, left.device), len(outs), like, plan, lanes, aligned,
+        **portable_options(tiles),
     )  # fmt: skip

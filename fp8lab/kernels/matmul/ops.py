@@ -71,7 +71,7 @@ def grouped_matmul(
         if index.device.type == "cpu":
             index = uploaded(checked_index(index, form, len(b), a.shape[-2]), a.device)
         out, amax = _results(a, b, dtype, return_amax)
-        if zero_padding:
+        if zero_padding and out.numel():
             out.view(torch.uint8).zero_()
         if out.numel():
             launch(

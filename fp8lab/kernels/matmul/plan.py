@@ -12,12 +12,12 @@ class Tiles:
     rows: int
     columns: int
     stages: int
-    band: int = 8  # tiles are visited down a band of this many, then across: b stays in L2
+    band: int = 16  # tiles are visited down a band of this many, then across: b stays in L2
     # The rest is for the Hopper kernel.
     width: int = 128  # the columns of one tensor-core instruction
-    store_bytes: int = 256  # of each row, staged in shared memory at a time
-    store_buffers: int = 1
-    lead: int = 0  # the steps by which the upper warpgroup starts a tile before the lower
+    store_buffers: int = 1  # pieces of the output that may be on their way at once
+    warm: bool = False
+    masked: bool = False
     batch: int = 1  # the steps whose block descales are loaded together
 
 
@@ -48,10 +48,10 @@ def hopper_tiles(
     registers of half a tile."""
     down = -(-rows // 128)
     if down * -(-columns // 64) <= processors:
-        return Tiles(128, 64, stages=8, width=64)
+        return Tiles(128, 64, stages=8, width=64, batch=8)
     if down * -(-columns // 128) <= processors or column_descales:
-        return Tiles(128, 128, stages=6)
-    return Tiles(128, 256, stages=4, width=128 if promoted else 256)
+        return Tiles(128, 128, stages=6, batch=4)
+    return Tiles(128, 256, stages=3, width=128 if promoted else 256, store_buffers=2)
 
 
 def portable_tiles(rows: int, columns: int) -> Tiles:

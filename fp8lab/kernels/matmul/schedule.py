@@ -67,7 +67,7 @@ def _size(sizes: tl.tensor, group: tl.tensor, start: tl.tensor, shape: tl.tuple)
 def _next_of_sizes(
     cursor: tl.tuple, shape: tl.tuple, sizes: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tuple:
-    """Tiles are numbered through the groups. `before` of them, and `start` rows, precede `group`."""
+    """Tiles are numbered through the groups: `before` tiles and `start` rows precede `group`."""
     tile, group, before, start = cursor
     size = _size(sizes, group, start, shape)
     while (group < shape[0]) & (tile >= before + _tile_count(size, shape[2], PLAN)):

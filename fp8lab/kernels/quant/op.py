@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import fields
 from functools import lru_cache
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from ...reference.arrays import check_choice
-from ...reference.blocks import Blocks, as_block
+from ...reference.blocks import Block, Blocks, as_block
 from ...reference.formats import E4M3, E5M2, Format, as_format
 from ...reference.quantized import Quantized
 from ...reference.scaling import RULES, check_amax_bounds, scale_format_of
@@ -22,6 +23,7 @@ from .one_pass import one_pass, tiling
 from .two_pass import two_pass
 
 _DTYPES = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
+_FIELDS = tuple(field.name for field in fields(Quantized))
 _RULES = tuple(rule for rule in RULES if rule != "nvfp4")
 
 
@@ -54,15 +56,24 @@ def quantize(
         x.detach(), format.name, block, rule, float(amax_floor), float(amax_cap), bool(transposed)
     )
 
-    scale_format = scale_format_of(rule)
-    result = Quantized(codes, descales, format, block, scale_format=scale_format)
+    result = _quantized(codes, descales, format, block, rule)
     if not transposed:
         return result
     if block is None:
-        return result, Quantized(turned, descales, format, scale_format=scale_format)
-    *others, high, wide = result.blocks.sizes
-    swapped = (*others, wide, high)
-    return result, Quantized(turned, descales.mT, format, swapped, scale_format=scale_format)
+        return result, _quantized(turned, descales, format, None, rule)
+    *others, high, wide = (1,) * (x.ndim - len(block)) + block
+    return result, _quantized(turned, descales.mT, format, (*others, wide, high), rule)
+
+
+def _quantized(
+    codes: torch.Tensor, descale: torch.Tensor, format: Format, block: Block, rule: str
+) -> Quantized:
+    """Made without `Quantized`'s checks, which torch 2.11's compiler cannot trace."""
+    result = object.__new__(Quantized)
+    values = (codes, descale, format, block, None, scale_format_of(rule), None, None)
+    for name, value in zip(_FIELDS, values, strict=True):
+        object.__setattr__(result, name, value)
+    return result
 
 
 def _results(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -16,8 +16,8 @@ from .noise import Budgeted
 REACH = 6.5  # the deviations within which a verdict lets an element pass
 _FLOAT32 = 2.0**-21  # a few roundings, in any order
 _FLUSHED = 2.0**-120  # float32 results may flush, and so may a product of two descales
-# Times |x|. Kernels take `1 + erf` or `1 + tanh` in float32, and the GPU's own tanh is coarse.
-_GELU_ERROR = {"gelu": 2.0**-20, "gelu_tanh": 2.0**-15}
+# Times |x|. Kernels take `1 + erf` or `1 + tanh` in float32, and Hopper's tanh is off by 2^-17.
+_GELU_ERROR = {"gelu": 2.0**-20, "gelu_tanh": 2.0**-16}
 _STEEPEST, _MOST_BEND = 1.13, 0.8  # of GELU
 
 
@@ -43,13 +43,12 @@ class Epilogue:
             return Budgeted(x, noise, bias)
         y, reach = activate(x, self.activation), bias + REACH * noise
         if self.activation == "relu":
-            slope, own = x > -reach, 0
-        else:
-            # GELU is x Phi(x). The last term of the slope covers the tanh form's.
-            share = np.where(x == 0, 0.5, y / x)
-            slope = np.abs(share + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))
-            slope = np.minimum(slope + _MOST_BEND * reach + 0.002, _STEEPEST) * (x + reach > -6)
-            own = _GELU_ERROR[self.activation] * np.abs(x)
+            return _finite(Budgeted(y, noise * (x > -reach), bias * (x > -reach)))
+        # GELU is x Phi(x). The last term of the slope covers the tanh form's.
+        share = np.where(x == 0, 0.5, y / x)
+        slope = np.abs(share + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))
+        slope = np.minimum(slope + _MOST_BEND * reach + 0.002, _STEEPEST) * (x + reach > -6)
+        own = _GELU_ERROR[self.activation] * np.abs(x)
         return _finite(Budgeted(y, noise * slope, bias * slope + own))
 
     @np.errstate(all="ignore")

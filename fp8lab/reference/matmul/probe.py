@@ -6,6 +6,8 @@ computed bit for bit to find out whether that happens.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..arrays import Array
@@ -26,17 +28,24 @@ def probed(found: Budgeted, a: Operand, b: Operand, fast: bool) -> Budgeted:
         return found
     extra = _SHARED * (_repeated(a.codes)[:, None] | _repeated(b.codes))
     if a.format and b.format:
-        at, emulated = _sample(a, b, fast)
-        exact, noise, bias = found.exact[at], found.noise[at], found.bias[at]
-        known = np.isfinite(exact) & np.isfinite(emulated) & (noise > 0)
-        exact, noise, bias = exact[known], noise[known], bias[known]
-        error = emulated[known] - exact
-        worst = np.max((np.abs(error) - bias) / noise, initial=0)
-        lever = exact / (noise + bias) / (noise + bias)
-        lean = np.abs(np.sum(lever * error)) - np.sum(np.abs(lever) * bias)
-        shift = np.fmax(lean / np.sum(np.abs(lever) * noise), 0)
-        extra = extra + 4 * max(worst - _USUAL, 0) + 2 * shift
+        forwards = np.arange(a.codes.shape[1])
+        orders = [forwards]
+        if fast and not a.deep and not b.deep:  # only then does a kernel's order of K matter much
+            orders += [forwards[::-1], np.roll(forwards, len(forwards) // 2)]
+        extra = extra + max(_shortfall(found, *_sample(a, b, fast, order)) for order in orders)
     return Budgeted(found.exact, found.noise, found.bias + extra * found.noise)
+
+
+def _shortfall(found: Budgeted, at: tuple[Array, Array], emulated: Array) -> float:
+    """The deviations to add, with a margin, for the sample's worst error and for its gain."""
+    exact, noise, bias = found.exact[at], found.noise[at], found.bias[at]
+    known = np.isfinite(exact) & np.isfinite(emulated) & (noise > 0)
+    exact, noise, bias = exact[known], noise[known], bias[known]
+    error = emulated[known] - exact
+    worst = np.max((np.abs(error) - bias) / noise, initial=_USUAL)
+    lever = exact / (noise + bias) / (noise + bias)
+    lean = np.abs(np.sum(lever * error)) - np.sum(np.abs(lever) * bias)
+    return float(4 * (worst - _USUAL) + 2 * np.fmax(lean / np.sum(np.abs(lever) * noise), 0))
 
 
 def pinned(found: Budgeted, a: Operand, b: Operand, fast: bool) -> Budgeted:
@@ -47,12 +56,15 @@ def pinned(found: Budgeted, a: Operand, b: Operand, fast: bool) -> Budgeted:
     return found
 
 
-def _sample(a: Operand, b: Operand, fast: bool) -> tuple[tuple[Array, Array], Array]:
+def _sample(
+    a: Operand, b: Operand, fast: bool, order: Array | slice = slice(None)
+) -> tuple[tuple[Array, Array], Array]:
     rows, columns = (
         np.random.default_rng(0).permutation(len(x.codes))[:count]
         for x, count in zip((a, b), _SAMPLE, strict=True)
     )
-    return (rows[:, None], columns), emulated_product(a[rows], b[columns], fast)
+    left, right = (replace(x, codes=x.codes[:, order]) for x in (a[rows], b[columns]))
+    return (rows[:, None], columns), emulated_product(left, right, fast)
 
 
 def _repeated(codes: Array) -> Array:

@@ -108,5 +108,5 @@ def checked_index(index: Any, form: str, groups: int, rows: int) -> Array:
 
 def block_side(size: int, length: int) -> int:
     """A block's side along an axis of `length`, or 0 if it is meant for the whole axis. The usual
-    sizes stay blocks on a short axis too, so that the arithmetic does not change with its length."""
+    sizes stay blocks on a short axis too, so that its length does not change the arithmetic."""
     return 0 if size == -1 or (size not in _USUAL_BLOCKS and size >= length) else size

@@ -1,0 +1,60 @@
+"""Draw a sound matmul with everything at random, and judge it."""
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from fp8lab import compare, reference
+
+from ..matmuls import SCALINGS
+from .matmul import INPUTS, matmul
+
+_DTYPES = {
+    "fp32": np.float32,
+    "bf16": ml_dtypes.bfloat16,
+    "fp16": np.float16,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+}
+_ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": torch.relu,
+    "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+}
+
+
+def sound_run(seed, kind, sides=(1, 7, 64, 150), depths=(5, 32, 100, 128, 300, 1024, 4096)):
+    """The report, and what was drawn."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    depth, scaling = pick(*depths), pick("tensor", "row", *SCALINGS)
+    a, b = (
+        reference.quantize(INPUTS[k](rng, pick(*sides), depth), pick("e4m3", "e4m3", "e5m2"), **x)
+        for k, x in zip((kind, pick(kind, kind, "gaussian")), SCALINGS[scaling], strict=True)
+    )
+    accumulator = pick("promoted", "fast")
+    kernel = {
+        "every": pick(128, 128, 64, 32)
+        if accumulator == "promoted"
+        else pick(None, None, None, 512),
+        "splits": pick(1, 1, 2, 5),
+        "backwards": pick(False, False, True),
+        "model": pick("hopper", "hopper", "hopper", "hopper", reference.ADA, None),
+    }
+    y = torch.tensor(matmul(a, b, **kernel))
+    options = {"activation": pick(None, None, *_ACTIVATIONS), "out_format": pick(*_DTYPES)}
+    if pick(False, True):
+        options["bias"] = (rng.standard_normal(y.shape[1]) * float(y.abs().mean())).astype("f4")
+        y += torch.tensor(options["bias"])
+    y = _ACTIVATIONS[options["activation"]](y).numpy()
+    amax = np.abs(y).max()
+    options["out_scale"] = np.float32(pick(100, 1000) / max(amax, 1e-30))
+    out = y * options["out_scale"]
+    out = np.clip(out, -448, 448) if options["out_format"] == "e4m3" else out
+    expected = reference.scaled_matmul(a, b, accumulator=accumulator, **options)
+    report = compare({"out": out.astype(_DTYPES[options["out_format"]]), "amax": amax}, expected)
+    drawn = seed, kind, a.shape, b.shape, a.format.name, b.format.name, scaling, accumulator, kernel
+    return report, (*drawn, options["activation"], options["out_format"])

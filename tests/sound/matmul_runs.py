@@ -1,12 +1,14 @@
 """Draw a sound matmul with everything at random, and judge it."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import torch
 
 from fp8lab import compare, reference
 
-from ..matmuls import SCALINGS
+from ..matmuls import SCALINGS, operands
 from .matmul import INPUTS, matmul
 
 _DTYPES = {
@@ -58,3 +60,35 @@ def sound_run(seed, kind, sides=(1, 7, 64, 150), depths=(5, 32, 100, 128, 300, 1
     report = compare({"out": out.astype(_DTYPES[options["out_format"]]), "amax": amax}, expected)
     drawn = seed, kind, a.shape, b.shape, a.format.name, b.format.name, scaling, accumulator, kernel
     return report, (*drawn, options["activation"], options["out_format"])
+
+
+def faulty_runs(seed, accumulator, shape=(256, 256, 2048)):
+    """Each planted fault's name and report, for Gaussian inputs and a bf16 output."""
+    rng, (m, n, k) = np.random.default_rng(seed), shape
+    every = 128 if accumulator == "promoted" else None
+
+    def kernel(a, b, gain=1):
+        return (matmul(a, b, every=every) * np.float32(gain)).astype(ml_dtypes.bfloat16)
+
+    a, b = operands(rng, (m, k), (n, k))
+    expected = reference.scaled_matmul(a, b, accumulator=accumulator)
+    zeroed, short = kernel(a, b), replace(a, codes=a.codes.copy())
+    zeroed[rng.integers(m)], short.codes[:, rng.integers(k)] = 0, 0
+    yield "one zeroed row", compare(zeroed, expected)
+    yield "a gain of 1.005", compare(kernel(a, b, 1.005), expected)
+    yield "a gain of 0.995", compare(kernel(a, b, 0.995), expected)
+    yield "one dropped K element", compare(kernel(short, b), expected)
+
+    a, b = (
+        reference.quantize(rng.standard_normal((rows, k)), "e4m3", block=block)
+        for rows, block in ((m, 128), (n, (128, 128)))
+    )
+    turned = replace(b, descale=b.descale.T.reshape(b.descale.shape))
+    expected = reference.scaled_matmul(a, b, accumulator=accumulator)
+    yield "transposed scales", compare(kernel(a, turned), expected)
+
+    (a, b), cut = operands(rng, (m, k), (2, n, k)), rng.integers(1, m - 1)
+    outs = [kernel(a, replace(b, codes=b.codes[g], descale=b.descale[g])) for g in range(2)]
+    expected = reference.grouped_matmul(a, b, group_sizes=[cut, m - cut], accumulator=accumulator)
+    out = np.concatenate([outs[0][: cut + 1], outs[1][cut + 1 :]])
+    yield "one row for the wrong expert", compare(out, expected)

@@ -13,7 +13,7 @@ from .operands import Operand
 from .plan import Plan, Tiles, hopper_tiles, portable_tiles
 from .portable import portable_kernel
 
-_GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")  # Gluon's interface changes with each
+GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")  # Gluon's interface changes with each
 _SIMULATED_PROCESSORS = 3
 _PORTABLE_PROGRAMS = 2  # for each processor
 
@@ -103,4 +103,4 @@ def target(device: torch.device) -> tuple[bool, int]:
 def _gpu(device: torch.device) -> tuple[bool, int]:
     gpu = torch.cuda.get_device_properties(device)
     hopper = gpu.major == 9 and not torch.version.hip  # AMD's gfx9 has that number too
-    return hopper and triton.__version__.startswith(_GLUON_RELEASES), gpu.multi_processor_count
+    return hopper and triton.__version__.startswith(GLUON_RELEASES), gpu.multi_processor_count

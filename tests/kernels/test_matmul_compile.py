@@ -1,0 +1,60 @@
+"""The matmul kernels compile without a GPU, and for Hopper to the code that was meant."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+from fp8lab import kernels
+from fp8lab.kernels import fbgemm
+from fp8lab.kernels.matmul import launch
+
+from ..matmuls import operands
+from .offline import TARGETS, compiling_for, matrix_instructions, ptxas_report
+
+_SHARED_BYTES = 227 * 1024  # the most that a Hopper block may have
+_FUSED = {"bias": torch.ones(512), "activation": "gelu", "out_scale": 2.0, "return_amax": True}
+
+
+@pytest.mark.parametrize(
+    ("scaling", "processors", "options"),
+    [
+        ("row", 1, {"accumulator": "fast", "group_sizes": [100, 156]}),
+        ("1x128 with 128x128", 1, {"group_ids": [0] * 256}),
+        ("row", 1, {"out_format": "e4m3", **_FUSED}),
+        ("mx", 8, {"out_format": "fp32", "bias": torch.ones(512)}),
+        ("row", 16, {"out_format": "fp32", **_FUSED}),
+    ],
+)
+def test_the_hopper_kernel_fits_and_is_not_serialised(scaling, processors, options, rng, tmp_path):
+    if not triton.__version__.startswith(launch.GLUON_RELEASES):
+        pytest.skip("this Triton gets the portable kernel")
+    grouped = "group_sizes" in options or "group_ids" in options
+    a, b = operands(rng, (256, 256), (2, 512, 256) if grouped else (512, 256), scaling, "cpu")
+    hopper = mock.patch.object(launch, "target", return_value=(True, processors))
+    with compiling_for("sm_90") as compiled, hopper:
+        (kernels.grouped_matmul if grouped else kernels.scaled_matmul)(a, b, **options)
+    (kernel,) = compiled
+    assert kernel.name == "hopper_kernel"
+    assert {re.sub(r"n\d+k", "nk", i) for i in matrix_instructions(kernel)} == {
+        "wgmma.mma_async.sync.aligned.m64nk32.f32.e4m3.e4m3"
+    }
+    report = ptxas_report(kernel, tmp_path)
+    assert "serialized" not in report
+    assert " 0 bytes spill stores" in report or not triton.__version__.startswith("3.6.")
+    assert kernel.metadata.shared <= _SHARED_BYTES
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_portable_kernels_compile(target, rng):
+    a, b = operands(rng, (64, 128), (64, 128), "1x128 with 128x128", "cpu")
+    with compiling_for(target) as compiled:
+        kernels.scaled_matmul(a, b, **_FUSED | {"bias": torch.ones(64)}, out_format="e4m3")
+        kernels.grouped_matmul([a], [b])
+        x, x_scale = fbgemm.quantize_fp8_row(torch.ones(2, 64, 128), 1.0, torch.ones(2).int())
+        fbgemm.f8f8bf16_rowwise_grouped_dynamic(x, x, x_scale, x_scale, torch.tensor([1, 2]))
+    names = ["portable_kernel", "_lists_kernel", "_rows_kernel", "portable_kernel"]
+    assert [kernel.name for kernel in compiled] == names
+    assert all(kernel.kernel for kernel in compiled)

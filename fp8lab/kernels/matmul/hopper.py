@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from .hopper_ring import HALF, acquire, fill, first_turn, new_ring, next_turn, release
-from .hopper_store import load_factors, mma_layout, store_tile, warm_descriptor
+from .hopper_store import load_factors, mma_layout, store_tile
 from .hopper_sums import fast_sums, promoted_sums
 from .schedule import first_row, first_work, next_work
 
@@ -100,8 +100,6 @@ def _multiply(
     WHICH: gl.constexpr,
 ) -> None:
     """One warpgroup: the upper or the lower half of each tile."""
-    if PLAN.tiles.warm and out_tiles is not None:
-        warm_descriptor(out_tiles, staging, shape)
     turn = first_turn()
     largest = gl.zeros([HALF], gl.int32, gl.SliceLayout(1, mma_layout(staging.shape[2])))
     work, cursor = first_work(shape, index, _lanes(PLAN), PLAN)

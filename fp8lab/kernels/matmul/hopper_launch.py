@@ -41,7 +41,7 @@ def launch_hopper(
     columns, size = out.shape[-1], out.element_size()
     staged = min(_STAGED_BYTES // size, _STAGED_COLUMNS, plan.tiles.width)
     out_tiles = None
-    if columns * size % 16 == 0 and not plan.tiles.masked:
+    if columns * size % 16 == 0:
         shape = (out.numel() // columns, columns)
         out_tiles = _descriptor(out.data_ptr(), out.dtype, shape, columns, HALF.value, staged)
     left, right = (

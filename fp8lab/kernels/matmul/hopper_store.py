@@ -19,13 +19,6 @@ def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def warm_descriptor(out_tiles: gl.tensor, staging: gl.tensor, shape: gl.tuple) -> None:
-    """A store past the last column writes nothing, but fetches the descriptor ahead of need."""
-    _tma_store(out_tiles, [0, shape[2]], staging.index(0))
-    tma.store_wait(0)
-
-
-@gluon.jit
 def load_factors(
     a_descales: gl.tuple,
     b_descales: gl.tuple,

@@ -16,8 +16,6 @@ class Tiles:
     # The rest is for the Hopper kernel.
     width: int = 128  # the columns of one tensor-core instruction
     store_buffers: int = 1  # pieces of the output that may be on their way at once
-    warm: bool = False
-    masked: bool = False
     batch: int = 1  # the steps whose block descales are loaded together
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from .operands import Operand
 from .plan import Plan, Tiles, hopper_tiles, portable_tiles
 from .portable import portable_kernel
 
-_GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")  # Gluon's interface changes with each
+GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")  # Gluon's interface changes with each
 _SIMULATED_PROCESSORS = 3
 _PORTABLE_PROGRAMS = 2  # for each processor
 
@@ -35,26 +35,45 @@ def launch(
     hopper, processors = target(out.device)
     left, right = a.matrix(), b.matrix()
     groups, rows, columns = math.prod(b.codes.shape[:-2]), *out.shape[-2:]
-    a_block, b_block = a.block, b.block
-    arithmetic = arithmetic_of(a_block, b_block, fast)
-    if hopper:
-        by_column = arithmetic["blockwise"] and b_block[0] % 128 != 0
-        tiles = hopper_tiles(len(left), columns, arithmetic["promoted"], by_column, processors)
-    else:
-        tiles = portable_tiles(rows, columns)
-    plan = Plan(form, **arithmetic, activation=activation, tiles=tiles)
+    plan = _plan(
+        form, a.block, b.block, fast, activation, left.shape[0], columns, hopper, processors
+    )
+    tiles = plan.tiles
     # Each group may end in a partial tile.
-    down = -(-len(left) // tiles.rows) + (groups if form in ("group_sizes", "valid_rows") else 0)
+    down = -(-left.shape[0] // tiles.rows) + groups * (form in ("group_sizes", "valid_rows"))
     most = down * -(-columns // tiles.columns)
     shared = (a.descales(), b.descales(), index, bias, out_scale, amax)
     shape = (groups, rows, columns, right.shape[1])
     if hopper:
-        _launch_hopper(min(most, processors), left, right, out, (*shared, *shape), plan)
+        from .hopper_launch import launch_hopper  # Gluon is imported only where it is used
+
+        launch_hopper(most, processors, left, right, out, (*shared, *shape), plan)
     else:
         portable_kernel[min(most, _PORTABLE_PROGRAMS * processors),](
             left, right, out, (left.stride(0), right.stride(0)), *shared, *shape, plan,
             **portable_options(tiles),
         )  # fmt: skip
+
+
+@lru_cache(1024)
+def _plan(
+    form: str,
+    a_block: tuple[int, int],
+    b_block: tuple[int, int],
+    fast: bool,
+    activation: str | None,
+    rows: int,
+    columns: int,
+    hopper: bool,
+    processors: int,
+) -> Plan:
+    arithmetic = arithmetic_of(a_block, b_block, fast)
+    if hopper:
+        by_column = arithmetic["blockwise"] and b_block[0] % 128 != 0
+        tiles = hopper_tiles(rows, columns, arithmetic["promoted"], by_column, processors)
+    else:
+        tiles = portable_tiles(rows, columns)
+    return Plan(form, **arithmetic, activation=activation, tiles=tiles)
 
 
 def arithmetic_of(a_block: tuple[int, int], b_block: tuple[int, int], fast: bool) -> dict[str, Any]:
@@ -84,24 +103,4 @@ def target(device: torch.device) -> tuple[bool, int]:
 def _gpu(device: torch.device) -> tuple[bool, int]:
     gpu = torch.cuda.get_device_properties(device)
     hopper = gpu.major == 9 and not torch.version.hip  # AMD's gfx9 has that number too
-    return hopper and triton.__version__.startswith(_GLUON_RELEASES), gpu.multi_processor_count
-
-
-def _launch_hopper(
-    programs: int,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    out: torch.Tensor,
-    arguments: tuple[Any, ...],
-    plan: Plan,
-) -> None:
-    from .hopper import hopper_kernel
-    from .hopper_store import tiles_of
-
-    staged = min(plan.tiles.store_bytes // out.element_size(), plan.tiles.width, 128)
-    aligned = out.shape[-1] * out.element_size() % 16 == 0
-    hopper_kernel[programs,](
-        tiles_of(a, 64, plan.depth), tiles_of(b, plan.tiles.columns, plan.depth),
-        out, tiles_of(out.flatten(0, -2), 64, staged) if aligned else None,
-        *arguments, plan, staged, num_warps=4, maxnreg=168, enable_fp_fusion=False,
-    )  # fmt: skip
+    return hopper and triton.__version__.startswith(GLUON_RELEASES), gpu.multi_processor_count

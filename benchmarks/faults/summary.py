@@ -7,11 +7,11 @@ from .catalogue import FAULTS
 from .rules import HOME, PEERS
 
 _KINDS = {entry.name: entry.kinds for entry in FAULTS}
-_DESCRIPTIVE = ("nonfinite", "unwritten", "gain")
+_SYMPTOMS = ("nonfinite", "unwritten")  # They say what is in the tensor, and claim no cause.
 
 
 def naming(run):
-    """How a fault was named: missed, race, right, unexplained, descriptive or wrong.
+    """How a fault was named: missed, race, right, unexplained, symptom or wrong.
 
     One comparison cannot see that a result moves between runs, so a race only has to be caught.
     """
@@ -23,7 +23,7 @@ def naming(run):
         return "right"
     if run.kind in (None, "unexplained"):
         return "unexplained"
-    return "descriptive" if run.kind in _DESCRIPTIVE else "wrong"
+    return "symptom" if run.kind in _SYMPTOMS else "wrong"
 
 
 def _share(count, total):
@@ -47,8 +47,8 @@ def _print_naming(faulty):
     columns = {
         "right": named["right"],
         "unexplained": named["unexplained"],
-        "confidently wrong": named["wrong"] + named["descriptive"],
-        "of which descriptive": named["descriptive"],
+        "a symptom alone": named["symptom"],
+        "a wrong cause": named["wrong"],
     }
     print("\nfp8lab's first finding, races aside")
     print("".join(f"{title:24}" for title in columns).rstrip())
@@ -57,7 +57,8 @@ def _print_naming(faulty):
         worst = max(timed, key=lambda run: run.slowdown)
         print(
             f"\nCPU time of a failing check over a passing one: median "
-            f"{median(run.slowdown for run in timed):.1f}, largest {worst.slowdown:.1f} "
+            f"{median(run.slowdown for run in timed):.1f}, at most 5 in "
+            f"{sum(run.slowdown <= 5 for run in timed) / len(timed):.0%}, largest {worst.slowdown:.1f} "
             f"({worst.name}, seed {worst.seed})"
         )
 

@@ -106,8 +106,8 @@ def _passed(judges: Mapping[str, Judge]) -> Outcome:
         )
         return Outcome("inconclusive", (), tensors, (advice,))
     seen = [f"{name} {100 * x.sensitivity:.2g}%" for name, x in tensors.items() if x.sensitivity]
-    notes = [f"the smallest gain that would have failed: {', '.join(seen)}"] * bool(seen)
-    notes += filter(None, (getattr(judge.expected, "caveat", None) for judge in judges.values()))
+    notes = [x for judge in judges.values() if (x := getattr(judge.expected, "caveat", None))]
+    notes += [f"the smallest gain that would have failed: {', '.join(seen)}"] * bool(seen)
     return Outcome("noise", (), tensors, tuple(dict.fromkeys(notes)))
 
 

@@ -77,6 +77,10 @@ def code_distance(a: Any, b: Any, format: Format | str) -> Array:
 
 def step_at(x: Array, format: Format) -> Array:
     """The gap between `format`'s values at the magnitude of `x`."""
+    if getattr(x, "dtype", None) == np.float64 and x.size > _CHUNK:  # faster by its bits
+        sizes = np.fmin(np.maximum(np.abs(x), 2.0**format.min_exponent), np.finfo(x.dtype).max)
+        sizes.view(np.int64)[...] &= 0x7FF << 52
+        return np.multiply(sizes, 2.0**-format.mantissa_bits, out=sizes)
     exponent = np.frexp(np.maximum(np.abs(x), 2.0**format.min_exponent))[1] - 1
     return np.asarray(np.ldexp(np.ones_like(x), exponent - format.mantissa_bits))
 

@@ -88,7 +88,7 @@ def test_bad_input(tensors):
         return compare_kernel(ref, lambda *_, dout: value, *inputs, dout=dout, grad="returned")
 
     for call, message in [
-        (lambda: compare_kernel(ref, sound), "inputs must be given"),
+        (lambda: compare_kernel(ref, sound, dout=dout), "dout must be left out when inputs are"),
         (lambda: compare_kernel(ref, result, *inputs), "both be callables or both be results"),
         (lambda: compare_kernel(sound, ref, *inputs), r"the order is \(ref, impl\)"),
         (lambda: compare_kernel(result, result, causal=True), "nothing would use causal"),

@@ -63,7 +63,7 @@ def test_a_fast_accumulator_is_a_convention_with_a_caveat(rng):
     report = compare(out, scaled_matmul(a, b, accumulator="fast"))
     assert report.ok
     assert "would pass too" in report.notes[0]
-    assert not compare(matmul(a, b), scaled_matmul(a, b)).notes
+    assert "would pass too" not in str(compare(matmul(a, b), scaled_matmul(a, b)))
 
 
 def test_the_other_gelu_is_a_convention(rng):
@@ -90,7 +90,7 @@ def test_faults_of_the_epilogue(rng):
     assert compare(out.astype(np.float32), expected).ok
     for wrong_amax in (8 * amax, 0.995 * amax):
         assert not compare((out, np.float32(wrong_amax)), expected).tensors["amax"].ok
-    assert only_finding(compare((8 * y).astype(out.dtype), expected)) == ("fault", "nonfinite")
+    assert only_finding(compare((8 * y).astype(out.dtype), expected)) == ("fault", "saturation")
     cut = reference.encode(8 * y, "e4m3", rounding="toward_zero").view(out.dtype)
     assert compare(cut, expected).verdict == "fault"
 

@@ -81,8 +81,16 @@ def marked(judge: Judge, failing: Scored) -> Array:
         over = found.error > found.limit
         if found.rms > found.rms_limit or not over.any():  # spread out, not a few elements
             over = found.rows_standing_out() | found.off
+            columns = found.columns_standing_out()
+            if columns.any() and not found.off.any() and _passes_outside(found, columns):
+                over = over & columns
         judge.mark(mask, piece, over if over.any() else ~over)
     return mask & judge.finite
+
+
+def _passes_outside(found: Score, columns: Array) -> bool:
+    rest = found.error[:, ~columns[0]]
+    return rest.size >= found.error.size / 4 and bool(np.mean(rest**2) < 1)
 
 
 def _blank(judge: Judge, piece: Slice, found: Score) -> Array:

@@ -97,6 +97,13 @@ def _is_telling(judge: Judge) -> bool:
     return judge.ok or bool(np.any(judge.actual))
 
 
+def _refutes(passing: Judge, trial: Judge) -> bool:
+    """A mistake with a wide budget may cover a tensor that is plainly nearer to the reference."""
+    both = passing.finite & trial.finite
+    own, other = (np.linalg.norm(x.actual[both] - x.expected.exact[both]) for x in (passing, trial))
+    return bool(other > 3 * own + 0.02 * np.linalg.norm(passing.actual[both]))
+
+
 def _failing(judge: Judge) -> list[Slice]:
     finite = {id(piece) for piece, _ in judge.failing}
     return [p for p in judge.slices if id(p) in finite or judge.nonfinite[p.index].any()]
@@ -108,7 +115,8 @@ def _explained(
     """Nothing, unless every tensor that the fault speaks for is within noise of it wherever one of
     them fails. The clue's slice goes first, as most guesses end there."""
     everywhere: list[tuple[str, Place]] = [(name, piece.place) for name, piece in places]
-    clue, explained = sample.clue, {}
+    clue = sample.clue
+    explained: dict[str, Array] = {}
     several = len({tuple(place.items()) for _, place in everywhere}) > 2
     for wanted in ([[(clue.name, clue.place)]] if several else []) + [everywhere]:
         try:
@@ -122,6 +130,8 @@ def _explained(
                 continue
             trial = Judge(judges[name].stored, results[name])
             fits = not (trial.nonfinite & np.isfinite(trial.actual)).any() and trial.nearly_passes()
+            if judges[name].ok:
+                fits &= not _refutes(judges[name], trial)
             if name == clue.name and not judges[name].failing:  # NaN alone must match as a pattern
                 fits &= not trial.nonfinite.any() and not np.isnan(trial.actual).all()
             if not fits and name in fault.checks:

@@ -13,8 +13,17 @@ from .patterns import Cause
 from .places import locate
 from .slices import slices_of
 
-_KIND_ORDER = ("tail", "misplaced", "saturation", "underflow", "rounding_mode")
-_KIND_ORDER += ("nonfinite", "unwritten", "gain", "unexplained")
+_KIND_ORDER = (
+    "tail",
+    "misplaced",
+    "saturation",
+    "underflow",
+    "rounding_mode",
+    "nonfinite",
+    "unwritten",
+    "gain",
+    "unexplained",
+)
 _SAME_GAIN = 0.005
 
 

@@ -114,7 +114,7 @@ def _of_parts(judge: Judge, failing: Scored, ignore: Array) -> tuple[float, Arra
 
 def _block_standing_out(found: Score) -> Array:
     over = found.error > found.limit
-    return over.any(1, keepdims=True) & over.any(0)
+    return np.asarray(over.any(1, keepdims=True) & over.any(0))
 
 
 @np.errstate(all="ignore")

@@ -143,11 +143,11 @@ class Judge:
             if format := self.stored.format:
                 descale = np.abs(self.stored.descale)
                 allowed = allowed + step_at(sizes / descale, format) * descale / 2
-            least = np.min(allowed / sizes, where=self.finite & (sizes > 0), initial=np.inf)
+            least = float(np.min(allowed / sizes, where=self.finite & (sizes > 0), initial=np.inf))
         else:
             fits = [found.gain for _, found in self.scored]
             least = min(fit.least_visible for fit in (sum(fits, Gain()), *fits))
-        return float(least) if least < 1 else None
+        return least if least < 1 else None
 
     def zeros_pass(self) -> bool:
         """Whether a tensor of zeros would pass as well."""

@@ -29,7 +29,7 @@ class Cause:
 def passes_as(judge: Judge, ignore: Array, **changes: Any) -> bool:
     """Whether the finite elements pass if the reference's `exact`, `noise` or `bias` were these."""
     old = judge.expected
-    parts = {"exact": old.exact, "noise": old.noise, "bias": old.bias} | changes
+    parts: dict[str, Any] = {"exact": old.exact, "noise": old.noise, "bias": old.bias} | changes
     valid = judge.finite & ~ignore
     changed = Expected(
         **parts, axes=old.axes, segments=old.segments, valid=valid, replay=old.replay
@@ -48,7 +48,7 @@ def tail(judge: Judge, wrong: Array) -> Cause | None:
         tiles, spared = list(TILES), False
         for piece in judge.slices:
             judged = judge.rows(judge.finite | judge.nonfinite, piece).any(1 - axis)
-            lines = judge.rows(wrong, piece).any(1 - axis)
+            lines = np.asarray(judge.rows(wrong, piece).any(1 - axis))
             telling = judged & judge.rows(exact, piece).any(1 - axis)
             length = int(np.flatnonzero(judged).max(initial=-1)) + 1
             past = {n: np.arange(len(lines)) >= length // n * n for n in tiles}

@@ -110,9 +110,9 @@ class CastSuspects(Suspects):
     def _of_descales(self, clue: Clue) -> Iterator[Fault]:
         whole, rule = partial(self._whole, clue), self.options.get("rule", "amax")
         own, theirs, codes = self.made.descales(), clue.actual["descale"], self.made.decoded()
-        for words, other in reordered(own) if own.size > 1 else ():
+        for words, moved in reordered(own) if own.size > 1 else ():
             yield whole(
-                "scale_layout", f"the descales {words.replace('read', 'stored')}", (codes, other)
+                "scale_layout", f"the descales {words.replace('read', 'stored')}", (codes, moved)
             )
         if own.size > 1 and np.array_equal(np.sort(own, None), np.sort(theirs, None)):
             message = "the right descales are stored in another order: check their layout"

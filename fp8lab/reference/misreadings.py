@@ -56,7 +56,7 @@ def reordered(own: Array) -> Iterator[tuple[str, Array]]:
         for step, which in ((-1, "previous"), (1, "next")):
             for mode in ("clip", "wrap"):
                 words = f"are the {which} block's {along}: {advice}"
-                yield words, own.take(at + step, axis, mode=mode)  # type: ignore[call-overload]
+                yield words, own.take(at + step, axis, mode=mode)
         yield f"advance at half the rate {along}: {advice}", own.take(at // 2, axis)
         for tile in (32, 64, 128) if axis == -2 else ():
             yield (

@@ -5,27 +5,23 @@ from __future__ import annotations
 import re
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ... import reference
-from ...reference.arrays import check_choice
-from ...reference.casts import coded_format
 from ...reference.working import status
 from .. import folders
 from ..report import Report
 from . import attention, casts, matmul
 from .case import Case
-from .limits import Limits, Spec, check_count, read_limits
+from .limits import Limits, Spec
+from .plan import plan
 from .reproducer import write_reproducer
 
-_OPERATIONS = ("attention", "attention_backward", "scaled_matmul", "grouped_matmul", "quantize")
 # After a failure: seconds for finding a case that names its cause, and then for shrinking.
 _NAMING_TIME, _SHRINKING_TIME = 8, 12
 _SYMPTOMS = ("unexplained", "nonfinite")
@@ -42,7 +38,7 @@ class SweepReport(Report):
 
 def sweep_cases(ref: Any, **limits: Any) -> list[Case]:
     """The cases that `sweep` would run, for `pytest.mark.parametrize`. Each has `check(impl)`."""
-    return _plan(ref, **limits)[0]
+    return plan(ref, **limits)[0]
 
 
 def sweep(
@@ -75,7 +71,8 @@ def sweep(
     while True:
         skip = limits.get("skip", ())
         skip = [skip] if isinstance(skip, str) else skip
-        cases, bounds = _plan(ref, **limits | {"skip": [*skip, *skipped]})
+        limits["skip"] = [*skip, *skipped]
+        cases, bounds = plan(ref, **limits)
         done = list(_until_explained(cases, impl, show))
         keyword = _unknown_keyword(done[-1][1])
         feature = (attention.KEYWORDS | matmul.KEYWORDS).get(keyword)
@@ -98,79 +95,8 @@ def sweep(
         )
         path = None
     show("")
-    fields = vars(report) | {"notes": (*report.notes, *notes)}
+    fields: dict[str, Any] = vars(report) | {"notes": (*report.notes, *notes)}
     return SweepReport(**fields, case=case, cases_run=len(done), reproducer=path)
-
-
-def _plan(
-    ref: Any,
-    /,
-    *,
-    skip: Collection[str] = (),
-    also: Collection[str] = (),
-    max_length: int = 8192,
-    multiple_of: int = 1,
-    dims: Sequence[int] | int | None = None,
-    device: Any = None,
-    dtype: Any = None,
-    input_format: Any = "e4m3",
-    quantized: bool = False,
-    seed: int = 0,
-    count: int = 24,
-    repeats: int = 3,
-    grad: str = "autograd",
-    outputs: Sequence[str | None] | None = None,
-    recipe: Any = None,
-    **options: Any,
-) -> tuple[list[Case], Limits]:
-    for_ref = {} if recipe is None else {"recipe": recipe}
-    while isinstance(ref, partial) and not ref.args:
-        ref, for_ref = ref.func, ref.keywords | for_ref
-    operation = next((name for name in _OPERATIONS if getattr(reference, name) is ref), None)
-    if operation is None:
-        raise TypeError(
-            f"ref must be one of fp8lab's references ({', '.join(_OPERATIONS)}), or a partial of "
-            f"one with keywords, got {ref!r}. For a reference of your own, give inputs"
-        )
-    is_attention, fixed = operation.startswith("attention"), for_ref | options
-    if not is_attention and (dims is not None or quantized):
-        raise ValueError(f"dims and quantized are for attention, got them for {operation}")
-    if operation == "quantize" and "format" not in fixed:
-        raise TypeError('format must be given to sweep a cast, as in format="e4m3"')
-    for name, value, least in (("seed", seed, 0), ("count", count, 0), ("repeats", repeats, 1)):
-        check_count(value, name, least)
-    check_choice(grad, ("autograd", "returned"), "grad")
-    dtypes = ("float32", "float16") if device == "numpy" else ("bfloat16", "float16", "float32")
-    dtype = str(dtype or ("float32" if operation == "quantize" else dtypes[0])).removeprefix(
-        "torch."
-    )
-    check_choice(dtype, dtypes, "dtype")
-
-    usual = attention.USUAL if is_attention else matmul.USUAL.get(operation, casts.USUAL)
-    optional = attention.OPTIONAL if is_attention else matmul.OPTIONAL * (operation != "quantize")
-    dims = (64, 128) if dims is None else dims
-    limits = read_limits(usual, optional, skip, also, max_length, multiple_of, dims, fixed)
-    if "layout" in fixed:
-        check_choice(fixed["layout"], ("bshd", "bhsd"), "layout")
-        limits = replace(limits, features=set(limits.features) - {"packed"})
-    backward = operation == "attention" and "backward" in limits
-    if backward and grad == "autograd" and (quantized or device == "numpy"):
-        raise ValueError(
-            'grad must be "returned", or skip must hold "backward": autograd needs torch tensors'
-        )
-    rng = np.random.default_rng(seed)
-    specs = (
-        attention.specs(limits, rng, count)
-        if is_attention
-        else casts.specs(limits, rng, count)
-        if operation == "quantize"
-        else matmul.specs(operation, limits, rng, count)
-    )
-    common = options, for_ref, backward, device and str(device), dtype
-    rest = coded_format(input_format, "input_format").name, quantized, grad, outputs, repeats
-    return [
-        Case(operation, x, 1000 * seed + i, *common, *rest) for i, x in enumerate(specs)
-    ], limits
 
 
 def _until_explained(

@@ -12,8 +12,18 @@ from ...reference.casts import round_to
 from ...reference.formats import Format
 from .limits import Limits, Spec, offsets_of, pick, shorter
 
-USUAL = ("backward", "causal", "window", "softmax_scale", "packed", "batch", "gqa", "unequal")
-USUAL += ("empty", "strided")
+USUAL = (
+    "backward",
+    "causal",
+    "window",
+    "softmax_scale",
+    "packed",
+    "batch",
+    "gqa",
+    "unequal",
+    "empty",
+    "strided",
+)
 OPTIONAL = ("softcap", "alibi", "dropout", "v_dim")
 # The feature to skip when a kernel does not know a keyword.
 KEYWORDS = {"cu_seqlens_q": "packed", "cu_seqlens_k": "packed", "alibi_slopes": "alibi"}

@@ -69,6 +69,7 @@ class Case:
         rng, format = np.random.default_rng(self.seed), as_format(self.input_format)
         half, everything = self.dtype == "float16", {**self.for_ref, **self.options}
         inputs: list[Any]
+        options: dict[str, Any]
         if self.operation == "quantize":
             inputs, options = (
                 [casts.values(self.spec, rng, as_format(everything["format"]), half)],

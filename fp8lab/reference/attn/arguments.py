@@ -110,7 +110,7 @@ def _sample(
         raise ValueError(f"sample_heads must be a positive integer or None, got {count!r}")
     if return_amax:
         raise ValueError("sample_heads must be None with return_amax, as an amax takes every head")
-    sequences = range(shape.sequences)
+    sequences = list(range(shape.sequences))
     if offsets_q and offsets_k:
         sequences = np.flatnonzero(np.diff(offsets_q) + np.diff(offsets_k)).tolist()
     units = list(product(sequences, range(shape.kv_heads)))

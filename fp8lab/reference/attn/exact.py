@@ -11,7 +11,7 @@ import numpy as np
 from ..arrays import Array, is_cupy
 from ..recipes import ROUNDINGS, Recipe
 from .operands import Operand
-from .problem import Unit
+from .unit import Unit
 
 _STRIP_ELEMENTS = 1 << 15  # in a CPU's cache
 _GPU_STRIP_ELEMENTS = 1 << 23

@@ -15,8 +15,9 @@ from ..rounding import Rounding
 from .accumulator import FLOAT32, TANH_ERROR, FastSum, dot_error, fast_sum, score_error
 from .amax import Amaxes
 from .exact import Strip, row_dot, through_cap
-from .problem import Key, Problem, Unit
+from .problem import Key, Problem
 from .ranges import Ranges
+from .unit import Unit
 
 # A sound kernel's results may be this much too small or too large as a whole. The accumulator's cut
 # toward zero takes up to 0.4% of a promoted sum, and rounding to nearest favours one side a little.

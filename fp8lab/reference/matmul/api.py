@@ -65,7 +65,7 @@ def scaled_matmul(
         _format(product_format, "product_format"),
     )
     whole = Problem(problem.dense(left, right), epilogue, accumulator == "fast")
-    found = diagnosed(whole, a, b, problem.dense)
+    found = diagnosed(whole, {"a": (a, left), "b": (b, right)}, problem.dense)
     return found if return_amax else {"out": found["out"]}
 
 
@@ -111,7 +111,7 @@ def grouped_matmul(
     index = checked_index(index, form, len(right.codes), left.codes.shape[-2])
     lay_out = partial(problem.grouped, form=form, index=index)
     whole = Problem(lay_out(left, right), epilogue, fast, zero_padding=padding == "zero")
-    found = diagnosed(whole, a, b, lay_out)
+    found = diagnosed(whole, {"a": (a, left), "b": (b, right)}, lay_out)
     return found if return_amax else {"out": found["out"]}
 
 

@@ -3,67 +3,60 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from ..arrays import Array
-from ..casts import round_to, step_at
 from ..expected import Expected, Place
-from ..formats import BF16, FP16, Format
+from ..formats import BF16, FP16
 from ..misreadings import misread_codes, misread_descales
 from ..quantized import Quantized
 from ..suspects import Clue, Fault, Suspects, distinct_tiles, with_ratios
-from .operands import Operand, read_operand, step_depth
+from .mistake import Mistake, glance_of, results_of, values_of
+from .operands import Operand
 from .problem import Group, Layout, Problem
-from .solve import solve
+from .solve import other_readings, solve
 
-Edit = Callable[[Operand, Operand], tuple[Operand, Operand]]
+Given = Mapping[str, tuple[Any, Operand]]  # a and b, as they came and as they were read
 _FITTED_COLUMNS = 8
 _SLIGHT = 0.2
 
 
-@dataclass(frozen=True)
-class Mistake:
-    """The `problem` that the kernel solves instead, with each group's operands after an `edit`.
-    `narrow_sum` rounds every so many products: the sum as "values" or "codes", or each "part"."""
-
-    kind: str
-    message: str
-    problem: Problem
-    edit: Edit | None = None
-    narrow_sum: tuple[Format, int, str] | None = None
-
-
 def diagnosed(
-    problem: Problem, a: Any, b: Any, lay_out: Callable[[Operand, Operand], Layout]
+    problem: Problem, given: Given, lay_out: Callable[[Operand, Operand], Layout]
 ) -> dict[str, Expected]:
     """`solve`, with the suspects. `lay_out` makes the problem's layout of other operands."""
     found = solve(problem)
-    found["out"].name, found["out"].suspects = "out", MatmulSuspects(problem, a, b, lay_out)
+    out, readings = found["out"], [other for *_, other in other_readings(problem)]
+    out.name, out.suspects = "out", MatmulSuspects(problem, given, lay_out)
+    out.variants = tuple(
+        replace(variant, glance=partial(glance_of, Mistake("", "", other)))
+        for variant, other in zip(out.variants, readings, strict=True)
+    )
     return found
 
 
 class MatmulSuspects(Suspects):
     def __init__(
-        self, problem: Problem, a: Any, b: Any, lay_out: Callable[[Operand, Operand], Layout]
+        self, problem: Problem, given: Given, lay_out: Callable[[Operand, Operand], Layout]
     ) -> None:
         self.problem, self.lay_out = problem, lay_out
         self.given = {
             name: x.to_numpy() if isinstance(x, Quantized) else np.copy(x) if _is_fp8(x) else None
-            for name, x in (("a", a), ("b", b))
+            for name, (x, _) in given.items()
         }
+        self._own = {name: operand for name, (_, operand) in given.items()}
 
     def faults(self, clue: Clue) -> Iterator[Fault]:
-        right = _glance(Mistake("", "", self.problem), clue)
+        right = glance_of(Mistake("", "", self.problem), clue)
         error = np.abs(clue.actual["out"][clue.index] - right)
         slight = np.median(error) < _SLIGHT * np.median(np.abs(right)) or not np.median(error)
         kinds = (self._sums(slight), self._epilogues(), self._misreadings(), self._groups(clue))
         for mistake in (mistake for kind in kinds for mistake in kind):
-            glance, results = partial(_glance, mistake, clue), partial(_results, mistake)
+            glance, results = partial(glance_of, mistake, clue), partial(results_of, mistake)
             yield Fault(mistake.kind, mistake.message, glance, results, ("out",))
 
     def factors(self, name: str, place: Place) -> Mapping[str, float]:
@@ -123,13 +116,11 @@ class MatmulSuspects(Suspects):
             yield changed("gain", message, out_scale=1 / (own.out_scale or 1))
 
     def _misreadings(self) -> Iterator[Mistake]:
-        if not all(x is not None for x in self.given.values()):
-            return
-        own = {name: read_operand(x, name) for name, x in self.given.items()}
+        own = self._own
         ways: dict[tuple[str, str, int], dict[str, Operand]] = defaultdict(dict)
         for name, x in self.given.items():
             seen = Counter[str]()
-            for kind, words, operand in _misread(x, name):
+            for kind, words, operand in _misread(x, own[name]):
                 seen[words] += 1
                 if (
                     operand.format != own[name].format
@@ -149,10 +140,10 @@ class MatmulSuspects(Suspects):
         if len(groups) < 2:
             return
         columns = clue.index[-1][0][:_FITTED_COLUMNS]
-        experts = np.concatenate([_values(group.b[columns]) for group in groups])
+        experts = np.concatenate([values_of(group.b[columns]) for group in groups])
         for group in groups:
             rows = np.arange(actual.size // actual.shape[-1]).reshape(actual.shape[:-1])[group.rows]
-            guesses = (_values(group.a) @ experts.T).reshape(len(rows), len(groups), len(columns))
+            guesses = (values_of(group.a) @ experts.T).reshape(len(rows), len(groups), len(columns))
             misfits = np.abs(guesses - actual[group.rows][:, None, columns]).sum(2)
             best = np.where(misfits.min(1) < misfits[:, group.number] / 4, misfits.argmin(1), -1)
             for expert in np.unique(best).tolist():
@@ -168,6 +159,13 @@ class MatmulSuspects(Suspects):
             )
             layout = replace(problem.layout, groups=made)
             yield Mistake("group_mapping", message, replace(problem, layout=layout))
+        first = self._own["a"].descale
+        first = first.reshape(-1, first.shape[-1])
+        made = [replace(g, a=replace(g.a, descale=first[: len(g.a.descale)])) for g in groups]
+        message = "a's descales start anew in each group: add the group's first row to their index"
+        yield Mistake(
+            "scale_layout", message, replace(problem, layout=replace(problem.layout, groups=made))
+        )
         for step, which in (
             (None, "the first group's"),
             (-1, "the previous group's"),
@@ -189,9 +187,8 @@ def _is_fp8(x: Any) -> bool:
     return isinstance(x, np.ndarray) and x.dtype.name.startswith("float8")
 
 
-def _misread(x: Any, name: str) -> Iterator[tuple[str, str, Operand]]:
-    own = read_operand(x, name)
-    if own.format is None:
+def _misread(x: Any, own: Operand) -> Iterator[tuple[str, str, Operand]]:
+    if x is None or own.format is None:
         return
     x = x if isinstance(x, Quantized) else Quantized(x, 1.0, own.format)
     for words, format, values in misread_codes(x):
@@ -200,68 +197,3 @@ def _misread(x: Any, name: str) -> Iterator[tuple[str, str, Operand]]:
     for kind, words, descales in misread_descales(x):
         spread = np.broadcast_to(by_row.spread(descales.astype(np.float64)), own.descale.shape)
         yield kind, words, replace(own, descale=spread)
-
-
-def _values(x: Operand) -> Array:
-    depth = x.codes.shape[1]
-    return x.codes * (np.repeat(x.descale, x.deep, 1)[:, :depth] if x.deep else x.descale)
-
-
-def _product(mistake: Mistake, a: Operand, b: Operand) -> tuple[Array, Array]:
-    """With the step of the roundings on the way."""
-    if mistake.narrow_sum is None:
-        return _values(a) @ _values(b).T, np.zeros(())
-    format, tile, what = mistake.narrow_sum
-    total, largest = np.zeros(()), np.zeros(())
-    if a.deep or b.deep:
-        tile = min(tile, step_depth(a, b))
-    for at in range(0, a.codes.shape[1], tile):
-        unit = a.descale_at(at)[:, None] * b.descale_at(at)
-        part = a.codes[:, at : at + tile].astype(np.float64) @ b.codes[:, at : at + tile].T
-        if what == "part":
-            total = total + round_to(part, format) * unit
-            largest = np.hypot(largest, step_at(round_to(part, format), format) * unit / 2)
-        else:
-            grid = unit if what == "codes" else np.ones(())
-            total = round_to((total + part * unit) / grid, format) * grid
-            largest = np.maximum(largest, step_at(total / grid, format) * np.abs(grid))
-    return total, largest
-
-
-def _edited(mistake: Mistake) -> Problem:
-    if mistake.edit is None:
-        return mistake.problem
-    layout = mistake.problem.layout
-    groups = [Group(g.number, *mistake.edit(g.a, g.b), g.rows) for g in layout.groups]
-    return replace(mistake.problem, layout=replace(layout, groups=groups))
-
-
-def _glance(mistake: Mistake, clue: Clue) -> Array:
-    problem, columns = mistake.problem, clue.index[-1][0]
-    leading = problem.layout.shape[:-1]
-    wanted = np.ravel_multi_index([axis[:, 0] for axis in clue.index[:-1]], leading)
-    values, numbers = np.zeros(clue.index[0].shape), np.arange(np.prod(leading)).reshape(leading)
-    for group in problem.layout.groups:
-        _, into, rows = np.intersect1d(wanted, numbers[group.rows], return_indices=True)
-        if len(rows):
-            a, b = group.a[rows], group.b[columns]
-            values[into] = _product(mistake, *(mistake.edit(a, b) if mistake.edit else (a, b)))[0]
-    bias = problem.epilogue.bias
-    return replace(problem.epilogue, bias=None if bias is None else bias[columns]).emulated(values)[
-        1
-    ]
-
-
-def _results(mistake: Mistake, places: Sequence[tuple[str, Place]]) -> dict[str, Expected]:
-    problem = _edited(mistake)
-    numbers = {place.get("group") for _, place in places}
-    out = solve(problem, numbers.pop() if len(numbers) == 1 else None)["out"]
-    if mistake.narrow_sum and out.noise is not None:
-        # The tensor core's own errors decide some of the roundings.
-        out.exact, out.noise = out.exact.copy(), out.noise.copy()
-        for group in problem.layout.groups:
-            total, step = _product(mistake, group.a, group.b)
-            out.exact[group.rows] = problem.epilogue.emulated(total)[1]
-            step = step * abs(problem.epilogue.out_scale)
-            out.noise[group.rows] = np.hypot(out.noise[group.rows], step)
-    return {"out": out}

@@ -61,7 +61,8 @@ def solve(problem: Problem, only: int | None = None) -> dict[str, Expected]:
         return values, np.asarray(largest)
 
     readings = [
-        (kind, words, cache(partial(solve, other))) for kind, words, other in _others(problem)
+        (kind, words, cache(partial(solve, other)))
+        for kind, words, other in other_readings(problem)
     ]
 
     def variants(name: str) -> list[Variant]:
@@ -96,7 +97,7 @@ def _part(solution: Any, name: str, place: Place | None) -> Expected:
     return solution((place or {}).get("group"))[name]
 
 
-def _others(problem: Problem) -> Iterator[tuple[str, str, Problem]]:
+def other_readings(problem: Problem) -> Iterator[tuple[str, str, Problem]]:
     """Other legitimate readings: each one's kind of finding, its message, and the problem."""
     if not problem.fast and _may_be_fast(problem) and _has_codes(problem):
         # The fast budget is wide enough to hide small faults, so the bits must agree too.

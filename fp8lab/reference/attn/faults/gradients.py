@@ -13,7 +13,8 @@ from ...arrays import Array
 from ...rounding import Rounding
 from ..exact import Strip
 from ..operands import Operand
-from ..problem import Key, Problem, Unit
+from ..problem import Key, Problem
+from ..unit import Unit
 from .mistake import Mistake, setting, truncated, unscaled
 
 _OF_KEYS = ("dk", "dv")
@@ -35,6 +36,11 @@ def mistakes(problem: Problem) -> Iterator[Mistake]:
             f"P is recomputed by {function} against a {which} LSE: use one base in both passes"
         )
         yield Mistake("lse_base", message, partial(times, "lse", factor))
+    own = problem.options.softmax_scale
+    for scale in {problem.shape.dim**-0.5, own * math.log(2), own / math.log(2)} - {own}:
+        message = f"the softmax scale is {scale:.4g}, not {own:.4g}: use the forward's"
+        changes = {"options": problem.options._replace(softmax_scale=scale)}
+        yield Mistake("softmax_scale", message, None, changes)
     if problem.shape.group > 1:
         yield from _groups(problem.shape.group)
     yield from _casts(problem)

@@ -12,7 +12,8 @@ from ...arrays import Array
 from ...casts import round_to
 from ...formats import E4M3
 from ..operands import Operand
-from ..problem import Key, Problem, Unit, of_keys
+from ..problem import Key, Problem, of_keys
+from ..unit import Unit
 
 Edit = Callable[[Problem, Key, Unit], Unit]
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from ...arrays import Array
 from ...suspects import distinct_tiles
-from ..problem import Key, Problem, Unit
+from ..problem import Key, Problem
+from ..unit import Unit
 from .mistake import Mistake, as_own, first_key, stored_keys, with_keys
 
 _OF_QUERIES = ("out", "lse", "dq")

@@ -21,6 +21,7 @@ from ..ranges import Ranges
 from . import gradients, reach, softmax
 from .mistake import Mistake
 from .softmax import FORWARD
+from .temperature import temperature
 
 Solver = Callable[[Problem, list[Key]], Mapping[str, Expected]]
 _PER_HEAD = InputCast(block=(-1, 1, -1))
@@ -143,7 +144,7 @@ class AttentionSuspects(Suspects):
                 out = None if out is None else out.astype(np.float64)
                 if lse is None or "lse" in clue.failing:
                     known = self.factors(clue.name, clue.place)
-                    mistakes += softmax.temperature(strip, out, lse, known)
+                    mistakes += temperature(strip, out, lse, known)
         for mistake in mistakes:
             yield from self._fault(mistake, problem, clue, FORWARD)
         for mistake in (*reach.misread_codes(problem), *softmax.dropped_descales(problem, keys)):
@@ -175,8 +176,9 @@ class AttentionSuspects(Suspects):
             keys = {problem.locate(name, place)[0] for name, place in places if name in names}
             found = self.solve(whole, sorted(keys))
             for name in names if problem.given and not self.problem.given else ():
-                if name in found:  # the kernel's delta and LSE still come from its own forward
-                    found[name].noise = np.hypot(found[name].noise, self.noise[name])
+                own = found[name].noise if name in found else None
+                if own is not None:  # the kernel's delta and LSE still come from its own forward
+                    found[name].noise = np.hypot(own, self.noise[name])
             return {name: found[name] for name in names if name in found}
 
         stage = FORWARD if clue.name in FORWARD else GRADIENTS

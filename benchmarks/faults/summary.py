@@ -55,10 +55,11 @@ def _print_naming(faulty):
     print("".join(f"{_share(count, named.total()):24}" for count in columns.values()).rstrip())
     if timed := [run for run in faulty if run.slowdown]:
         worst = max(timed, key=lambda run: run.slowdown)
+        quick = sum(run.slowdown <= 5 for run in timed) / len(timed)
         print(
             f"\nCPU time of a failing check over a passing one: median "
             f"{median(run.slowdown for run in timed):.1f}, at most 5 in "
-            f"{sum(run.slowdown <= 5 for run in timed) / len(timed):.0%}, largest {worst.slowdown:.1f} "
+            f"{quick:.0%}, largest {worst.slowdown:.1f} "
             f"({worst.name}, seed {worst.seed})"
         )
 

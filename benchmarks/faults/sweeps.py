@@ -57,10 +57,8 @@ def main():
     for faulty, title, failing in ((True, "faults", "caught"), (False, "sound", "false alarms")):
         if own := [row[1:] for row in rows if row[0] == faulty]:
             failed, right, seconds = zip(*own, strict=True)
-            named = f", {sum(right)} named rightly" * faulty
-            print(
-                f"{len(own)} {title}: {sum(failed)} {failing}{named}, in at most {max(seconds):.0f} s"
-            )
+            named = f", {sum(right)} named rightly" * faulty + f", in at most {max(seconds):.0f} s"
+            print(f"{len(own)} {title}: {sum(failed)} {failing}{named}")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ _TIED = 1.25  # times the best distance
 _MOST_TRIED, _WITNESSES = 4, 3
 _FEWEST = 8  # elements in the failing slices: fewer match too many mistakes
 _SLIGHT = 0.05
+_LIKE_GAINS = ("gain", "format_mixup", "gqa_reduction", "lse_base", "accumulator", "tail")
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,16 @@ class Culprit:
     distance: float
     sample: Sample
 
-    def beats_gain(self, factor: float) -> bool:
-        """A slight gain is near some mistake's effect too often by chance."""
+    @np.errstate(all="ignore")
+    def beats_gain(self) -> bool:
+        """A gain is near some mistake's effect too often by chance, unless it is that mistake's
+        very mark, and is not slight."""
+        known = self.sample.judged & np.isfinite(self.sample.actual * self.sample.exact)
+        actual, exact = self.sample.actual[known], self.sample.exact[known]
+        factor = float(actual @ exact / (exact @ exact or 1))
         as_gain = self.sample.distance(self.sample.exact * factor)
-        return abs(factor - 1) > _SLIGHT or self.distance < 0.8 * as_gain
+        marked = self.fault.kind in _LIKE_GAINS and abs(factor - 1) > _SLIGHT
+        return marked or self.distance < 0.8 * as_gain
 
 
 def families(judges: Mapping[str, Judge]) -> dict[Suspects, dict[str, str]]:
@@ -77,10 +84,11 @@ def culprit(suspects: Suspects, judges: Mapping[str, Judge], sample: Sample) -> 
     near = [pair for pair in tried if pair[0] < bound]
     least = min((distance for distance, _ in near), default=0)
     near.sort(key=lambda pair: max(pair[0], _TIED * least))  # ties stay in order of likelihood
+    own = set(sample.clue.failing) - set(suspects.effects(sample.clue.failing))
     for at, (distance, fault) in enumerate(near[:_MOST_TRIED]):
         explained = _explained(fault, judges, places, sample)
         # Zeros say little, so a mistake that gives them must account for every failing tensor.
-        if explained and (np.any(sample.actual) or len(explained) == len(sample.clue.failing)):
+        if explained and (np.any(sample.actual) or explained.keys() >= own):
             rivals = {
                 other.kind: other
                 for d, other in reversed(near[at + 1 :])

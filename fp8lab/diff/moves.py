@@ -71,7 +71,8 @@ def misplaced(judge: Judge, wrong: Array) -> Cause | None:
             lines = failing[:: -(-len(failing) // count)]
             sources = (2 * actual[lines] @ exact.T - lengths).argmax(1)
             found = _holds(actual[lines], exact[lines], exact[sources], unit[sources])
-            if not found.any():
+            # Many rows that all equal one other are a fill, and have not moved.
+            if not found.any() or len(set(sources[found])) < np.count_nonzero(found) / 2:
                 break
         else:
             if found.all():

@@ -17,7 +17,6 @@ from .clues import sample_of
 from .conventions import convention
 from .culprits import Culprit, culprit, families, lead_sample
 from .findings import findings_of
-from .fit import Gain
 from .judge import Judge, Shared
 from .outcome import Actual, Finding, Outcome, TensorResult
 from .patterns import Cause, overflow
@@ -71,8 +70,7 @@ def _outcome(judges: Mapping[str, Judge], expected: Mapping[str, Expected]) -> O
         failing = [name for name, judge in own.items() if not judge.ok]
         found = culprit(suspects, own, sample)
         if found:
-            factor = sum((score.gain for _, score in own[sample.clue.name].failing), Gain()).factor
-            if not found.beats_gain(factor) and all(
+            if not found.beats_gain() and all(
                 cause.kind == "gain" for name in failing for cause in of_tensor(labels[name])
             ):
                 notes.append(f"this fits as well: {found.fault.kind}: {found.fault.message}")

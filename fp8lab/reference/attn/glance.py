@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,8 @@ from ..arrays import Array
 from ..suspects import Clue
 from .exact import Strip, strips
 from .problem import Problem
+
+_RIGHT_LSE = 0.002
 
 
 def strip_at(problem: Problem, clue: Clue) -> Strip | None:
@@ -36,6 +39,14 @@ def glance(problem: Problem, clue: Clue) -> Array:
         )
         values[strip.rows.start - clue.rows.start :][: len(found)] = found
     return values
+
+
+@np.errstate(invalid="ignore")
+def has_right_lse(clue: Clue, exact: Mapping[str, Array]) -> bool:
+    """Whether the LSE is too close for any score to be off. Its budget alone is wider than that."""
+    if "lse" not in clue.actual or "lse" in clue.failing:
+        return False
+    return not (np.abs(clue.actual["lse"] - exact["lse"]) > _RIGHT_LSE).any()
 
 
 def _of_keys(problem: Problem, clue: Clue) -> Array:

@@ -17,7 +17,7 @@ from .amax import Amaxes
 from .emulate import Emulation
 from .exact import strips
 from .faults.suspects import AttentionSuspects
-from .glance import glance
+from .glance import glance, has_right_lse
 from .noise import Noise, drift
 from .params import BACKWARD_AMAXES, FORWARD_AMAXES
 from .problem import Key, Problem
@@ -78,7 +78,7 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
         return errors[..., 0] * _unit_of(problem, name) if name == "lse" else errors
 
     others = () if mistaken else other_readings(problem)
-    readings = [(kind, words, _Reading(other, problem)) for kind, words, other in others]
+    readings = [(kind, words, _Reading(other, problem, exact)) for kind, words, other in others]
     suspects = None if mistaken else AttentionSuspects(problem, exact, noise, solve)
 
     def expected(name: str) -> Expected:
@@ -121,14 +121,14 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
 class _Reading:
     """A variant of a problem. Only a solution of all of it is kept."""
 
-    def __init__(self, problem: Problem, original: Problem) -> None:
-        self.problem = problem
+    def __init__(self, problem: Problem, original: Problem, exact: dict[str, Array]) -> None:
+        self.problem, self.original_exact = problem, exact
         self.whole = cache(partial(solve, problem))
         self.moves_scores = problem.recipe.inputs != original.recipe.inputs
 
     def glance(self, clue: Clue) -> Array:
         """It keeps none of the casts that it makes."""
-        if self.moves_scores and "lse" in clue.actual and "lse" not in clue.failing:
+        if self.moves_scores and has_right_lse(clue, self.original_exact):
             raise ValueError("another cast of q and k would have moved the LSE")
         problem = replace(self.problem, made=dict(self.problem.made))
         return glance(problem.forward_alone() if clue.name in ("out", "lse") else problem, clue)

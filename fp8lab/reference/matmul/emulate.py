@@ -19,7 +19,7 @@ def emulated_product(a: Operand, b: Operand, fast: bool) -> Array:
     its two, and added in one FMA.
     """
     if a.format is None or b.format is None or not a.codes.size:  # no codes, so no tensor core
-        return _dequantized(a) @ _dequantized(b).T
+        return dequantized(a) @ dequantized(b).T
     formats = a.format, b.format
     if not a.deep and not b.deep:
         sums = accumulate(a.codes, b.codes, formats, HOPPER, None, None if fast else PROMOTE_EVERY)
@@ -36,6 +36,6 @@ def emulated_product(a: Operand, b: Operand, fast: bool) -> Array:
     return sums.astype(np.float64)
 
 
-def _dequantized(x: Operand) -> Array:
+def dequantized(x: Operand) -> Array:
     depth = x.codes.shape[1]
     return x.codes * (np.repeat(x.descale, x.deep, 1)[:, :depth] if x.deep else x.descale)

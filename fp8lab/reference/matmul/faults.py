@@ -15,7 +15,8 @@ from ..formats import BF16, FP16
 from ..misreadings import misread_codes, misread_descales
 from ..quantized import Quantized
 from ..suspects import Clue, Fault, Suspects, distinct_tiles, with_ratios
-from .mistake import Mistake, glance_of, results_of, values_of
+from .emulate import dequantized
+from .mistake import Mistake, glance_of, results_of
 from .operands import Operand
 from .problem import Group, Layout, Problem
 from .solve import other_readings, solve
@@ -140,10 +141,12 @@ class MatmulSuspects(Suspects):
         if len(groups) < 2:
             return
         columns = clue.index[-1][0][:_FITTED_COLUMNS]
-        experts = np.concatenate([values_of(group.b[columns]) for group in groups])
+        experts = np.concatenate([dequantized(group.b[columns]) for group in groups])
         for group in groups:
             rows = np.arange(actual.size // actual.shape[-1]).reshape(actual.shape[:-1])[group.rows]
-            guesses = (values_of(group.a) @ experts.T).reshape(len(rows), len(groups), len(columns))
+            guesses = (dequantized(group.a) @ experts.T).reshape(
+                len(rows), len(groups), len(columns)
+            )
             misfits = np.abs(guesses - actual[group.rows][:, None, columns]).sum(2)
             best = np.where(misfits.min(1) < misfits[:, group.number] / 4, misfits.argmin(1), -1)
             for expert in np.unique(best).tolist():

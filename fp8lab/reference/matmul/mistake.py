@@ -12,7 +12,7 @@ from ..casts import round_to, step_at
 from ..expected import Expected, Place
 from ..formats import Format
 from ..suspects import Clue
-from .emulate import emulated_product
+from .emulate import dequantized, emulated_product
 from .operands import Operand, step_depth
 from .problem import Group, Problem
 from .solve import solve
@@ -32,17 +32,12 @@ class Mistake:
     narrow_sum: tuple[Format, int, str] | None = None
 
 
-def values_of(x: Operand) -> Array:
-    depth = x.codes.shape[1]
-    return x.codes * (np.repeat(x.descale, x.deep, 1)[:, :depth] if x.deep else x.descale)
-
-
 def _product(mistake: Mistake, a: Operand, b: Operand) -> tuple[Array, Array]:
     """With the step of the roundings on the way."""
     if mistake.problem.pinned:
         return emulated_product(a, b, mistake.problem.fast), np.zeros(())
     if mistake.narrow_sum is None:
-        return values_of(a) @ values_of(b).T, np.zeros(())
+        return dequantized(a) @ dequantized(b).T, np.zeros(())
     format, tile, what = mistake.narrow_sum
     total, largest = np.zeros(()), np.zeros(())
     if a.deep or b.deep:

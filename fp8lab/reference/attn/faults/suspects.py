@@ -15,7 +15,7 @@ from ...recipes import GENERIC
 from ...rounding import InputCast
 from ...suspects import Clue, Fault, Suspects, with_ratios
 from ..emulate import Emulation
-from ..glance import glance, strip_at
+from ..glance import glance, has_right_lse, strip_at
 from ..problem import GRADIENTS, Key, Problem
 from ..ranges import Ranges
 from . import gradients, reach, softmax
@@ -142,7 +142,7 @@ class AttentionSuspects(Suspects):
             lse = None if lse is None else lse.astype(np.float64) / problem.options.lse_unit
             if all(np.isfinite(x).all() for x in rows.values()) and clue.name in rows:
                 out = None if out is None else out.astype(np.float64)
-                if lse is None or "lse" in clue.failing:
+                if not has_right_lse(clue, self.exact):
                     known = self.factors(clue.name, clue.place)
                     mistakes += temperature(strip, out, lse, known)
         for mistake in mistakes:

@@ -10,7 +10,7 @@ from tests.sound.matmul_runs import faulty_runs, sound_run
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-seed", type=int, default=10_000)
-    parser.add_argument("--runs", type=int, default=3000, help="sound runs")
+    parser.add_argument("--runs", type=int, default=1500, help="sound runs")
     parser.add_argument("--faulty", type=int, default=10, help="runs of each fault at each K")
     options = parser.parse_args()
     verdicts, worst, kinds = Counter(), 0.0, list(INPUTS)

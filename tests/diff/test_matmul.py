@@ -40,6 +40,13 @@ def test_planted_faults_are_caught_and_placed(accumulator):
     assert (where["group"], where["offset"]) == ([1], [0])
 
 
+def test_inputs_whose_size_changes_along_k_keep_a_tight_fast_budget():
+    a, b = operands(np.random.default_rng(0), (128, 512), (256, 512))
+    expected = scaled_matmul(a, b, accumulator="fast")
+    assert compare(matmul(a, b, every=None, backwards=True), expected).ok
+    assert only_finding(compare(matmul(a, b, every=None) * 1.005, expected)) == ("fault", "gain")
+
+
 def test_one_zeroed_row_in_4096(rng):
     a, b = operands(rng, (4096, 128), (16, 128))
     out = matmul(a, b).astype(BF16)

@@ -16,36 +16,43 @@ from .noise import Budgeted
 from .operands import Operand
 
 _SAMPLE = (32, 64)
-_USUAL = 2.5  # the largest error of a sample of irregular inputs, in deviations
+_USUAL, _USUAL_RMS = 2.5, 0.6  # the largest and the typical error on irregular inputs, over noise
 _REPEATS = 8
 _SHARED = 2  # the deviations by which all copies of a row may be off together
 
 
 @np.errstate(all="ignore")
 def probed(found: Budgeted, a: Operand, b: Operand, fast: bool) -> Budgeted:
-    """`found`, with more bias if the sample or repeated rows call for it."""
+    """`found`, with more noise or bias if the sample or repeated rows call for it."""
     if not found.exact.size or not a.codes.shape[1]:
         return found
-    extra = _SHARED * (_repeated(a.codes)[:, None] | _repeated(b.codes))
+    factor, extra = 1.0, _SHARED * (_repeated(a.codes)[:, None] | _repeated(b.codes))
     if a.format and b.format:
         forwards = np.arange(a.codes.shape[1])
         orders = [forwards]
         if fast and not a.deep and not b.deep:  # only then does a kernel's order of K matter much
             orders += [forwards[::-1], np.roll(forwards, len(forwards) // 2)]
-        extra = extra + max(_shortfall(found, *_sample(a, b, fast, order)) for order in orders)
-    return Budgeted(found.exact, found.noise, found.bias + extra * found.noise)
+        needs = [_shortfall(found, *_sample(a, b, fast, order)) for order in orders]
+        factor, shift = map(max, zip(*needs, strict=True))
+        extra = extra + shift
+    return Budgeted(found.exact, factor * found.noise, found.bias + extra * found.noise)
 
 
-def _shortfall(found: Budgeted, at: tuple[Array, Array], emulated: Array) -> float:
-    """The deviations to add, with a margin, for the sample's worst error and for its gain."""
+def _shortfall(found: Budgeted, at: tuple[Array, Array], emulated: Array) -> tuple[float, float]:
+    """A factor for the noise, and the deviations to add to the bias. Bias hides a gain, so a few
+    large errors among small ones raise only the noise."""
     exact, noise, bias = found.exact[at], found.noise[at], found.bias[at]
     known = np.isfinite(exact) & np.isfinite(emulated) & (noise > 0)
     exact, noise, bias = exact[known], noise[known], bias[known]
     error = emulated[known] - exact
-    worst = np.max((np.abs(error) - bias) / noise, initial=_USUAL)
+    beyond = np.maximum(np.abs(error) - bias, 0) / noise
+    worst = float(beyond.max(initial=_USUAL))
     lever = exact / (noise + bias) / (noise + bias)
     lean = np.abs(np.sum(lever * error)) - np.sum(np.abs(lever) * bias)
-    return float(4 * (worst - _USUAL) + 2 * np.fmax(lean / np.sum(np.abs(lever) * noise), 0))
+    shift = 2 * float(np.fmax(lean / np.sum(np.abs(lever) * noise), 0))
+    if np.sum(beyond**2) > _USUAL_RMS**2 * beyond.size:
+        return 1.0, shift + 4 * (worst - _USUAL)
+    return worst / _USUAL, shift
 
 
 def pinned(found: Budgeted, a: Operand, b: Operand, fast: bool) -> Budgeted:

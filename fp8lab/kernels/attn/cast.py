@@ -77,8 +77,9 @@ def _cast_kernel(
     packed into a word and also has a second use. So each copy has a load and a cast of its own, and
     `dim` is never a constant, which would fold the padding's casts into one.
     """
-    row = tl.program_id(0) * PAD
-    head = tl.program_id(1)
+    row, head = tl.program_id(0) * PAD, tl.program_id(1)
+    if descale is None:  # backwards, so that the second pass starts with what L2 still holds
+        head = tl.num_programs(1) - 1 - head
     sequence = sequence_at(cu_seqlens, count, sequences, row)
     first, length, start = span(cu_seqlens, count, sequence)
     tokens = row - start + tl.arange(0, PAD)

@@ -24,7 +24,9 @@ class Tokens:
 
     @property
     def padded(self) -> int:
-        pad: int = PAD.value
+        return self.padded_to(PAD.value)
+
+    def padded_to(self, pad: int) -> int:
         if self.cu_seqlens is None:
             return self.sequences * -(-self.count // pad) * pad
         return (self.count // pad + self.sequences) * pad
@@ -36,17 +38,21 @@ def padded_dim(dim: int) -> int:
 
 @triton.jit
 def sequence_at(
-    cu_seqlens: tl.tensor, count: tl.tensor, sequences: tl.tensor, padded_row: tl.tensor
+    cu_seqlens: tl.tensor,
+    count: tl.tensor,
+    sequences: tl.tensor,
+    padded_row: tl.tensor,
+    UNIT: tl.constexpr = PAD,
 ) -> tl.tensor:
     """The last sequence that starts at or before a row of the padded axis."""
     if cu_seqlens is None:
-        low = padded_row // (tl.cdiv(count, PAD) * PAD)
+        low = padded_row // (tl.cdiv(count, UNIT) * UNIT)
     else:
         low = 0
         high = sequences - 1
         while low < high:
             middle = (low + high + 1) // 2
-            _, _, start = span(cu_seqlens, count, middle)
+            _, _, start = span(cu_seqlens, count, middle, UNIT)
             low = tl.where(start <= padded_row, middle, low)
             high = tl.where(start <= padded_row, high, middle - 1)
     return low
@@ -54,17 +60,17 @@ def sequence_at(
 
 @triton.jit
 def span(
-    cu_seqlens: tl.tensor, count: tl.tensor, sequence: tl.tensor
+    cu_seqlens: tl.tensor, count: tl.tensor, sequence: tl.tensor, UNIT: tl.constexpr = PAD
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A sequence's first token in the user's tensor, its length, and its first padded row."""
     if cu_seqlens is None:
         first = 0
         length = count
-        start = sequence * tl.cdiv(count, PAD) * PAD
+        start = sequence * tl.cdiv(count, UNIT) * UNIT
     else:  # clamped, so that offsets the host has not seen cannot lead out of bounds
         first = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence), 0), count)
         length = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence + 1), first), count) - first
-        start = (first // PAD + sequence) * PAD
+        start = (first // UNIT + sequence) * UNIT
     return first, length, start
 
 

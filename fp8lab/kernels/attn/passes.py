@@ -8,6 +8,7 @@ from ...reference.attn.options import LSE_AXES
 from ...reference.formats import FP32
 from ..offsets import device_offsets
 from .call import Call
+from .choice import in_place, suits_hopper
 from .dkdv import backward_dkdv
 from .dq import Handed, backward_dq
 from .forward import forward
@@ -67,11 +68,17 @@ def forward_pass(plan: Plan) -> Named:
         results["lse"].fill_(call.options.empty_lse)
         return results | _finished(plan, "out", out.zero_(), None)
 
-    made = operands(plan, dict.fromkeys(_FORWARD_USES + _BACKWARD_USES * training))
+    hopper, uses = suits_hopper(plan), dict.fromkeys(_FORWARD_USES + _BACKWARD_USES * training)
+    made = in_place(plan) if hopper and not training else {}
+    made |= operands(plan, [use for use in uses if use not in made])
     stats_shape = (shape.heads, 2, plan.queries.padded)
     row_stats = like.new_empty(stats_shape, dtype=torch.float32) if training else None
     p_scales = given_scales(plan, "p")
-    if not plan.dry:
+    if hopper:
+        from .hopper import launch
+
+        launch.forward(plan, made, out, results["lse"], row_stats)
+    elif not plan.dry:
         p_scale = p_scales.scale if p_scales else None
         forward(plan, made, p_scale, out, results["lse"], row_stats, results.get("amax_s"))
     results |= _finished(plan, "out", out, "p")
@@ -126,6 +133,11 @@ def _launch_backward(plan: Plan, grads: Named, ds_amax: torch.Tensor | None) -> 
         dout if recipe.delta_from_uncast_dout and dout is not None and dout.itemsize > 1 else None,
         tensors.get("delta"),
     )
+    if suits_hopper(plan):
+        from .hopper import launch
+
+        launch.backward(plan, made, handed, grads)
+        return
     p_scales, ds_scales, rounding = (
         given_scales(plan, "p"),
         given_scales(plan, "ds"),

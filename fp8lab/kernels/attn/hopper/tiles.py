@@ -1,0 +1,148 @@
+"""A warpgroup's 64 rows in registers: their layouts, products, masks and stores."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from ..padding import operand_order, row_pointers
+from .jobs import Share
+from .ring import ROWS
+
+_LEAST_FACTOR = gl.constexpr(2.0**-100)
+_NEVER = gl.constexpr("""{
+.reg .pred negative;
+setp.lt.s32 negative, $1, 0;
+AGAIN: @!negative bra.uni ONWARD;
+nanosleep.u32 0;
+bra.uni AGAIN;
+ONWARD:
+}""")
+_CAST_FOUR = gl.constexpr("""{
+.reg .b16 low, high;
+cvt.rn.satfinite.e4m3x2.f32 low, $5, $4;
+cvt.rn.satfinite.e4m3x2.f32 high, $7, $6;
+mov.b32 $0, {low, high};
+}""")
+
+
+@gluon.constexpr_function
+def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32])
+
+
+@gluon.constexpr_function
+def row_layout(columns: int) -> gl.SliceLayout:
+    return gl.SliceLayout(1, mma_layout(columns))
+
+
+@gluon.constexpr_function
+def wide_layout(columns: int) -> gl.DistributedLinearLayout:
+    """A thread keeps its rows of `mma_layout`, but holds runs of 8 columns, for wide accesses."""
+    registers = [[0, 1], [0, 2], [0, 4], [8, 0], *([0, n] for n in (32, 64) if n < columns)]
+    lanes = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
+
+
+@gluon.jit
+def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([ROWS, COLUMNS], gl.float32, mma_layout(COLUMNS))
+
+
+@gluon.jit
+def start_dot(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """`a @ b.T`, from zero. `warpgroup_mma_wait` gives the result."""
+    unused = zeros(b.shape[0])
+    return hopper.warpgroup_mma(a, b.permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def as_operand(x: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """Cast to e4m3, for a `start_sum` that has `COLUMNS`. Every value stays in its thread.
+
+    Of each four int32, the first holds all four codes. Triton would carry FP8 round a loop as
+    single bytes, and spend more on packing them than on the cast."""
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, mma_layout(COLUMNS), 4)
+    ordered = gl.convert_layout(operand_order(x), LAYOUT, assert_trivial=True)
+    return gl.inline_asm_elementwise(
+        _CAST_FOUR, "=r,=r,=r,=r,f,f,f,f", [ordered], gl.int32, is_pure=True, pack=4
+    )
+
+
+@gluon.jit
+def start_sum(words: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """`start_dot`, with what `as_operand` gave."""
+    codes = gl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r,r,r,r", [words], gl.int8, is_pure=False, pack=4
+    )
+    return start_dot(codes.to(gl.float8e4nv, bitcast=True), b)
+
+
+@gluon.jit
+def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """One value for each row, spread over the columns of `like`."""
+    return gl.broadcast(gl.convert_layout(x, gl.SliceLayout(1, like.type.layout))[:, None], like)[0]
+
+
+@gluon.jit
+def promoted(total: gl.tensor, started: gl.tensor, descale: gl.tensor) -> gl.tensor:
+    """Wait for a product, and add it in float32. LLVM would move a plain FMA past the next one."""
+    part = hopper.warpgroup_mma_wait(0, deps=[started])
+    terms = [part, gl.broadcast(descale, part)[0], total]
+    return gl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", terms, gl.float32, is_pure=False, pack=1
+    )
+
+
+@gluon.jit
+def above_zero(factor: gl.tensor) -> gl.tensor:
+    """A factor of 0 would turn a masked score into NaN."""
+    return gl.where(factor < _LEAST_FACTOR, _LEAST_FACTOR, factor)
+
+
+@gluon.jit
+def fence(turn: gl.tensor) -> None:
+    """A branch that is never taken. Without it ptxas starts the next product before the last is
+    added, for which it has too few registers."""
+    gl.inline_asm_elementwise(_NEVER, "=r,r", [turn], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def row_max(x: gl.tensor) -> gl.tensor:
+    """Of 128 columns. In two rounds, so that few of the comparisons wait for one another."""
+    return gl.convert_layout(gl.max(gl.max(x.reshape(ROWS, 8, 16), 1), 1), row_layout(128))
+
+
+@gluon.jit
+def masked(s: gl.tensor, share: Share, tile: gl.tensor, negate: gl.tensor = False) -> gl.tensor:
+    """The scores, with -inf where a row does not see a column. Most tiles take one branch past
+    all of this."""
+    if (tile < share.bounds[1]) | (tile >= share.bounds[2]) | negate:
+        rows = share.row + gl.arange(0, ROWS, gl.SliceLayout(1, s.type.layout))[:, None]
+        columns = gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))[None, :]
+        # Bits 1 and 2 of a column come from the thread. The rest is fixed, and takes no register.
+        fixed, origin = columns & ~6, tile * s.shape[1] + (columns & 6)
+        if negate:
+            s = -s
+        if tile < share.bounds[1]:
+            s = gl.where(fixed >= rows + share.low - origin, s, float("-inf"))
+        if (tile + 1) * s.shape[1] > gl.minimum(share.row + share.high + 1, share.columns):
+            last = gl.minimum(rows + share.high, share.columns - 1)
+            s = gl.where(fixed <= last - origin, s, float("-inf"))
+    return s
+
+
+@gluon.jit
+def wide_pointers(tensor: gl.tuple, share: Share, WIDTH: gl.constexpr) -> gl.tuple:
+    """Into a user's tensor, which is a pointer, three strides and a head dim. Then their mask."""
+    base, strides, dim = tensor
+    rows = share.row + gl.arange(0, ROWS, gl.SliceLayout(1, wide_layout(WIDTH)))
+    channels = gl.arange(0, WIDTH, gl.SliceLayout(0, wide_layout(WIDTH)))[None, :]
+    starts = row_pointers(base, strides, share.sequence, share.first + rows, share.head)
+    return starts[:, None] + channels, (rows < share.length)[:, None] & (channels < dim)
+
+
+@gluon.jit
+def store(x: gl.tensor, tensor: gl.tuple, share: Share) -> None:
+    values = gl.convert_layout(x.to(tensor[0].dtype.element_ty), wide_layout(x.shape[1]))
+    pointers, inside = wide_pointers(tensor, share, x.shape[1])
+    gl.store(pointers, values, inside)

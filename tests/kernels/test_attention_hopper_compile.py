@@ -1,0 +1,74 @@
+"""Which calls the Hopper kernels take, and what they compile to. No GPU is needed."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+from fp8lab import kernels
+from fp8lab.kernels.attn import choice
+from fp8lab.kernels.attn.op import attention_call
+from fp8lab.kernels.attn.passes import plan_of
+
+from .offline import compiling_for, matrix_instructions, ptxas_report
+
+X = torch.zeros(1, 256, 2, 128, dtype=torch.bfloat16)
+CODES = X.to(torch.float8_e4m3fn)
+
+
+@pytest.fixture(autouse=True)
+def _on_hopper():
+    with mock.patch.object(choice, "hopper_processors", return_value=132):
+        yield
+
+
+def plan_for(x, k=None, **options):
+    return plan_of(attention_call({"q": x, "k": x if k is None else k, "v": x}, **options), False)
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "taken"),
+    [
+        (X, {"window": (9, 0), "lse_base": 2}, True),
+        (X[..., :40], {"causal": True}, True),
+        (CODES[0], {"cu_seqlens_q": [0, 9, 256], "cu_seqlens_k": [0, 9, 256]}, True),
+        (X[..., :32], {}, False),
+        (X.to(torch.float8_e5m2), {}, False),
+        (X, {"recipe": "rocm"}, False),
+        (X, {"softcap": 3}, False),
+        (X, {"dropout_p": 0.1}, False),
+        (X, {"alibi_slopes": torch.ones(2)}, False),
+        (X, {"return_amax": True}, False),
+    ],
+)
+def test_what_they_cannot_do_goes_to_the_portable_kernels(x, options, taken):
+    assert choice.suits_hopper(plan_for(x, **options)) == taken
+
+
+def test_only_codes_that_tma_can_follow_are_read_in_place():
+    wider = CODES.repeat(1, 1, 1, 2)
+    assert "k" in choice.in_place(plan_for(CODES, wider[..., 16:144]))
+    for k in (X, wider[..., 1:129], wider[..., ::2], CODES[:, :1].expand_as(CODES)):
+        assert list(choice.in_place(plan_for(CODES, k))) == ["q", "q.descale"]
+
+
+@pytest.mark.skipif(
+    not triton.__version__.startswith(choice.GLUON_RELEASES), reason="they are not used"
+)
+def test_their_matmuls_are_fp8_wgmma_that_is_not_serialised(tmp_path):
+    """Float32 results take the most shared memory."""
+    options = {"causal": True, "out_dtype": torch.float32}
+    with compiling_for("sm_90") as compiled:
+        out, lse = kernels.attention(CODES, CODES, CODES, return_lse=True, **options)
+        kernels.attention_backward(CODES, CODES, CODES, CODES, out=out, lse=lse, **options)
+    compiled = [kernel for kernel in compiled if "cast" not in kernel.name]
+    assert [kernel.name for kernel in compiled] == ["hopper_forward", "hopper_dq", "hopper_dkdv"]
+    for kernel in compiled:
+        instructions, report = matrix_instructions(kernel), ptxas_report(kernel, tmp_path)
+        assert instructions
+        assert all(i.startswith("wgmma") and i.endswith("f32.e4m3.e4m3") for i in instructions)
+        assert "serialized" not in report
+        assert int(re.search(r"(\d+) bytes spill stores", report)[1]) < 300
+        assert kernel.metadata.shared <= 227 * 1024

@@ -1,0 +1,1 @@
+"""Attention beside cuDNN and torch's flash, in one run: python -m benchmarks.attention"""

@@ -1,0 +1,149 @@
+"""Check every contender's outputs, time them, and print the ratios."""
+
+import argparse
+import sys
+from functools import partial
+from statistics import geometric_mean
+
+import torch
+import triton
+from torch.nn.attention import SDPBackend
+
+from fp8lab import compare, kernels, reference
+
+from .cases import SHAPES, Case
+from .contenders import CUDNN_BF16, CUDNN_FP8, FLASH, PEERS, RECIPES, ours, sdpa, training
+from .timing import timings
+
+# Relative L2 from flash. Quantizing the inputs alone costs about 0.05; cuDNN's one scale for
+# all of P and dS costs more in long rows.
+MOST_ERROR, MOST_PEER_ERROR = 0.08, 0.25
+# For each pass, its operations as a multiple of the forward's, and the peer to beat.
+PASSES = {"forward": (1, CUDNN_FP8), "backward": (2.5, CUDNN_FP8), "both": (3.5, CUDNN_BF16)}
+
+
+def results_of(entry):
+    return dict(zip(entry.names, map(entry.read, entry.run()), strict=True))
+
+
+def check(entry, wanted, limit):
+    """Every element of every result counts."""
+    for name, got in results_of(entry).items():
+        error = (got.float() - wanted[name]).norm() / wanted[name].norm()
+        if not error < limit:
+            raise ValueError(f"its {name} is {error:.1%} from flash's")
+
+
+def check_last_head(case, tensors, results):
+    """Against the numpy reference, within the recipe's noise."""
+    inputs = (x[-1:, :, -1:] for x in tensors)
+    expected = reference.attention(*inputs, causal=case.causal, recipe="fp8lab")
+    compare({name: x[-1:, :, -1:] for name, x in results.items()}, expected).check()
+
+
+def contenders(case, recipes):
+    """The entries whose outputs are right, by contender and pass. A fault in the default
+    recipe ends the run."""
+    tensors, entries = case.tensors(), {}
+    flash = results_of(PEERS[FLASH](case, tensors)["both"])
+    wanted = {name: x.float() for name, x in flash.items()}
+    if "fp8lab" in recipes:
+        for step, entry in ours("fp8lab", case, tensors).items():
+            check(entry, wanted, MOST_ERROR)
+            entries["fp8lab", step] = entry
+        if max(case.lengths) <= 2048:
+            check_last_head(case, tensors, results_of(entries["fp8lab", "both"]))
+    others = {name: partial(ours, name) for name in recipes if name != "fp8lab"}
+    for name, peer in (others | PEERS).items():
+        step = "all"
+        try:
+            for step, entry in peer(case, tensors).items():
+                check(entry, wanted, MOST_PEER_ERROR)
+                entries[name, step] = entry
+        except Exception as error:  # whatever stops one must not stop the others
+            print(f"  {name} is missing ({step}): {type(error).__name__}: {str(error)[:200]}")
+    return dict(sorted(entries.items(), key=lambda item: list(PASSES).index(item[0][1])))
+
+
+def measure(case, arguments):
+    """Prints the case's table, and returns TFLOP/s by contender and pass."""
+    found = timings(contenders(case, arguments.recipes), arguments.milliseconds)
+    rates = {}
+    for (name, step), timing in found.items():
+        multiple, peer = PASSES[step]
+        rates[name, step] = multiple * case.operations / timing.device / 1e9
+        rival = found.get((peer, step))
+        ratio = f"{rival.device / timing.device:.2f} x {peer}" if rival else f"{peer} is missing"
+        print(
+            f"  {step:9}{name:17}{timing.device:7.3f} ms (spread {timing.spread:.3f}, eager "
+            f"{timing.eager:6.3f}){rates[name, step]:6.0f} TFLOP/s  {ratio}"
+        )
+        for kernel, ms in timing.kernels.most_common(5 * (arguments.kernels and name == "fp8lab")):
+            print(f"{'':28}{ms:7.3f} ms {kernel[:50]}")
+    return rates
+
+
+def summarise(rates):
+    print("\nfp8lab, as geometric means over the cases that the peer ran")
+    for dim in sorted({case.dim for case in rates}, reverse=True):
+        for step, (_, peer) in PASSES.items():
+            ratios = [
+                found["fp8lab", step] / found[peer, step]
+                for case, found in rates.items()
+                if case.dim == dim and (peer, step) in found
+            ]
+            mean = f"{geometric_mean(ratios):.2f} x" if ratios else "missing:"
+            print(f"  dim {dim:<4}{step:9}{mean} {peer}, {len(ratios)} cases")
+    for case in (case for case in rates if case.packed):
+        dense = [
+            found["fp8lab", "both"]
+            for other, found in rates.items()
+            if not other.packed and (other.dim, other.causal) == (case.dim, case.causal)
+        ]
+        if dense:
+            share = rates[case]["fp8lab", "both"] / geometric_mean(dense)
+            print(f"  packed, causal={case.causal}: {share:.0%} of the dense rate, both passes")
+
+
+def gain(keys):
+    """The least-squares factor between the output and float64 attention, with V of mean 2."""
+    q, k, v = (torch.randn(1, n, 4, 128, device="cuda") for n in (512, keys, keys))
+    q, k, v = (x.bfloat16() for x in (q, k, v + 2))
+    exact = sdpa(SDPBackend.MATH, False, q.double(), k.double(), v.double())
+    return float((kernels.attention(q, k, v) * exact).sum() / exact.square().sum())
+
+
+def peak_mib(length):
+    """What both passes allocate, results included, for 16 heads of dim 128."""
+    tensors = Case((length,), 16, 16, 128).tensors()
+    entry = training(partial(kernels.attention, causal=True), tensors)["both"]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    entry.run()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
+    parser.add_argument("--kernels", action="store_true", help="split fp8lab's times by kernel")
+    parser.add_argument("--milliseconds", type=float, default=50, help="of each burst of calls")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs a Hopper GPU")
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
+    rates = {}
+    for name in arguments.shapes:
+        for case in (SHAPES[name], SHAPES[name]._replace(causal=True)):
+            print(f"\n{name}: {case}")
+            rates[case] = measure(case, arguments)
+    if "fp8lab" in arguments.recipes:
+        summarise(rates)
+        for n in (1024, 8192, 32768):
+            print(f"  length {n}: gain {gain(n):.4f} with V of mean 2, peak {peak_mib(n):.0f} MiB")
+
+
+if __name__ == "__main__":
+    main()

@@ -15,6 +15,7 @@ TARGETS = {
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx950": GPUTarget("hip", "gfx950", 64),
 }
+_ALL_TARGETS = TARGETS | {"gfx942": GPUTarget("hip", "gfx942", 64)}
 
 
 @contextmanager
@@ -25,7 +26,7 @@ def compiling_for(target):
     driver = SimpleNamespace(
         get_current_device=lambda: target,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: TARGETS[target],
+        get_current_target=lambda: _ALL_TARGETS[target],
     )
 
     def compile_only(self, *args, warmup, **kwargs):

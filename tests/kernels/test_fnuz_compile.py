@@ -1,0 +1,43 @@
+"""The `rocm` recipe on a device whose FP8 formats are the fnuz ones. No such device has run it."""
+
+import pytest
+import torch
+
+from fp8lab import compare, kernels, reference, simulate
+from fp8lab.kernels.attn import operands, scheme
+
+from ..problems import gaussian
+from .offline import compiling_for
+from .running import on, run, share_emulated
+
+
+@pytest.fixture(autouse=True)
+def _fnuz_device(monkeypatch):
+    for module in (scheme, operands):
+        monkeypatch.setattr(module, "has_fnuz", lambda device: True)
+    scheme.scheme_of.cache_clear()
+    yield
+    scheme.scheme_of.cache_clear()
+
+
+def test_in_the_simulator_it_follows_the_recipe_in_fnuz():
+    tensors = on("cpu", gaussian(40, 70, heads=1)[0])
+    with simulate():
+        actual = run(*tensors, recipe="rocm")
+    expected = reference.attention(*tensors, recipe="rocm")
+    compare(actual, expected).check()
+    assert share_emulated(actual["out"], expected["out"]) > 0.9
+
+
+def test_it_compiles_for_gfx942():
+    x = torch.zeros(1, 128, 1, 32, dtype=torch.bfloat16, requires_grad=True)
+    with compiling_for("gfx942") as compiled:
+        kernels.attention(x, x, x, recipe="rocm").backward(x)
+    assert all("f8E4M3FNUZ" in kernel.asm["ttir"] for kernel in compiled[-2:])
+    assert all(kernel.asm["hsaco"] for kernel in compiled)
+
+
+def test_a_recipe_in_other_formats_is_refused():
+    x = torch.zeros(1, 4, 1, 32)
+    with pytest.raises(ValueError, match="this device has no e4m3 tensor cores"):
+        kernels.attention(x, x, x)

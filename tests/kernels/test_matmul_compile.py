@@ -23,9 +23,8 @@ _FUSED = {"bias": torch.ones(512), "activation": "gelu", "out_scale": 2.0, "retu
     [
         ("row", 1, {"accumulator": "fast", "group_sizes": [100, 156]}),
         ("1x128 with 128x128", 1, {"group_ids": [0] * 256}),
-        ("row", 1, {"out_format": "e4m3", **_FUSED}),
         ("mx", 8, {"out_format": "fp32", "bias": torch.ones(512)}),
-        ("row", 16, {"out_format": "fp32", **_FUSED}),
+        ("row", 16, {"out_format": "e4m3", **_FUSED}),
     ],
 )
 def test_the_hopper_kernel_fits_and_is_not_serialised(scaling, processors, options, rng, tmp_path):

@@ -104,7 +104,7 @@ def _passed(judges: Mapping[str, Judge]) -> Outcome:
         )
         return Outcome("inconclusive", (), tensors, (advice,))
     seen = [f"{name} {100 * x.sensitivity:.2g}%" for name, x in tensors.items() if x.sensitivity]
-    notes = [x for judge in judges.values() if (x := getattr(judge.expected, "caveat", None))]
+    notes = [x for judge in judges.values() if (x := judge.expected.caveat)]
     notes += [f"the smallest gain that would have failed: {', '.join(seen)}"] * bool(seen)
     return Outcome("noise", (), tensors, tuple(dict.fromkeys(notes)))
 

@@ -69,6 +69,7 @@ class Expected:
     hint: for a moderate mismatch that nothing explains.
     storage: that of an FP8 result.
     coverage: says how much was solved, if not all.
+    caveat: says what a passing verdict does not show.
     lean: the part of the bias that can only have this array's sign.
     suspects: know its kernels' mistakes, and know this tensor by its `name`.
     """
@@ -88,6 +89,7 @@ class Expected:
         hint: str | None = None,
         storage: Storage | None = None,
         coverage: str | None = None,
+        caveat: str | None = None,
         lean: Array | None = None,
         reach: float = math.inf,
         name: str | None = None,
@@ -100,7 +102,8 @@ class Expected:
         self.axes = _axis_names(axes, self.exact.ndim, segments is not None)
         self.segments = None if segments is None else self._segments(segments)
         self.replay, self.variants, self.hint = replay, tuple(variants), hint
-        self.storage, self.coverage, self._emulate = storage, coverage, emulate
+        self.storage, self._emulate = storage, emulate
+        self.coverage, self.caveat = coverage, caveat
         self.lean, self.reach, self.name, self.suspects = lean, reach, name, suspects
 
     @classmethod

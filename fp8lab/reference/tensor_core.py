@@ -111,7 +111,7 @@ def accumulate(
 ) -> Array:
     """`tensor_core_dot` on the codes' values, unchecked."""
     out = np.zeros((len(a), len(b)), np.float32) if acc is None else acc.astype(np.float32)
-    depth = a.shape[1]
+    depth = a.shape[1] if out.size else 0
     if promote_every is not None:
         for at in range(0, depth, promote_every):
             part = slice(at, at + promote_every)

@@ -106,3 +106,8 @@ def test_bad_input(change, message):
 def test_a_bad_model():
     with pytest.raises(ValueError, match="products must be from 1 to 64, got 128"):
         TensorCore("mine", 128, 13, 13)
+
+
+def test_no_rows():
+    codes = np.zeros((3, 64), np.uint8)
+    assert tensor_core_dot(codes[:0], codes, formats="e4m3").shape == (0, 3)

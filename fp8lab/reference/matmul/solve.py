@@ -20,14 +20,6 @@ from .problem import Problem
 _WIDE = 0.004  # a budget that lets such a gain pass is worth a note
 
 
-class Output(Expected):
-    """`caveat` says what a passing verdict does not show."""
-
-    def __init__(self, exact: Array, caveat: str | None, **rest: Any) -> None:
-        super().__init__(exact, **rest)
-        self.caveat = caveat
-
-
 def solve(problem: Problem, only: int | None = None) -> dict[str, Expected]:
     """`out` and `amax`. With `only`, just that group is solved, and the rest is not valid."""
     layout, epilogue = problem.layout, problem.epilogue
@@ -74,9 +66,9 @@ def solve(problem: Problem, only: int | None = None) -> dict[str, Expected]:
     with np.errstate(invalid="ignore"):
         amax_bias = np.maximum(amax[1] - amax[0], amax[2] - amax[1])
     return {
-        "out": Output(
+        "out": Expected(
             exact,
-            _caveat(blind),
+            caveat=_caveat(blind),
             noise=noise,
             bias=bias,
             axes=layout.axes,

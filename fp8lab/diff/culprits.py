@@ -9,8 +9,9 @@ import numpy as np
 
 from ..reference.arrays import Array
 from ..reference.expected import Place
-from ..reference.suspects import Fault, Suspects
-from .clues import Sample, sample_of
+from ..reference.suspects import Fault
+from .clues import Sample
+from .families import Family
 from .judge import Judge
 from .slices import Slice
 
@@ -46,23 +47,8 @@ class Culprit:
         return marked or self.distance < 0.8 * as_gain
 
 
-def families(judges: Mapping[str, Judge]) -> dict[Suspects, dict[str, str]]:
-    """For each result that has failing tensors: its names for them all, and the user's."""
-    found: dict[Suspects, dict[str, str]] = {}
-    for label, judge in judges.items():
-        if judge.expected.suspects and judge.expected.name:
-            found.setdefault(judge.expected.suspects, {}).setdefault(judge.expected.name, label)
-    return {s: names for s, names in found.items() if not all(judges[x].ok for x in names.values())}
-
-
-def lead_sample(suspects: Suspects, judges: Mapping[str, Judge]) -> Sample | None:
-    """Finite errors tell more than NaN does."""
-    failing = [name for name, judge in judges.items() if judge.failing]
-    name = suspects.lead(failing or [name for name, judge in judges.items() if not judge.ok])
-    return sample_of(judges, name) if name else None
-
-
-def culprit(suspects: Suspects, judges: Mapping[str, Judge], sample: Sample) -> Culprit | None:
+def culprit(family: Family) -> Culprit | None:
+    suspects, judges, sample = family.suspects, family.judges, family.sample
     places = [(name, piece) for name, judge in judges.items() for piece in _failing(judge)]
     noisy = judges[sample.clue.name].expected.noise is not None
     if noisy and sum(judges[name].actual[piece.index].size for name, piece in places) < _FEWEST:
@@ -84,7 +70,7 @@ def culprit(suspects: Suspects, judges: Mapping[str, Judge], sample: Sample) -> 
     near = [pair for pair in tried if pair[0] < bound]
     least = min((distance for distance, _ in near), default=0)
     near.sort(key=lambda pair: max(pair[0], _TIED * least))  # ties stay in order of likelihood
-    own = set(sample.clue.failing) - set(suspects.effects(sample.clue.failing))
+    own = set(family.failing) - set(family.effects)
     for at, (distance, fault) in enumerate(near[:_MOST_TRIED]):
         explained = _explained(fault, judges, places, sample)
         # Zeros say little, so a mistake that gives them must account for every failing tensor.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -15,7 +15,8 @@ from ..reference.working import each
 from .causes import causes, marked, nonfinite
 from .clues import sample_of
 from .conventions import convention
-from .culprits import Culprit, culprit, families, lead_sample
+from .culprits import Culprit, culprit
+from .families import Family, families_of
 from .findings import findings_of
 from .judge import Judge, Shared
 from .outcome import Actual, Finding, Outcome, TensorResult
@@ -41,46 +42,43 @@ def _outcome(judges: Mapping[str, Judge], expected: Mapping[str, Expected]) -> O
         return _passed(judges)
 
     wrong = {name: marked(j, j.failing) | j.nonfinite for name, j in judges.items() if not j.ok}
-    cases = []
-    for suspects, labels in families(judges).items():
-        own = {name: judges[label] for name, label in labels.items()}
-        if sample := lead_sample(suspects, own):
-            cases.append((suspects, labels, own, sample))
-    lead = cases[0][1][cases[0][3].clue.name] if cases else next(iter(wrong))
-    if judges[lead].expected.variants:
-        variant = convention(
-            judges, judges[lead], cases[0][3] if cases else sample_of(judges, lead)
-        )
-        if variant:
+    families = list(families_of(judges))
+    lead = families[0].labels[families[0].sample.clue.name] if families else next(iter(wrong))
+    if expected[lead].variants:
+        sample = families[0].sample if families else sample_of(judges, lead)
+        if variant := convention(judges, judges[lead], sample):
             place = locate(wrong[lead], expected[lead])
             finding = Finding(variant.kind, tuple(wrong), *place, variant.message)
             return Outcome("convention", (finding,), _results(judges, wrong), ())
+    return _diagnosed(judges, expected, wrong, families)
 
-    effects = [
-        labels[name]
-        for suspects, labels, _, sample in cases
-        for name in suspects.effects(sample.clue.failing)
-    ]
+
+def _diagnosed(
+    judges: Mapping[str, Judge],
+    expected: Mapping[str, Expected],
+    wrong: dict[str, Array],
+    families: Sequence[Family],
+) -> Outcome:
+    """A named mistake comes first. What it leaves goes to the causes of single tensors."""
+    effects = [family.labels[name] for family in families for name in family.effects]
     of_tensor = cache(lambda name: list(causes(judges[name], brief=name in effects)))
     named: list[Finding] = []
     left: dict[str, list[Cause]] = {}
     notes: list[str | None] = []
     legitimate = True
-    for suspects, labels, own, sample in cases:
-        failing = [name for name, judge in own.items() if not judge.ok]
-        found = culprit(suspects, own, sample)
-        if found:
-            if not found.beats_gain() and all(
-                cause.kind == "gain" for name in failing for cause in of_tensor(labels[name])
-            ):
-                notes.append(f"this fits as well: {found.fault.kind}: {found.fault.message}")
-            else:
-                named.append(_finding(found, labels, wrong, expected))
-                legitimate &= found.fault.legitimate
-                for name, mask in found.explained.items():
-                    rest = [overflow(own[name]) or nonfinite(own[name], mask)] if mask.any() else []
-                    left[labels[name]] = rest
-        notes.append(suspects.blame(failing, own.keys() - failing))
+    for family in families:
+        found = culprit(family)
+        plain = (cause for name in family.failing for cause in of_tensor(family.labels[name]))
+        if found and not found.beats_gain() and all(cause.kind == "gain" for cause in plain):
+            notes.append(f"this fits as well: {found.fault.kind}: {found.fault.message}")
+        elif found:
+            named.append(_finding(found, family.labels, wrong, expected))
+            legitimate &= found.fault.legitimate
+            for name, mask in found.explained.items():
+                judge = family.judges[name]
+                rest = [overflow(judge) or nonfinite(judge, mask)] if mask.any() else []
+                left[family.labels[name]] = rest
+        notes.append(family.blame)
     left = {name: left[name] if name in left else of_tensor(name) for name in wrong}
     for name in wrong.keys() - {label for finding in named for label in finding.tensors}:
         wrong[name] = np.any([cause.mask for cause in left[name]], axis=0)

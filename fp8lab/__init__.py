@@ -1,6 +1,7 @@
 """Tell rounding from bugs in FP8 GPU kernels.
 
-Importing this package loads neither torch, triton nor matplotlib.
+Each name is imported on first use, as pytest imports this package at every start for its plugin
+(PYTEST_DONT_REWRITE). None of them loads torch, triton or matplotlib until it needs to.
 """
 
 from __future__ import annotations
@@ -8,36 +9,44 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import reference
-from .check import (
-    Case,
-    Report,
-    compare,
-    compare_emulated,
-    compare_kernel,
-    sweep,
-    sweep_cases,
-    vis_close,
-)
-from .diff import Finding
-
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
+    from . import reference
+    from .check import Case, Report, compare, compare_emulated, compare_kernel, sweep, sweep_cases, vis_close
+    from .check.capture import Capture, capture
+    from .check.viewing import vis_tensors
+    from .diff import Finding
+    from .interop.files import load
+
 __version__ = "0.1.0"
 __all__ = [
+    "Capture",
     "Case",
     "Finding",
     "Report",
+    "capture",
     "compare",
     "compare_emulated",
     "compare_kernel",
+    "load",
     "reference",
     "simulate",
     "sweep",
     "sweep_cases",
     "vis_close",
+    "vis_tensors",
 ]
+
+_PACKAGES = ("check", "diff", "interop", "kernels", "reference", "vis")
+# The other names in __all__ are those of fp8lab.check.
+_HOMES = {
+    "Capture": "check.capture",
+    "Finding": "diff",
+    "capture": "check.capture",
+    "load": "interop.files",
+    "vis_tensors": "check.viewing",
+}
 
 
 def simulate(model: reference.TensorCore | str = "hopper") -> AbstractContextManager[None]:
@@ -51,6 +60,13 @@ def simulate(model: reference.TensorCore | str = "hopper") -> AbstractContextMan
 
 
 def __getattr__(name: str) -> Any:
-    if name == "kernels":
-        return import_module(".kernels", __name__)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in _PACKAGES:
+        return import_module(f".{name}", __name__)
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f".{_HOMES.get(name, 'check')}", __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fp8lab
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYER = 12
@@ -41,21 +43,10 @@ TEXTS = {
 
 def record(model, tokens):
     """One sequence's tensors as (token, head, dim); dout is the next-token loss's gradient."""
-    seen = {}
-
-    def attend(module, q, k, v, attention_mask, scaling, **_):
-        out = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, is_causal=True, scale=scaling, enable_gqa=True
-        )
-        if module.layer_idx == LAYER:
-            seen.update(q=q, k=k, v=v)
-            out.register_hook(lambda grad: seen.update(dout=grad))
-        return out.transpose(1, 2), None
-
-    AttentionInterface.register("recording", attend)
-    model.set_attn_implementation("recording")
-    model(tokens, labels=tokens).loss.backward()
-    return {name: x.detach()[0].transpose(0, 1) for name, x in seen.items()}
+    with fp8lab.capture(model, layers=f"*.{LAYER}.*") as calls:
+        model(tokens, labels=tokens).loss.backward()
+    (call,) = calls.values()
+    return {name: torch.from_numpy(getattr(call, name)[0]) for name in ("q", "k", "v", "dout")}
 
 
 def main():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from os import PathLike
 from typing import Any
 
@@ -30,6 +31,11 @@ def compare(
     axes of plain arrays, so that places and images go by sequence and head.
     """
     options = Options(atol, rtol, cu_seqlens, layout)
+    return compare_each(actual, expected, lambda name: options)
+
+
+def compare_each(actual: Any, expected: Any, options: Callable[[str], Options]) -> Report:
+    """`compare`, with options for each tensor by its name."""
     wanted = named(expected, None, "expected")
     got = named(actual, list(wanted), "actual")
     unknown = [name for name in got if name not in wanted]
@@ -42,9 +48,9 @@ def compare(
     budgets: dict[str, Expected] = {}
     for name in wanted:
         if name in got:
-            for part, pair in pairs(name, got[name], wanted[name], options).items():
+            for part, pair in pairs(name, got[name], wanted[name], options(name)).items():
                 values[part], budgets[part] = pair
-    return Report.of(diff(values, budgets), not_checked=[n for n in wanted if n not in got])
+    return Report.of(diff(values, budgets), [n for n in wanted if n not in got], values)
 
 
 def vis_close(

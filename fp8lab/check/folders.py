@@ -7,51 +7,93 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from .. import running
 from .serialise import FORMAT
 
 ROOT = Path("fp8lab-report")
+TENSOR_FILES = {"actual": "actual.safetensors", "expected": "expected.safetensors"}
 _LONGEST = 80
+_MARKS = {".png": b"Software\0fp8lab", ".html": b'name="generator" content="fp8lab"'}
 _used: Counter[str] = Counter()
 
 
-def default() -> Path:
+def default(otherwise: str = "check") -> Path:
     """A folder of its own for each failing check of this process, named after the pytest test."""
-    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
-    path, _, name = test.partition("::")
-    name = _safe(f"{Path(path).stem}.{name.replace('::', '.')}" if test else "check")
+    test = running.test
+    node = test.id if test else os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
+    name = _name_of(node) if node else otherwise
+    if test:  # another process may be running a test whose name differs by its folder or case
+        twins = {other for other in test.rivals() if _name_of(other).lower() == name.lower()}
+        name += f"-{_digest(node)}" * (len(twins) > 1) + f"-{test.worker}" * bool(test.worker)
     _used[name] += 1
-    return ROOT / (name if _used[name] == 1 else f"{name}-{_used[name]}")
+    root = test.root if test and test.root else ROOT
+    return root / (name if _used[name] == 1 else f"{name}-{_used[name]}")
 
 
-def prepare(folder: Path) -> Path:
-    """Make the folder, and remove the images that an earlier report there lists as its own."""
+def prepare(folder: Path, names: Iterable[str]) -> Path:
+    """Make the folder ready for a report's files, and remove those of an earlier report there."""
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        earlier = json.loads((folder / "report.json").read_text(encoding="utf-8"))
-        stale = set(earlier["images"]) if earlier["format"] == FORMAT else set()
-    except (OSError, ValueError, KeyError, TypeError):
-        return folder
-    for image in folder.glob("*.png"):
-        if image.name in stale:
-            image.unlink()
+    own = _listed(folder)
+    check_free(folder, set(names) - own)
+    for path in folder.iterdir():
+        if path.name in own:
+            path.unlink()
     return folder
+
+
+def check_free(folder: Path, names: Iterable[str]) -> None:
+    """Refuse to overwrite a file that fp8lab did not write."""
+    for path in (folder / name for name in sorted(names)):
+        if os.path.lexists(path) and not _is_marked(path):
+            raise FileExistsError(
+                f"{path} exists and fp8lab did not write it, so it is not overwritten. "
+                "Move it, or choose another folder"
+            )
 
 
 def file_names(names: Sequence[str], suffix: str) -> list[str]:
     """Names that stay inside the folder, and differ even where the file system ignores case."""
     seen: Counter[str] = Counter()
     files = []
-    for name in map(_safe, names):
+    for name in map(safe, names):
         seen[name.lower()] += 1
         files.append(name + (f"~{seen[name.lower()]}" if seen[name.lower()] > 1 else "") + suffix)
     return files
 
 
-def _safe(name: str) -> str:
+def safe(name: str) -> str:
     """A name that had to change gets a hash of the original, so that two never meet."""
-    safe = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII).strip("._")[:_LONGEST]
-    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
-    return safe if safe == name and safe else f"{safe}-{digest}".lstrip("-")
+    plain = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII).strip("._")[:_LONGEST]
+    return plain if plain == name and plain else f"{plain}-{_digest(name)}".lstrip("-")
+
+
+def _name_of(node: str) -> str:
+    path, _, name = node.partition("::")
+    return safe(f"{Path(path).stem}.{name.replace('::', '.')}")
+
+
+def _digest(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
+
+
+def _listed(folder: Path) -> set[str]:
+    """The files that an earlier report in the folder calls its own."""
+    try:
+        earlier = json.loads((folder / "report.json").read_text(encoding="utf-8"))
+        if earlier["format"] != FORMAT:
+            return set()
+        images = {name for name in earlier["images"] if name.endswith(".png")}
+        others = {"report.html", *TENSOR_FILES.values()} & set(earlier.get("files", ()))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return set()
+    return {"report.json", "report.txt", *images, *others}
+
+
+def _is_marked(path: Path) -> bool:
+    if path.suffix not in _MARKS or path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _MARKS[path.suffix] in file.read(256)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from ..diff import Outcome
-from ..vis import text
+from .. import running
+from ..diff import Actual, Outcome
+from ..vis import page, text
 from . import folders
 from .serialise import to_json
+from .writing import MAX_SEQUENCES, MAX_TENSORS, write_report
 
-_SEQUENCE_IMAGES = 30
+_NOTEBOOK_TENSORS = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,10 +23,16 @@ class Report(Outcome):
     """A verdict with its `findings`, likeliest cause first, and each tensor's own result."""
 
     not_checked: tuple[str, ...] = ()
+    _stored: Mapping[str, Actual] = field(default_factory=dict)  # with their last rounding
 
     @classmethod
-    def of(cls, outcome: Outcome, not_checked: Sequence[str]) -> Report:
-        return cls(**vars(outcome), not_checked=tuple(not_checked))
+    def of(
+        cls,
+        outcome: Outcome,
+        not_checked: Sequence[str],
+        stored: Mapping[str, Actual] | None = None,
+    ) -> Report:
+        return cls(**vars(outcome), not_checked=tuple(not_checked), _stored=stored or {})
 
     def check(self, out_dir: str | PathLike[str] | None = None) -> None:
         """Return if `ok`. Otherwise write the images and raise AssertionError with the report.
@@ -34,43 +42,37 @@ class Report(Outcome):
         __tracebackhide__ = True
         if self.ok:
             return
-        lines = self._lines()
+        lines, test, written = self._lines(), running.test, None
         if self.findings:
             folder = folders.default() if out_dir is None else Path(out_dir)
             try:
-                self.save(folder)
-                lines.append(("images", str(folder)))
+                tensors = bool(test and test.save_tensors)
+                lines += write_report(self, folder, tensors=tensors)[1]
+                written = folder.absolute()
             except Exception as error:  # the verdict matters more than its pictures
                 lines.append(("images", f"not written to {folder}: {error!r}"))
+        if test:
+            kind = f" ({self.findings[0].kind})" if self.findings else ""
+            test.failures.append((text.printable(f"{lines[0][0]}{kind} {lines[0][1]}"), written))
         raise AssertionError("\n" + text.plain(lines))
 
     def save(
-        self, dir: str | PathLike[str], *, max_sequences: int | None = _SEQUENCE_IMAGES
+        self,
+        dir: str | PathLike[str],
+        *,
+        max_sequences: int | None = MAX_SEQUENCES,
+        max_tensors: int | None = MAX_TENSORS,
+        tile: int | None = None,
+        tensors: bool = False,
     ) -> list[Path]:
-        """Write report.txt, report.json and the images, and return their paths.
+        """Write report.txt, report.json, report.html and the images, and return their paths.
 
-        Each failing tensor gets one image, and each of its failing sequences one more, up to
-        `max_sequences` in all (None for no limit). Images of an earlier report in `dir` go.
+        The worst `max_tensors` failing tensors get two images each, and their worst failing
+        sequences one each, up to `max_sequences` in all; None is no limit. `tile` is the size of
+        the kernel's tiles, whose edges are drawn. With `tensors`, the failing ones are saved for
+        `fp8lab diff`. An earlier report in `dir` is replaced, and no other file.
         """
-        from ..vis.images import images
-
-        if max_sequences is not None and (not isinstance(max_sequences, int) or max_sequences < 0):
-            raise ValueError(f"max_sequences must be 0 or more, or None, got {max_sequences!r}")
-        folder = folders.prepare(Path(dir))
-        pictures, left_out = images(self, max_sequences)
-        names = folders.file_names([picture.name for picture in pictures], ".png")
-        lines = self._lines()
-        if left_out:
-            lines.append(("note", f"{left_out} more sequence images need max_sequences=None"))
-        written = {
-            "report.txt": text.plain(lines) + "\n",
-            "report.json": to_json(self, self.not_checked, names),
-        }
-        for name, content in written.items():
-            (folder / name).write_text(content, encoding="utf-8")
-        for name, picture in zip(names, pictures, strict=True):
-            (folder / name).write_bytes(picture.png())
-        return [folder / name for name in (*written, *names)]
+        return write_report(self, Path(dir), max_sequences, max_tensors, tile, tensors)[0]
 
     def to_json(self) -> str:
         return to_json(self, self.not_checked, [])
@@ -86,10 +88,16 @@ class Report(Outcome):
         return text.styled(self._lines())
 
     def _repr_html_(self) -> str:
-        from ..vis.images import images
+        """The worst tensor's two images, and the first of the next ones."""
+        lines, pictures = text.lines(self, self.not_checked), []
+        if failed := text.failed_results(self):
+            from ..vis.images import albums
 
-        pictures, _ = images(self, max_sequences=0)
-        return text.html(self._lines(), [picture.png() for picture in pictures])
+            found, _ = albums(self, 0, _NOTEBOOK_TENSORS)
+            pictures = found[0].pictures + [album.whole for album in found[1:]]
+            if len(failed) > len(found):
+                lines.append(("note", f"save() draws {len(failed) - len(found)} more tensors"))
+        return page.fragment(text.plain(lines), pictures)
 
     def _lines(self) -> list[text.Line]:
-        return text.lines(self, self.not_checked)
+        return text.lines(self, self.not_checked) + text.map_lines(self)

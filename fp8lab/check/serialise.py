@@ -13,7 +13,9 @@ FORMAT = "fp8lab-report"
 VERSION = 1  # later versions add keys; none changes its meaning
 
 
-def to_json(outcome: Outcome, not_checked: Sequence[str], images: Sequence[str]) -> str:
+def to_json(
+    outcome: Outcome, not_checked: Sequence[str], images: Sequence[str], files: Sequence[str] = ()
+) -> str:
     findings = [vars(finding) | {"message": finding.message} for finding in outcome.findings]
     document = {
         "format": FORMAT,
@@ -25,6 +27,7 @@ def to_json(outcome: Outcome, not_checked: Sequence[str], images: Sequence[str])
         "not_checked": list(not_checked),
         "notes": outcome.notes,
         "images": list(images),
+        "files": list(files),
     }
     return json.dumps(document, allow_nan=False)
 
@@ -35,9 +38,14 @@ def _tensor(result: TensorResult) -> dict[str, Any]:
         "shape": result.expected.shape,
         "axes": result.expected.axes,
         "failing": int(result.failing.sum()),
-        "worst": result.worst if math.isfinite(result.worst) else None,
+        "worst": _finite(result.worst),
         "worst_index": result.worst_index,
         "unit": result.unit,
         "limit": result.limit,
         "zeros_pass": result.zeros_pass,
+        "sensitivity": _finite(getattr(result, "sensitivity", None)),
     }
+
+
+def _finite(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None

@@ -2,39 +2,33 @@
 
 from __future__ import annotations
 
-import argparse
+import io
+import json
 import sys
+import traceback
 from collections.abc import Sequence
-from pathlib import Path
+from importlib import import_module
 
-from .. import __version__
+from .parser import parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exit codes: 0 for success, 1 for an unexpected verdict, 2 if the command cannot run."""
-    parser = argparse.ArgumentParser(
-        prog="fp8lab", description="Tell rounding from bugs in FP8 GPU kernels."
-    )
-    parser.add_argument("--version", action="version", version=f"fp8lab {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    about = "check fp8lab's attention kernel on real activations, then a copy with a planted fault"
-    demo = commands.add_parser("demo", help=about, description=about)
-    demo.add_argument(
-        "--out-dir",
-        type=Path,
-        default=Path("fp8lab-report", "demo"),
-        help="where to write the images (default: %(default)s)",
-    )
-    demo.add_argument(
-        "--device",
-        choices=("cpu", "cuda"),
-        help="cpu simulates the kernels (default: cuda if there is a Hopper GPU)",
-    )
-    options = parser.parse_args(arguments)
+    """Exit codes: 0 if it passes, 1 if it differs, 2 if the command cannot run."""
+    options = parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not crash an ASCII terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        from .demo import run
+        module = import_module(f".{options.module}", __name__)
+        if options.command == "demo":
+            return int(module.run(options.out_dir, options.device))
+        return int(module.run(options))
+    except Exception as error:  # Python's own exit code, 1, would read as "differs"
+        from ..vis.text import printable
 
-        return run(options.out_dir, options.device)
-    except (ImportError, OSError, RuntimeError) as error:
-        print(f"fp8lab {options.command}: {error}", file=sys.stderr)
+        if not isinstance(error, ImportError | OSError | RuntimeError | TypeError | ValueError):
+            traceback.print_exc()
+        message = str(error) or repr(error)
+        print(f"fp8lab {options.command}: {printable(message)}", file=sys.stderr)
+        if getattr(options, "json", False):
+            print(json.dumps({"format": "fp8lab-error", "version": 1, "error": message}))
         return 2

@@ -83,6 +83,7 @@ def run(out_dir: Path, device: str | None) -> int:
         reports.append(report)
 
     sound, faulty = reports
-    images = [path.name for path in faulty.save(out_dir) if path.suffix == ".png"]
+    images = [path.name for path in faulty.save(out_dir, tile=_TILE) if path.suffix == ".png"]
     console.print(f"\nImages in {out_dir}: {', '.join(images)}", soft_wrap=True)
+    console.print(f"All on one page: {out_dir / 'report.html'}", soft_wrap=True)
     return 0 if sound.ok and faulty.verdict == "fault" else 1

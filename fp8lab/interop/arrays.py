@@ -4,13 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import deepcopy
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from ..reference.arrays import Array, as_floats, dtype_name, on_host
 from ..reference.formats import DTYPE_FORMATS, Format
+from ..reference.layouts import unpack_fp4
 from ..reference.quantized import Quantized
+
+
+def need_torch(purpose: str, otherwise: str = "") -> Any:
+    try:
+        return import_module("torch")
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs torch, which is missing. Run pip install torch, or in a clone of "
+            f'fp8lab, pip install ".[kernels]"{otherwise}'
+        ) from error
+
+
+def in_own_dtype(tensor: Any, name: str) -> Array:
+    """A contiguous copy of a torch tensor, bit for bit, with FP8 and bf16 in ml_dtypes' types."""
+    import ml_dtypes
+
+    torch, dtype = need_torch(name), dtype_name(tensor)
+    packed = dtype == "float4_e2m1fn_x2"
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided:
+        raise ValueError(f"{name} must be a dense tensor that holds its values")
+    if not (packed or dtype in DTYPE_FORMATS or hasattr(np, dtype)):
+        raise ValueError(f"{name} must have a dtype that fp8lab knows, got {dtype}")
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    raw = dense.reshape(-1).view(torch.uint8).numpy()
+    if packed:
+        return unpack_fp4(raw.reshape(*dense.shape or (1,))).view(ml_dtypes.float4_e2m1fn)
+    return raw.view(dtype).reshape(tuple(dense.shape))
 
 
 def values_and_format(x: Any, name: str) -> tuple[Array, Format]:

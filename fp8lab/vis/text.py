@@ -1,20 +1,25 @@
-"""A report in about ten labelled lines: plain, for a terminal, and for a notebook."""
+"""A report in a few labelled lines, plain or styled for a terminal."""
 
 from __future__ import annotations
 
-import base64
 import math
 from collections.abc import Sequence
-from html import escape
 from typing import Any
 
 from ..diff import Outcome, TensorResult
+from .heat import heat_map
 
 Line = tuple[str, str]  # label, text
 
 _MOST_FINDINGS = 4
 _UNITS = {"noise": "the rounding noise", "allowance": "the allowance"}
 _COLOURS = {"FAULT": "bold red", "NOISE": "bold green", "ok": "green"}
+
+
+def failed_results(outcome: Outcome) -> list[TensorResult]:
+    """The worst first."""
+    failed = (result for result in outcome.tensors.values() if not result.ok)
+    return sorted(failed, key=lambda result: -result.worst)
 
 
 def lines(outcome: Outcome, not_checked: Sequence[str]) -> list[Line]:
@@ -29,7 +34,7 @@ def lines(outcome: Outcome, not_checked: Sequence[str]) -> list[Line]:
         kinds = dict.fromkeys(f"{f.kind} in {', '.join(f.tensors)}" for f in rest)
         found.append(("also", f"{'; '.join(kinds)} (see .findings)"))
     if failed:
-        found.append(("worst", _worst_element(max(failed, key=lambda result: result.worst))))
+        found.append(("worst", _worst_element(failed_results(outcome)[0])))
         counts = (f"{r.name} {int(r.failing.sum()):,} of {r.failing.size:,}" for r in failed)
         found.append(("failing", ", ".join(counts)))
     passed = [result for result in results if result.ok]
@@ -37,7 +42,7 @@ def lines(outcome: Outcome, not_checked: Sequence[str]) -> list[Line]:
         label = "ok" if failed else outcome.verdict.upper()
         worst = max(passed, key=lambda result: result.worst / result.limit)
         size = (
-            f"errors up to {_times(worst)}" if worst.worst else "no error beyond the last rounding"
+            f"errors up to {times(worst)}" if worst.worst else "no error beyond the last rounding"
         )
         found.append((label, f"{', '.join(result.name for result in passed)}: {size}"))
     weak = [result.name for result in passed if result.zeros_pass]
@@ -45,7 +50,17 @@ def lines(outcome: Outcome, not_checked: Sequence[str]) -> list[Line]:
         found.append(("note", f"zeros would pass too for {', '.join(weak)}"))
     if not_checked:
         found.append(("note", f"not checked, as the kernel gave none: {', '.join(not_checked)}"))
-    return found + [("note", note) for note in outcome.notes]
+    found += [("note", note) for note in outcome.notes]
+    return found or [(outcome.verdict.upper(), "no tensors")]
+
+
+def map_lines(outcome: Outcome) -> list[Line]:
+    """The worst tensor's heat map."""
+    try:
+        rows = [row for result in failed_results(outcome)[:1] for row in heat_map(result)]
+    except Exception as error:  # the verdict matters more than its pictures
+        rows = [f"not drawn: {error!r}"]
+    return [("" if number else "map", row) for number, row in enumerate(rows)]
 
 
 def plain(report: Sequence[Line]) -> str:
@@ -63,17 +78,11 @@ def styled(report: Sequence[Line]) -> Any:
     table.add_column(overflow="fold")
     for label, words in report:
         style = _COLOURS.get(label, "bold yellow" if label.isupper() else "dim")
-        table.add_row(Text(label, style), Text(printable(words)))
+        text = Text(printable(words))
+        if not label:
+            text.highlight_regex(r"(?<=[|.xX#N])[xX#N]+(?=.*\|$)", "bold red")
+        table.add_row(Text(label, style), text)
     return table
-
-
-def html(report: Sequence[Line], pngs: Sequence[bytes]) -> str:
-    images = "".join(
-        f'<img alt="error image" style="max-width:100%" '
-        f'src="data:image/png;base64,{base64.b64encode(png).decode()}">'
-        for png in pngs
-    )
-    return f'<pre style="white-space:pre-wrap">{escape(plain(report))}</pre>{images}'
 
 
 def printable(words: str) -> str:
@@ -81,7 +90,22 @@ def printable(words: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in words)
 
 
-def _times(result: TensorResult) -> str:
+def columns(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """A plain table. All but the first `left` columns are set to the right."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if i < left else cell.rjust(width)
+            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    )
+
+
+def times(result: TensorResult) -> str:
+    if not math.isfinite(result.worst):
+        return "without bound"
     size = f"{result.worst:,.0f}" if 100 <= result.worst < 1e6 else f"{result.worst:.3g}"
     return f"{size} x {_UNITS[result.unit]} (limit {result.limit:g})"
 
@@ -92,5 +116,5 @@ def _worst_element(result: TensorResult) -> str:
     digits = next((n for n in range(4, 17) if f"{got:.{n}g}" != f"{wanted:.{n}g}"), 17)
     words = f"{result.name}{list(index) or ''} is {got:.{digits}g}, expected {wanted:.{digits}g}"
     if math.isfinite(result.worst):
-        return f"{words}: {_times(result)}"
+        return f"{words}: {times(result)}"
     return f"{words} exactly" if math.isfinite(got) and math.isfinite(wanted) else words

@@ -8,6 +8,6 @@ def test_the_demo_passes_our_kernel_and_catches_the_planted_fault(capsys):
     sound, faulty = " ".join(capsys.readouterr().out.split()).split("PLANTED FAULT")
     assert "NOISE out, lse, dq, dk, dv" in sound
     assert "FAULT dk, dv: sequence 0 (length 135), rows 128-" in faulty
-    parts = ("", ".sequence0", ".sequence2", ".sequence3")  # sequence 1 has no partial tile
+    parts = ("", ".summary", ".sequence0", ".sequence2", ".sequence3")  # 1 has no partial tile
     wanted = {f"{name}{part}.png" for name in ("dk", "dv") for part in parts}
     assert {path.name for path in Path("pictures").glob("*.png")} == wanted

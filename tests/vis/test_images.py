@@ -7,12 +7,12 @@ from matplotlib.colors import to_rgb
 
 from fp8lab import compare
 from fp8lab.vis.figure import INF_COLOUR, NAN_COLOUR
-from fp8lab.vis.images import images
+from fp8lab.vis.images import albums
 from fp8lab.vis.sheet import shrink
 
 
 def first_picture(*pair, **options):
-    return images(compare(*pair, **options), None)[0][0]
+    return albums(compare(*pair, **options), 0, 1)[0][0].whole
 
 
 def panel_pixels(picture):
@@ -75,4 +75,5 @@ def test_sequences_are_marked_with_their_lengths(rng):
 @pytest.mark.parametrize("shape", [(), (7,), (2, 3, 4, 5, 6)])
 @pytest.mark.parametrize("wrong", [np.nan, 1e300])
 def test_any_rank_and_any_values_can_be_drawn(shape, wrong):
-    assert first_picture(np.full(shape, wrong), np.zeros(shape)).png().startswith(b"\x89PNG")
+    (album,), _ = albums(compare(np.full(shape, wrong), np.zeros(shape)), 0, 1)
+    assert all(picture.png().startswith(b"\x89PNG") for picture in album.pictures)

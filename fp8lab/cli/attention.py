@@ -1,0 +1,100 @@
+"""`fp8lab check attention`: judge a dump's results by the reference on its inputs."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+
+from .. import reference
+from ..check import compare
+from ..reference.attn.params import SUFFIXES
+from ..reference.attn.shapes import KEY_SIDE
+from . import names, output
+from .descales import is_fp8, with_descale
+from .dumps import Dump, offsets_of, read_dumps
+
+_INPUTS, _FORWARD, _GRADIENTS = ("q", "k", "v", "dout"), ("out", "lse"), ("dq", "dk", "dv")
+_CUDNN = {f"{kind}_{end}" for kind in ("scale", "descale") for end in SUFFIXES.values()}
+
+
+def run(options: Namespace) -> int:
+    output.drawing(options)
+    (dump,) = read_dumps(options, [options.dump])
+    held = [name for name in dump.chosen if dump.entries[name] is not None]
+    roles = (*_INPUTS, *_FORWARD, *_GRADIENTS, *["delta"] * options.backward)
+    found = {role: name for role in roles if (name := names.find(held, role))}
+    _check_complete(found, dump, held, options.backward)
+    path = names.split(found["q"])[0]
+
+    settings, used = _settings(options, dump, path)
+    tensors, notes = {}, []
+    for role, name in found.items():
+        offsets = settings.get("cu_seqlens_k" if role in KEY_SIDE else "cu_seqlens_q")
+        layout = settings.get("layout") or ("bshd" if offsets is None else "thd")
+        if "fp8_params" in settings:
+            tensors[role] = dump.tensor(name)
+        else:
+            tensors[role], taken = with_descale(dump, name, layout, offsets)
+            if is_fp8(tensors[role]):
+                notes.append(f"{name} has no {role}_descale, so 1 was taken")
+            used.update(taken)
+        used.add(name)
+
+    judged = _GRADIENTS if options.backward else (*_FORWARD, *_GRADIENTS)
+    actual = {role: tensors.pop(role) for role in judged if role in tensors}
+    if options.backward:
+        expected = reference.attention_backward(**{"out": None, **tensors}, **settings)
+    else:
+        expected = reference.attention(**tensors, **settings)
+    report = compare(actual, expected)
+    if rest := [name for name in held if name not in used]:
+        notes.append(f"not used: {names.listed(rest)}")
+    if not report.ok:
+        shown = {"recipe": "generic", "causal": False} | settings
+        words = (
+            f"{name}={x!r}" for name, x in shown.items() if not isinstance(x, np.ndarray | dict)
+        )
+        notes.append(f"judged with {', '.join(words)}; an argument a_b=x is the option --a-b x")
+    return output.finish(report, notes, options, options.dump[:1])
+
+
+def _check_complete(found: dict[str, str], dump: Dump, held: list[str], backward: bool) -> None:
+    wanted = ["q", "k", "v", *["dout"] * (backward or not found.keys().isdisjoint(_GRADIENTS))]
+    missing = [role for role in (*wanted, *["lse"] * backward) if role not in found]
+    results = _GRADIENTS if backward else (*_FORWARD, *_GRADIENTS)
+    if found.keys().isdisjoint(results):
+        missing.append(f"a result to judge ({', '.join(results)})")
+    if missing:
+        raise ValueError(
+            f"{dump.path} lacks {', '.join(missing)}. It holds {names.listed(held)}. "
+            "Say which is which with --name NEW=OLD, as in --name out=result"
+        )
+
+
+def _settings(options: Namespace, dump: Dump, path: str) -> tuple[dict[str, Any], set[str]]:
+    """The reference's options, from the command or else the dump, and the entries that gave any."""
+    settings, used = {}, set()
+    for key in (*names.OPTIONS, *names.OFFSETS):
+        value = getattr(options, key, None)
+        if value is None:
+            value = dump.value(key, path)
+        used |= {name for name in dump.entries if names.usual(name) == key}
+        if isinstance(value, np.ndarray) and key not in ("alibi_slopes", "dropout_mask"):
+            value = value.item() if value.size == 1 else value.tolist()
+        if value is not None and key in names.OPTIONS:
+            settings[key] = value
+    for side in "qk":
+        if (offsets := offsets_of(options, [dump], side, path)) is not None:
+            settings[f"cu_seqlens_{side}"] = offsets
+    if not settings.get("dropout_p") and options.dropout_seed is None:
+        settings.pop("dropout_seed", None)  # a dump holds its seed even when nothing is dropped
+    if settings.get("recipe") == "cudnn":
+        params = {
+            name: last for name in dump.entries if (last := name.rpartition(".")[2]) in _CUDNN
+        }
+        if params:
+            settings["fp8_params"] = {last: dump.entries[name] for name, last in params.items()}
+            used |= params.keys()
+    return settings, used

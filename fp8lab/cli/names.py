@@ -1,0 +1,104 @@
+"""The names that people give to attention's tensors and options."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+
+_TENSORS = {
+    "q": ("query",),
+    "k": ("key",),
+    "v": ("value",),
+    "out": ("o", "output", "attnout", "attnoutput"),
+}
+_OTHERS = {
+    "lse": ("softmaxlse", "logsumexp", "softmaxstats"),
+    "delta": ("softmaxd",),
+    "cu_seqlens": ("cuseqlen",),
+    "cu_seqlens_q": ("cuseqlenq", "cuseqq"),
+    "cu_seqlens_k": ("cuseqlenk", "cuseqk", "cuseqlenskv"),
+    "causal": ("iscausal",),
+    "softmax_scale": ("smscale", "attnscale", "scale", "scaling"),
+    "window": ("windowsize",),
+    "layout": ("qkvlayout", "qkvformat"),
+}
+OPTIONS = (
+    "recipe", "causal", "causal_align", "softmax_scale", "window", "softcap", "layout",
+    "alibi_slopes", "dropout_p", "dropout_seed", "dropout_mask",
+    "lse_base", "lse_layout", "empty_lse",
+)  # fmt: skip
+OFFSETS = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k")
+
+_USUAL = {name.replace("_", ""): name for name in (*OPTIONS, *_OTHERS)}
+_USUAL |= {alias: name for name, aliases in _OTHERS.items() for alias in aliases}
+for _name, _aliases in _TENSORS.items():
+    for _alias in (_name, *_aliases):
+        _USUAL[_alias] = _name
+        _USUAL |= dict.fromkeys((f"d{_alias}", f"grad{_alias}", f"{_alias}grad"), f"d{_name}")
+_PARTS = {
+    "descale": r"descale_?(.+)|(.+?)_?(?:descale|scale_inv)",
+    "scale": r"scale_(.+)|(.+)_scales?",
+    "block": r"block_(q|k|v)|(.+)_block",
+}
+
+
+def split(name: str) -> tuple[str, str]:
+    """The path of a nested name, and its last part as fp8lab spells it: "dO" is "dout", "q.grad"
+    is "dq", and "descale_Q" is "q_descale"."""
+    path, _, last = re.sub(r"\.(grad|descale)$", r"_\1", name).rpartition(".")
+    return path, _usual(last.lower())
+
+
+def usual(name: str) -> str:
+    return split(name)[1]
+
+
+def _usual(last: str) -> str:
+    plain = re.sub(r"[_ -]", "", re.sub(r"(_fp8|(?<=[a-z])8)$", "", last))
+    if plain in _USUAL:
+        return _USUAL[plain]
+    for part, pattern in _PARTS.items():
+        if found := re.fullmatch(pattern, last):
+            return f"{_usual(found[1] or found[2])}_{part}"
+    return last
+
+
+def find(names: Collection[str], wanted: str, path: str | None = None) -> str | None:
+    """The entry that stands for `wanted`. Of several, the one in `path` or of that name."""
+    found = [name for name in names if usual(name) == wanted]
+    if path is not None:  # its own, or else one that encloses it
+        paths = {name: split(name)[0] for name in found}
+        near = [name for name, own in paths.items() if f"{path}.".startswith(own and f"{own}.")]
+        longest = max((len(paths[name]) for name in near), default=0)
+        found = [name for name in near if len(paths[name]) == longest] or found * (len(found) == 1)
+    if wanted in found:
+        return wanted
+    if len(found) > 1:
+        raise ValueError(
+            f"{listed(found)} could each be {wanted}: choose one with --name {wanted}={found[0]}"
+        )
+    return found[0] if found else None
+
+
+def matched(actual: Collection[str], expected: Collection[str]) -> dict[str, str]:
+    """The name in `expected` for each one in `actual` that has exactly one."""
+    pairs = {name: name for name in actual if name in expected}
+    for key in (split, usual):
+        sides: list[dict[object, list[str]]] = [{}, {}]
+        for side, names, taken in ((0, actual, set(pairs)), (1, expected, set(pairs.values()))):
+            for name in names:
+                if name not in taken:
+                    sides[side].setdefault(key(name), []).append(name)
+        for common in sides[0].keys() & sides[1].keys():
+            mine, theirs = sides[0][common], sides[1][common]
+            paths = {split(name)[0] for name in (*mine, *theirs)}
+            numbered = len(paths) > 1 and all(re.search(r"\d", path) for path in paths)
+            if len(mine) == len(theirs) == 1 and not numbered:  # layer 0 is not layer 1
+                pairs[mine[0]] = theirs[0]
+    return {name: pairs[name] for name in actual if name in pairs}
+
+
+def listed(names: Iterable[str], most: int = 12) -> str:
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more or "nothing"

@@ -1,0 +1,124 @@
+"""Read what `torch.save` wrote, with torch's restricted unpickler and never the other."""
+
+from __future__ import annotations
+
+import pickle
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...reference.arrays import Array
+from ..arrays import in_own_dtype, need_torch
+from .limits import Allowance
+
+_OLDEST = (2, 6)  # before it, a crafted file could run code in spite of weights_only
+_DEEPEST, _MOST_ENTRIES = 32, 1_000_000
+
+
+class _Inert:
+    """Stands in for numpy's classes while unpickling, and only keeps what it is given. The real
+    ones would build object arrays from a file's bytes."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+        self.state: Any = ()
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Dtype(_Inert):
+    def built(self) -> np.dtype[Any]:
+        code = self.arguments[0]
+        if not isinstance(code, str) or not re.fullmatch(r"[biuf][1248]", code):
+            raise ValueError(f"it holds a numpy array of {code!r:.20}, which is not loaded")
+        return np.dtype(code).newbyteorder(self.state[1])
+
+
+class _Scalar(_Inert):
+    def built(self) -> Any:
+        dtype, data = self.arguments
+        return np.frombuffer(data, dtype.built()).item()
+
+
+class _Array(_Inert):
+    def built(self) -> Array:
+        _, shape, dtype, fortran, data = self.state
+        flat = np.frombuffer(data, dtype.built())
+        native = flat.astype(flat.dtype.newbyteorder("="))
+        return native.reshape(shape, order="F" if fortran else "C")
+
+
+_STAND_INS = [
+    (_Dtype, "numpy.dtype"),
+    (_Inert, "numpy.ndarray"),
+    *(
+        # A class for each name, as torch keeps one name for each.
+        (type(kind.__name__, (kind,), {}), f"numpy.{core}.multiarray.{name}")
+        for core in ("core", "_core")
+        for kind, name in ((_Scalar, "scalar"), (_Array, "_reconstruct"))
+    ),
+]
+
+
+def read_torch(path: Path, name: str, allowance: Allowance) -> dict[str, Any]:
+    """Nested names are joined with dots. A file of one tensor gives it the `name`."""
+    torch = need_torch(f"Reading {path}", "; .safetensors and .npz files need no torch")
+    if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST:
+        raise ImportError(
+            f"Reading {path} safely needs torch 2.6 or later, got {torch.__version__}"
+        )
+    try:
+        with torch.serialization.safe_globals(_STAND_INS), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about protocols, before the error that says the same
+            with path.open("rb") as file:
+                content = torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise anything
+        refused = isinstance(error, pickle.UnpicklingError) and re.search(
+            r"GLOBAL (\S+)", str(error)
+        )
+        if refused:
+            raise ValueError(
+                f"it holds a pickled {refused[1]}, which is never loaded, as that could run code. "
+                "Save tensors, numbers, strings and None, in dicts and lists"
+            ) from None
+        cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+        raise ValueError(f"truncated, damaged or not from torch.save: {cause or error!r}") from None
+
+    found: dict[str, Any] = {}
+    for key, value in _leaves(content, "", 0):
+        if (key := key or name) in found:
+            raise ValueError(f"two of its entries would both be called {key!r}")
+        if len(found) == _MOST_ENTRIES:
+            raise ValueError(f"it has over {_MOST_ENTRIES:,} entries")
+        if isinstance(value, torch.Tensor):
+            allowance.take(value.numel() * value.element_size())  # a view may outgrow its storage
+            value = in_own_dtype(value, repr(key))
+        found[key] = value
+    return found
+
+
+def _leaves(content: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    """A list of numbers is one leaf."""
+    if depth > _DEEPEST:
+        raise ValueError(f"its entries are nested more than {_DEEPEST} deep")
+    if isinstance(content, list | tuple):
+        items = [_built(item) for item in content]
+        numbers = all(isinstance(item, int | float) for item in items)
+        content = items if numbers else dict(enumerate(items))
+    if isinstance(content, Mapping) and (content or not prefix):
+        for key, value in content.items():
+            yield from _leaves(value, f"{prefix}.{key}" if prefix else str(key), depth + 1)
+    else:
+        yield prefix, _built(content)
+
+
+def _built(value: Any) -> Any:
+    try:
+        return value.built() if isinstance(value, _Scalar | _Array | _Dtype) else value
+    except (TypeError, IndexError, AttributeError):
+        raise ValueError("it holds a numpy array that is damaged") from None

@@ -1,0 +1,88 @@
+"""The pytest plugin. pytest loads it at every start, so it imports nothing that costs time."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from . import running
+
+_SUMMARY, _FOLDER = "fp8lab", "fp8lab_report"
+_DIR_HELP = "where failing checks write their reports (default: fp8lab-report)"
+_TENSORS_HELP = "also save the tensors of each failing check, for `fp8lab diff` to replay"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("fp8lab")
+    group.addoption("--fp8lab-dir", metavar="DIR", help=_DIR_HELP)
+    group.addoption("--fp8lab-save-tensors", action="store_true", help=_TENSORS_HELP)
+    parser.addini("fp8lab_dir", _DIR_HELP)
+    parser.addini("fp8lab_save_tensors", _TENSORS_HELP, type="bool", default=False)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    """Under xdist's `--dist each`, all workers run every test."""
+    if node.config.getoption("dist") == "each":
+        node.workerinput["fp8lab_worker"] = node.workerinput["workerid"]
+
+
+# Old-style wrappers, as the plugin is loaded by whatever pytest the user has.
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, None]:
+    config, outer = item.config, running.test
+    running.test = running.Test(
+        item.nodeid,
+        _root(config),
+        config.getoption("fp8lab_save_tensors") or config.getini("fp8lab_save_tensors"),
+        lambda: [other.nodeid for other in item.session.items],
+        getattr(config, "workerinput", {}).get("fp8lab_worker", ""),
+    )
+    yield
+    running.test = outer
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)  # outermost, to see what xfail made of it
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    report = (yield).get_result()
+    if running.test is None:
+        return
+    failures, running.test.failures = running.test.failures, []
+    if report.failed:  # and not a check that the test expected to fail
+        for summary, folder in failures:
+            found = [(_SUMMARY, summary), *([(_FOLDER, str(folder))] if folder else [])]
+            report.user_properties.extend(found)
+            item.user_properties.extend(found)  # JUnit XML reads those of the teardown
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    lines, seen = [], set()
+    for report in (*terminalreporter.getreports("failed"), *terminalreporter.getreports("error")):
+        for number, (key, value) in enumerate(getattr(report, "user_properties", ())):
+            mark = report.nodeid, number, str(value)
+            if key in (_SUMMARY, _FOLDER) and mark not in seen:
+                seen.add(mark)
+                if key == _SUMMARY:
+                    lines += [report.nodeid, f"  {value}"]
+                else:
+                    lines.append(f"  {_near(Path(value) / 'report.html', config)}")
+    if lines:
+        terminalreporter.section("fp8lab reports")
+        for line in lines:
+            terminalreporter.write_line(line)
+
+
+def _root(config: pytest.Config) -> Path | None:
+    if given := config.getoption("fp8lab_dir"):
+        return config.invocation_params.dir / Path(given).expanduser()
+    if given := config.getini("fp8lab_dir"):
+        return config.rootpath / Path(given).expanduser()
+    return None
+
+
+def _near(path: Path, config: pytest.Config) -> Path:
+    start = config.invocation_params.dir
+    return path.relative_to(start) if path.is_relative_to(start) else path

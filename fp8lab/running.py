@@ -1,0 +1,24 @@
+"""What the pytest plugin and a failing check tell each other. It imports neither."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass
+class Test:
+    """Its reports go into `root`, if that is set. `rivals` gives the ids of all the tests that may
+    write there too, and `worker` tells apart processes that run the same test. Each failing check
+    adds its summary and its folder to `failures`."""
+
+    id: str
+    root: Path | None
+    save_tensors: bool
+    rivals: Callable[[], list[str]]
+    worker: str = ""
+    failures: list[tuple[str, Path | None]] = field(default_factory=list)
+
+
+test: Test | None = None

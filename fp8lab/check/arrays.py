@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from os import PathLike
-from typing import Any
+from typing import Any, Literal
 
 from ..diff import Actual, diff
 from ..reference.expected import Expected
 from .naming import named
 from .pairing import Options, pairs
 from .report import Report
+from .writing import MAX_TENSORS
 
 
 def compare(
@@ -54,8 +55,19 @@ def compare_each(actual: Any, expected: Any, options: Callable[[str], Options]) 
 
 
 def vis_close(
-    actual: Any, expected: Any, *, out_dir: str | PathLike[str] | None = None, **as_compare: Any
+    actual: Any,
+    expected: Any,
+    *,
+    out_dir: str | PathLike[str] | None = None,
+    max_sequences: int | Literal["auto"] | None = "auto",
+    max_tensors: int | None = MAX_TENSORS,
+    tile: int | None = None,
+    **as_compare: Any,
 ) -> None:
-    """Silent if `compare` passes. Otherwise write the images and raise AssertionError."""
+    """Silent if `compare` passes. Otherwise write the images and raise AssertionError.
+
+    The options for the images are those of `Report.check`.
+    """
     __tracebackhide__ = True
-    compare(actual, expected, **as_compare).check(out_dir)
+    report = compare(actual, expected, **as_compare)
+    report.check(out_dir, max_sequences=max_sequences, max_tensors=max_tensors, tile=tile)

@@ -6,16 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from .. import running
 from ..diff import Actual, Outcome
 from ..vis import page, text
 from . import folders
 from .serialise import to_json
-from .writing import MAX_SEQUENCES, MAX_TENSORS, write_report
+from .writing import MAX_SEQUENCES, MAX_TENSORS, check_drawing, write_report
 
 _NOTEBOOK_TENSORS = 3
+_LARGE, _SEQUENCES_IF_LARGE = 1 << 22, 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,12 +35,24 @@ class Report(Outcome):
     ) -> Report:
         return cls(**vars(outcome), not_checked=tuple(not_checked), _stored=stored or {})
 
-    def check(self, out_dir: str | PathLike[str] | None = None) -> None:
+    def check(
+        self,
+        out_dir: str | PathLike[str] | None = None,
+        *,
+        max_sequences: int | Literal["auto"] | None = "auto",
+        max_tensors: int | None = MAX_TENSORS,
+        tile: int | None = None,
+    ) -> None:
         """Return if `ok`. Otherwise write the images and raise AssertionError with the report.
 
         `out_dir` defaults to a folder in `fp8lab-report/`, named after the running pytest test.
+        The rest is as in `save`; "auto" is its default, or fewer where a tensor is large.
         """
         __tracebackhide__ = True
+        if max_sequences == "auto":  # judging it has taken seconds, and the test is waiting
+            large = any(result.error.size > _LARGE for result in self.tensors.values())
+            max_sequences = _SEQUENCES_IF_LARGE if large else MAX_SEQUENCES
+        check_drawing(max_sequences, max_tensors, tile)
         if self.ok:
             return
         lines, test, written = self._lines(), running.test, None
@@ -47,7 +60,7 @@ class Report(Outcome):
             folder = folders.default() if out_dir is None else Path(out_dir)
             try:
                 tensors = bool(test and test.save_tensors)
-                lines += write_report(self, folder, tensors=tensors)[1]
+                lines += write_report(self, folder, max_sequences, max_tensors, tile, tensors)[1]
                 written = folder.absolute()
             except Exception as error:  # the verdict matters more than its pictures
                 lines.append(("images", f"not written to {folder}: {error!r}"))

@@ -30,6 +30,12 @@ def check_count(value: Any, name: str, least: int = 0) -> None:
         raise ValueError(f"{name} must be {least} or more, or None, got {value!r}")
 
 
+def check_drawing(max_sequences: Any, max_tensors: Any, tile: Any) -> None:
+    check_count(max_sequences, "max_sequences")
+    check_count(max_tensors, "max_tensors")
+    check_count(tile, "tile", 1)
+
+
 def write_report(
     report: Report,
     folder: Path,
@@ -41,9 +47,7 @@ def write_report(
     """The paths, and lines that tell of them. A picture that fails costs no other file."""
     from ..vis.images import albums
 
-    check_count(max_sequences, "max_sequences")
-    check_count(max_tensors, "max_tensors")
-    check_count(tile, "tile", 1)
+    check_drawing(max_sequences, max_tensors, tile)
     found, notes = albums(report, max_sequences, max_tensors, tile)
     pictures = [picture for album in found for picture in album.pictures]
     names = folders.file_names([picture.name for picture in pictures], ".png")

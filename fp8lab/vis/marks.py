@@ -69,10 +69,10 @@ def outline(
 
 def _label_place(low: Array, high: Array, width: int, taken: list[Array]) -> Array:
     """In pixels: beside the box where there is room, or else inside it, and below other labels."""
-    if high[0] + width + 12 < SIZE[0]:
-        x = high[0] + 12
+    if high[0] + width + 18 < SIZE[0]:
+        x = high[0] + 18
     else:
-        x = low[0] - width - 4 if low[0] > width + 4 else low[0] + 6
+        x = low[0] - width - 8 if low[0] > width + 8 else low[0] + 6
     at = np.array([x, np.clip(low[1] + 2, 4, SIZE[1] - 16)])
     while any((np.abs(at - other) < (width + 40, 20)).all() for other in taken):
         at[1] += 20

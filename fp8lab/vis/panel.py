@@ -17,7 +17,7 @@ from .sheet import Ruler
 
 SIZE, LEFT = (1040, 236), 110  # pixels
 CELLS = (SIZE[1] // 2, SIZE[0] // 2)  # every cell gets two pixels each way
-_LABEL_PIXELS = {"x": 78, "y": 13}
+_LABEL_PIXELS = {"x": 90, "y": 13}
 _MARKER_PIXELS = 30
 _DOT: dict[str, Any] = {"markeredgecolor": "black", "markeredgewidth": 0.7, "linestyle": ""}
 NONFINITE: dict[str, dict[str, Any]] = {

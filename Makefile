@@ -8,7 +8,7 @@ TRITON_TESTS := tests/kernels tests/sim
 # What depends on Triton's version: the simulator, and whether the kernels compile.
 NEWEST_TESTS := tests/sim $(wildcard tests/kernels/test_*compile*.py)
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint notebooks package clean
 
 demo: $(VENV)/installed
 	$(BIN)/fp8lab demo
@@ -24,12 +24,23 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# WRITE=1 stores their outputs too.
+notebooks: $(VENV)/notebooks
+	OMP_NUM_THREADS=1 $(BIN)/python scripts/run_notebooks.py $(if $(WRITE),--write)
+
+package:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) scripts/check_install.sh
+
 clean:
 	rm -rf $(VENV)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[kernels,dev]"
+	touch $@
+
+$(VENV)/notebooks: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[notebooks]"
 	touch $@
 
 # torch pins its own Triton, so the two that the kernels are tested on lie beside the environment.

@@ -43,7 +43,7 @@ def _tensor(result: TensorResult) -> dict[str, Any]:
         "unit": result.unit,
         "limit": result.limit,
         "zeros_pass": result.zeros_pass,
-        "sensitivity": _finite(getattr(result, "sensitivity", None)),
+        "sensitivity": _finite(result.sensitivity),
     }
 
 

@@ -46,7 +46,7 @@ def _draw(costs: Mapping[str, RecipeCosts]) -> Figure:
         long = max(map(len, names)) * len(at) > 70
         turned = {"rotation": 20, "ha": "right"} if long else {}
         axes.set_xticks(at, [names[i][-24:] for i in at], parse_math=False, **turned)
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.grid(axis="y", color="0.9")
         label(axes, "" if long else common, "error, %", tensor)
     handles = [Line2D([], [], **style) for style in styles.values()]

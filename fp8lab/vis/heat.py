@@ -13,7 +13,7 @@ from .sheet import Layout, Ruler, largest, shown_failing
 
 COLUMNS, _ROWS, _MOST_PARTS = 56, 4, 12
 _FEWEST = 16  # for fewer elements the words say it all
-_KEY = {".": "ok", "x": "fails", "X": "10 x the limit", "#": "100 x", "N": "NaN or Inf"}
+_KEY = {".": "ok", "x": "fails", "X": "10 x the limit", "#": "100 x the limit", "N": "NaN or Inf"}
 
 
 def heat_map(result: TensorResult) -> list[str]:

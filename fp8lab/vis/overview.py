@@ -47,7 +47,7 @@ def draw_overview(axes: Any, result: TensorResult, tile: int | None) -> None:
     numbered = (np.array(error.shape) <= _NUMBERED).all()
     for (i, j), value in np.ndenumerate(error) if numbered else ():
         digits = f"{value:.0f}" if 10 <= value < 1e4 else f"{value:.2g}"
-        digits = digits.replace("e+0", "e").replace("e+", "e").replace("inf", "∞")
+        digits = digits.replace("e+0", "e").replace("e+", "e")
         style = {"color": "white" if shade[i, j] > 0.75 else "black", "fontsize": 8}
         style["fontweight"] = "bold" if failing[i, j] else "normal"
         axes.text(j, i, digits + "*" * bool(failing[i, j]), ha="center", va="center", **style)

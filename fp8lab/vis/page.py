@@ -54,7 +54,8 @@ def image(png: bytes, caption: str) -> str:
 def fragment(text: str, pictures: Iterable[Picture]) -> str:
     """For a notebook. `text` is printable already."""
     images = "".join(image(picture.png(), picture.caption) for picture in pictures)
-    return f'<pre style="white-space:pre-wrap">{html.escape(text)}</pre>{images}'
+    style = "white-space:pre-wrap;font-family:monospace;font-size:13px;line-height:1.3"
+    return f'<pre style="{style}">{html.escape(text)}</pre>{images}'
 
 
 def document(

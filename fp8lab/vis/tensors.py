@@ -37,11 +37,11 @@ def _draw(view: View) -> Figure:
     count = 1
     if quantized:
         descales = quantized.descales()
-        count = 2 + (descales.size > 1)
-        if descales.size > 1:
+        count = 2 + bool((descales != descales.flat[0]).any())
+        if count == 3:
             title[0] += f", {descales.size:,} descales for blocks of {quantized.block}"
-        elif descales.size:
-            title[0] += f", descale {descales.item():g}"
+        else:
+            title[0] += f", descale {descales.flat[0]:g}"
         title.append(view.range_words())
     figure = page(_HISTOGRAM + count * _PITCH + _TITLE - 30, title)
 

@@ -18,7 +18,8 @@ from .safetensors_file import read_header, write_safetensors
 
 KEY = "fp8lab"
 VERSION = 1  # a later version that an older reader would misread gets a higher number
-_BUDGET = ("noise", "bias", "valid")
+_BROADCAST = ("noise", "bias", "valid")
+_BUDGET = (*_BROADCAST, "lean")
 
 
 def save(path: Path, entries: Mapping[str, Any], kind: str) -> None:
@@ -48,7 +49,7 @@ def save(path: Path, entries: Mapping[str, Any], kind: str) -> None:
                 key = f"{name}.{part}" if number else name
                 while key in tensors or (number and key in entries) or key == "__metadata__":
                     key += "_"
-                tensors[key], about[part] = _compact(array) if part in _BUDGET else array, key
+                tensors[key], about[part] = _compact(array) if part in _BROADCAST else array, key
         described[name] = about
     document = {"format": kind, "version": VERSION, "entries": described}
     path.parent.mkdir(parents=True, exist_ok=True)

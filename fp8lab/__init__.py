@@ -13,7 +13,16 @@ if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
     from . import reference
-    from .check import Case, Report, compare, compare_emulated, compare_kernel, sweep, sweep_cases, vis_close
+    from .check import (
+        Case,
+        Report,
+        compare,
+        compare_emulated,
+        compare_kernel,
+        sweep,
+        sweep_cases,
+        vis_close,
+    )
     from .check.capture import Capture, capture
     from .check.viewing import vis_tensors
     from .diff import Finding

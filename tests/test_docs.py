@@ -28,9 +28,13 @@ def test_examples_run_and_their_own_checks_hold(name, tmp_path):
 
 def test_the_commands_in_the_page_on_dumps_run_on_its_examples_files():
     exec(EXAMPLES["dumps-0"], {})
-    lines = re.findall(r"^fp8lab (.*?) +# exits with (\d)", (ROOT / "docs/dumps.md").read_text("utf-8"), re.M)
+    lines = re.findall(
+        r"^fp8lab (.*?) +# exits with (\d)", (ROOT / "docs/dumps.md").read_text("utf-8"), re.M
+    )
     assert len(lines) >= 4
-    assert [main([*shlex.split(line), "--no-images"]) for line, _ in lines] == [int(c) for _, c in lines]
+    assert [main([*shlex.split(line), "--no-images"]) for line, _ in lines] == [
+        int(c) for _, c in lines
+    ]
 
 
 def test_the_api_page_has_every_public_name():
@@ -59,6 +63,5 @@ def test_links_lead_somewhere(page):
         target = page.parent / path
         assert target.exists()
         if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in target.read_text("utf-8").lower().replace(
-                "-", " "
-            )
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]

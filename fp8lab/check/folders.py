@@ -14,7 +14,6 @@ from .. import running
 from .serialise import FORMAT
 
 ROOT = Path("fp8lab-report")
-TENSOR_FILES = {"actual": "actual.safetensors", "expected": "expected.safetensors"}
 _LONGEST = 80
 _MARKS = {".png": b"Software\0fp8lab", ".html": b'name="generator" content="fp8lab"'}
 _used: Counter[str] = Counter()
@@ -80,13 +79,13 @@ def _digest(name: str) -> str:
 
 
 def _listed(folder: Path) -> set[str]:
-    """The files that an earlier report in the folder calls its own."""
+    """An earlier report's text and pictures. Its tensors may be the only copy, so they stay."""
     try:
         earlier = json.loads((folder / "report.json").read_text(encoding="utf-8"))
         if earlier["format"] != FORMAT:
             return set()
         images = {name for name in earlier["images"] if name.endswith(".png")}
-        others = {"report.html", *TENSOR_FILES.values()} & set(earlier.get("files", ()))
+        others = {"report.html"} & set(earlier.get("files", ()))
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return set()
     return {"report.json", "report.txt", *images, *others}

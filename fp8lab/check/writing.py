@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 MAX_SEQUENCES, MAX_TENSORS = 30, 8
 TENSORS = "fp8lab-tensors"
+_TEXTS = "report.txt", "report.json", "report.html"
 
 
 def check_count(value: Any, name: str, least: int = 0) -> None:
@@ -52,8 +53,8 @@ def write_report(
     pictures = [picture for album in found for picture in album.pictures]
     names = folders.file_names([picture.name for picture in pictures], ".png")
     saved = _failing_tensors(report) if tensors else {}
-    files = ["report.txt", "report.json", "report.html", *saved]
-    folders.prepare(folder, [*files, *names])
+    files = [*_TEXTS, *saved]
+    folders.prepare(folder, [*_TEXTS, *names])
 
     pngs, images = {}, {}
     for name, picture in zip(names, pictures, strict=True):
@@ -87,7 +88,7 @@ def _failing_tensors(report: Report) -> Mapping[str, Mapping[str, Any]]:
         "actual": {r.name: _as_given(report._stored.get(r.name, Actual(r.actual))) for r in failed},
         "expected": {result.name: result.expected for result in failed},
     }
-    return {folders.TENSOR_FILES[side]: entries for side, entries in sides.items() if entries}
+    return {f"{side}.safetensors": entries for side, entries in sides.items() if entries}
 
 
 def _as_given(actual: Actual) -> Any:

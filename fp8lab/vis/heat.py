@@ -11,7 +11,7 @@ from ..diff import TensorResult
 from ..reference.arrays import Array
 from .sheet import Layout, Ruler, largest, shown_failing
 
-COLUMNS, _ROWS, _MOST_PARTS = 56, 4, 12
+_COLUMNS, _ROWS, _MOST_PARTS = 52, 4, 12
 _FEWEST = 16  # for fewer elements the words say it all
 _KEY = {".": "ok", "x": "fails", "X": "10 x the limit", "#": "100 x the limit", "N": "NaN or Inf"}
 
@@ -59,7 +59,7 @@ def _columns(ruler: Ruler, width: int) -> tuple[Array, Array]:
     edges = (
         np.array(ruler.edges) if 2 < len(ruler.edges) <= _MOST_PARTS + 1 else np.array([0, width])
     )
-    step = -(-width // (COLUMNS - 2 * (len(edges) - 2)))
+    step = -(-width // (_COLUMNS - 2 * (len(edges) - 2)))
     parts = [np.arange(start, stop, step) for start, stop in pairwise(edges)]
     return np.concatenate(parts), np.cumsum([len(part) for part in parts])[:-1]
 

@@ -89,7 +89,11 @@ class Layout:
         sizes = self.sizes
         names = [axis for axis in names if sizes[axis] > 1 or axis == "group"] or names
         title = " × ".join(f"{axis} ({sizes[axis]})" for axis in names)
-        if not names or (sizes[names[0]] == 1 and names[0] != "group") or (len(names) == 1 and names[0] != "head"):
+        if (
+            not names
+            or (sizes[names[0]] == 1 and names[0] != "group")
+            or (len(names) == 1 and names[0] != "head")
+        ):
             return Ruler(title)
         count, inner = sizes[names[0]], math.prod(sizes[axis] for axis in names[1:])
         prefix = f"{names[0]} " if names[0] in ("head", "batch", "group") else ""

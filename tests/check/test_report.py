@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from fp8lab import Finding, compare, vis_close
+from fp8lab import Finding, compare, load, vis_close
 
 OFFSETS = [0, 10, 30, 30, 45]
 
@@ -83,6 +83,12 @@ def test_a_users_own_file_is_never_overwritten(name, pair):
     with pytest.raises(FileExistsError, match=name):
         compare(*pair).save(".")
     assert (names("."), Path(name).read_text()) == ([name], "mine")
+
+
+def test_saved_tensors_outlive_a_later_report(pair):
+    compare(*pair).save(".", tensors=True, max_tensors=0)
+    compare(pair[1], pair[1]).save(".", tensors=True)
+    assert list(load("actual.safetensors")) == ["dq"]
 
 
 def test_a_failure_to_draw_costs_neither_the_assertion_nor_the_text(pair, monkeypatch):

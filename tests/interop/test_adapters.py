@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from ml_dtypes import float8_e4m3fn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from fp8lab import compare_kernel, kernels, reference
@@ -50,7 +51,7 @@ def test_rocm(adapters, device):
     compare_kernel(
         reference.attention, adapters.rocm(kernels), q, k, v, dout=dout, causal=True,
         cu_seqlens_q=offsets, cu_seqlens_k=offsets,
-        recipe="rocm" if device == "cpu" else reference.ROCM.with_formats("e4m3"),
+        recipe=reference.ROCM.with_formats("e4m3"),
     ).check()  # fmt: skip
 
 
@@ -77,11 +78,13 @@ def test_cudnn(adapters):
         p = (p / p.sum(1, keepdims=True)).astype(np.float32)
         out = (p @ v)[None, :, None]
         amaxes = (np.abs(x).max().reshape(1, 1, 1, 1) for x in (p, out))
-        return (out * fp8_params["scale_o"]).astype("float8_e4m3fn"), *amaxes
+        return (out * fp8_params["scale_o"]).astype(float8_e4m3fn), *amaxes
 
     masks = SimpleNamespace(CAUSAL="causal", NO_MASK=None)
-    kernel = adapters.cudnn(SimpleNamespace(dot_product_attention=dot_product_attention, MaskType=masks))
-    inputs = [(64 * torch.randn(1, n, 1, 32)).numpy().astype("float8_e4m3fn") for n in (30, 50, 50)]
+    kernel = adapters.cudnn(
+        SimpleNamespace(dot_product_attention=dot_product_attention, MaskType=masks)
+    )
+    inputs = [(64 * torch.randn(1, n, 1, 32)).numpy().astype(float8_e4m3fn) for n in (30, 50, 50)]
     scales = dict.fromkeys(("descale_q", "descale_k", "descale_v"), 1 / 64) | {"scale_o": 64}
     params = {name: np.full((1, 1, 1, 1), x, np.float32) for name, x in scales.items()}
     ref = partial(reference.attention, recipe="cudnn", causal_align="top_left", return_amax=True)
@@ -92,7 +95,12 @@ def test_aiter(adapters):
     def launch(dq, dk, dv, q, q_scale, k, k_scale, v, v_scale, do, do_scale, lse, delta):
         q, k, v, do = (
             restored(x, 2.0 ** (scale.float() - 127), rows, 32)
-            for x, scale, rows in ((q, q_scale, 32), (k, k_scale, 32), (v, v_scale, 1), (do, do_scale, 32))
+            for x, scale, rows in (
+                (q, q_scale, 32),
+                (k, k_scale, 32),
+                (v, v_scale, 1),
+                (do, do_scale, 32),
+            )
         )
         p = (q @ k.mT / 8 - lse[..., None]).exp()
         ds = p * (do @ v.mT - delta[..., None]) / 8
@@ -122,7 +130,9 @@ def test_deepgemm(adapters):
     library = SimpleNamespace(
         fp8_gemm_nt=lambda a, b, d: d.copy_(product(a, b)),
         m_grouped_fp8_gemm_nt_masked=lambda a, b, d, masked_m, expected_m: d.copy_(product(a, b)),
-        m_grouped_fp8_gemm_nt_contiguous=lambda a, b, d, ids: d.copy_(product(a, b)[ids, range(len(d))]),
+        m_grouped_fp8_gemm_nt_contiguous=lambda a, b, d, ids: d.copy_(
+            product(a, b)[ids, range(len(d))]
+        ),
     )
     for ref, rows, groups, options in (
         (reference.scaled_matmul, (20,), (), {}),

@@ -9,12 +9,12 @@ import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
-from .parser import parser
+from .parser import parse
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit codes: 0 if it passes, 1 if it differs, 2 if the command cannot run."""
-    options = parser().parse_args(arguments)
+    options = parse(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not crash an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -22,7 +22,12 @@ _CUDNN = {f"{kind}_{end}" for kind in ("scale", "descale") for end in SUFFIXES.v
 def run(options: Namespace) -> int:
     output.drawing(options)
     (dump,) = read_dumps(options, [options.dump])
-    held = [name for name in dump.chosen if dump.entries[name] is not None]
+    given = (*_INPUTS, *(*_FORWARD, "delta") * options.backward)  # --only picks among the results
+    held = [
+        name
+        for name, x in dump.entries.items()
+        if x is not None and (name in dump.chosen or names.usual(name) in given)
+    ]
     roles = (*_INPUTS, *_FORWARD, *_GRADIENTS, *["delta"] * options.backward)
     found = {role: name for role in roles if (name := names.find(held, role))}
     _check_complete(found, dump, held, options.backward)
@@ -56,7 +61,7 @@ def run(options: Namespace) -> int:
         words = (
             f"{name}={x!r}" for name, x in shown.items() if not isinstance(x, np.ndarray | dict)
         )
-        notes.append(f"judged with {', '.join(words)}; an argument a_b=x is the option --a-b x")
+        notes.append(f"judged with {', '.join(words)}; each argument has a flag, as in --causal")
     return output.finish(report, notes, options, options.dump[:1])
 
 

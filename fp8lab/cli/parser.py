@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from .. import __version__
 
 _EXITS = "Exit codes: 0 passes, 1 differs, 2 bad input."
 _KINDS = ".pt, .safetensors, .npy, .npz or raw"
+_SIGNED = ("--block", "--shape", "--empty-lse")
 _LAYOUTS = ("bshd", "bhsd", "thd")
 
 
@@ -18,7 +20,17 @@ def integers(text: str) -> list[int]:
     return [int(part) for part in text.strip("()[] ").replace("x", ",").replace(",", " ").split()]
 
 
-def parser() -> argparse.ArgumentParser:
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    words: list[str] = []
+    for word in arguments:  # argparse would take -1,64 or -inf for an option
+        if words and words[-1] in _SIGNED and not word.startswith("--"):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return _parser().parse_args(words)
+
+
+def _parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="fp8lab", description="Tell rounding from bugs in FP8 GPU kernels.", epilog=_EXITS
     )

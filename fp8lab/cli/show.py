@@ -54,17 +54,20 @@ def run(options: Namespace) -> int:
 
 def _tensors(options: Namespace, dump: Dump, chosen: list[str]) -> tuple[dict[str, Any], list[str]]:
     """FP8 ones are joined with their descales. What is in doubt is shown as it is, with a note."""
-    tensors, notes, taken = {}, [], set()
+    tensors, notes, taken, doubtful = {}, [], set(), []
     for name in chosen:
         x = tensors[name] = dump.entries[name]
         if may_be_codes(x) and name not in dump.declared:
-            notes.append(f"{name} is shown as integers. Is it codes? {advice(name, x.itemsize)}")
+            doubtful.append(name)
         elif is_fp8(x):
             try:
                 tensors[name], parts = joined(options, dump, name)
                 taken.update(parts)
             except ValueError as error:
                 notes.append(f"{name} is shown as bare codes. {error}")
+    if doubtful := [name for name in doubtful if name not in taken]:
+        how = advice(doubtful[0], tensors[doubtful[0]].itemsize)
+        notes.append(f"Shown as integers, though they may be codes: {names.listed(doubtful)}. {how}")
     return {name: x for name, x in tensors.items() if name not in taken}, notes
 
 

@@ -89,4 +89,6 @@ def _ring_worst(axes: Any, sheet: Sheet) -> None:
     else:
         among = np.where(sheet.failing, sheet.error, -1)
         down, across = map(int, np.unravel_index(among.argmax(), among.shape))
-    axes.plot(across, down, clip_on=False, **_RING)
+    halo = _RING | {"color": "white", "markeredgewidth": 3}  # for a ring on dark red
+    for style in (halo, _RING):
+        axes.plot(across, down, clip_on=False, **style)

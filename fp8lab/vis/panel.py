@@ -92,7 +92,7 @@ def _rule(axes: Any, ruler: Ruler, side: str, labelled: bool) -> None:
         return
     edges = np.array(ruler.edges) - 0.5
     per_pixel = ruler.edges[-1] / SIZE[side == "y"]
-    drawn = len(edges) <= SIZE[side == "y"] / 12
+    drawn = len(edges) <= SIZE[side == "y"] / (12 if side == "y" else 24)
     if drawn and len(edges) > 2:
         along = np.repeat(edges[1:-1], 3)
         over = np.tile([0, 1, np.nan], len(edges) - 2)
@@ -108,7 +108,7 @@ def _rule(axes: Any, ruler: Ruler, side: str, labelled: bool) -> None:
         parts = len(ruler.labels)
         within = MaxNLocator(max(16 // parts, 1), integer=True).tick_values(0, ruler.period - 1)
         rows = [int(row) for row in within if 0 <= row < 0.9 * ruler.period]
-        starts = ruler.edges[: -1 : -(-parts // 16)]
+        starts = ruler.edges[:-1] if parts <= 16 else ()
         axes.set_xticks([start + row for start in starts for row in rows], rows * len(starts))
     if not labelled:
         return

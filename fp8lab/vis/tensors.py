@@ -14,14 +14,14 @@ from matplotlib.patches import Patch
 
 from ..reference.arrays import Array
 from .canvas import Picture, add_axes, label, page
-from .colours import BLUE, RED, SKY, VALUES, colour_bar, tamed, value_norm
+from .colours import BLUE, ORANGE, SKY, VALUES, colour_bar, tamed, value_norm
 from .panel import CELLS, LEFT, SIZE, footer, mark, mark_nonfinite, panel, with_nonfinite
 from .sheet import Layout, shrink
 from .usage import View
 
 _PITCH, _HISTOGRAM, _TITLE = 268, 310, 105  # pixels
 _FEW = 40  # clipped cells that get a cross each, as they would be missed
-_FLUSHED, _CLIPPED = "#000000", RED
+_FLUSHED, _CLIPPED = "#000000", ORANGE
 _CROSS: dict[str, Any] = {
     "marker": "X", "color": _CLIPPED, "markeredgecolor": "white", "markersize": 7, "linestyle": "",
 }  # fmt: skip

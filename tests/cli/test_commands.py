@@ -75,7 +75,7 @@ def test_diff_of_raw_codes_integers_and_scaled_codes(run, rng):
     cast = reference.quantize(x, "e4m3", block=32, rule="mx_rceil")
     cast.codes.tofile("kernel.bin")
     np.save("ref.npy", cast.codes.view("float8_e4m3fn"))
-    assert run("diff kernel.bin ref.npy --shape 8x64 --format e4m3")[0] == 0
+    assert run("diff kernel.bin ref.npy --shape -1x64 --format e4m3")[0] == 0
     assert (
         run("diff kernel.bin ref.npy --shape 8,64 --format e4m3 --format kernel=e5m2 --no-images")[
             0
@@ -162,6 +162,8 @@ def test_check_attention_on_a_packed_dump(run):
     assert (code, list(document["tensors"])) == (0, ["out", "lse", "dq", "dk"])
     assert (document["not_checked"], document["notes"][-1]) == (["dv"], "not used: step")
     assert list(run("check attention dump.pt --backward --json")[1]["tensors"]) == ["dq", "dk"]
+    only = run("check attention dump.pt --only o --empty-lse -inf --json")[1]
+    assert list(only["tensors"]) == ["out"]
     code, said = run("check attention dump.pt --causal-align top_left --no-images")
     assert (code, said.split()[0]) == (1, "CONVENTION")
 

@@ -8,7 +8,7 @@ import torch
 from fp8lab import reference, vis_tensors
 from fp8lab.check.pairing import Options
 from fp8lab.check.viewing import views_of
-from fp8lab.vis.colours import RED
+from fp8lab.vis.colours import ORANGE
 from fp8lab.vis.tensors import tensor_picture
 from tests.vis.test_images import count
 
@@ -23,7 +23,7 @@ def test_the_fp8_view_shows_one_clipped_element_the_flushed_ones_and_the_scales(
     _, codes, scales = (
         a.images[0].get_array() / 255 for a in tensor_picture(view).figure().axes if a.images
     )
-    assert (count(codes[..., :3], RED), count(codes[..., :3], "black")) == (1, 16)
+    assert (count(codes[..., :3], ORANGE), count(codes[..., :3], "black")) == (1, 16)
     assert count(scales[..., :3], matplotlib.colormaps["viridis"](1.0)) == 16
 
 

@@ -51,7 +51,6 @@ def read_npy(file: IO[bytes], size: int, name: str, allowance: Allowance) -> Any
 
 
 def read_npz(archive: zipfile.ZipFile, allowance: Allowance) -> dict[str, Any]:
-    allowance.fresh().take(sum(member.file_size for member in archive.infolist()))
     found = {}
     for member in archive.infolist():
         name = member.filename.removesuffix(".npy")

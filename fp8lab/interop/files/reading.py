@@ -51,8 +51,6 @@ def read(path: Path, name: str, formats: Formats, shape: Any, max_bytes: int) ->
             raise ValueError("it is not a file" + ". Name the files in it" * path.is_dir())
         entries = _entries(path, name, formats, shape, allowance)
         return {key: formats.applied(key, value) for key, value in entries.items()}
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
-        raise ValueError(f"{path}: its archive is truncated or damaged: {error}") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -79,10 +77,13 @@ def _entries(
         if start.startswith(MAGIC) or (suffix == ".npy" and not start.startswith(_ZIP)):
             return {name: read_npy(file, size, name, allowance)}
     if start.startswith(_ZIP) or suffix == ".npz":
-        with zipfile.ZipFile(path) as archive:
-            if not any(member.endswith("/data.pkl") for member in archive.namelist()):
-                return read_npz(archive, allowance)
-            allowance.fresh().take(sum(member.file_size for member in archive.infolist()))
+        try:
+            with zipfile.ZipFile(path) as archive:
+                allowance.fresh().take(sum(member.file_size for member in archive.infolist()))
+                if not any(member.endswith("/data.pkl") for member in archive.namelist()):
+                    return read_npz(archive, allowance)
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+            raise ValueError(f"its archive is truncated or damaged: {error}") from None
         return read_torch(path, name, allowance)
     if suffix == ".safetensors":
         return restored(*read_safetensors(path, allowance))

@@ -67,7 +67,9 @@ def _tensors(options: Namespace, dump: Dump, chosen: list[str]) -> tuple[dict[st
                 notes.append(f"{name} is shown as bare codes. {error}")
     if doubtful := [name for name in doubtful if name not in taken]:
         how = advice(doubtful[0], tensors[doubtful[0]].itemsize)
-        notes.append(f"Shown as integers, though they may be codes: {names.listed(doubtful)}. {how}")
+        notes.append(
+            f"Shown as integers, though they may be codes: {names.listed(doubtful)}. {how}"
+        )
     return {name: x for name, x in tensors.items() if name not in taken}, notes
 
 

@@ -118,7 +118,7 @@ def shown_failing(result: TensorResult) -> Array:
 
 def sheet_of(result: TensorResult) -> Sheet:
     layout = Layout(result.expected)
-    marks = shown_failing(result).astype(np.int8)
+    marks = np.array(shown_failing(result), np.int8)
     marks[result.worst_index] = 2
     arrays = (result.expected.exact, result.actual, result.error, marks)
     exact, actual, error, failing = map(layout.flat, arrays)

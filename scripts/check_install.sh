@@ -61,5 +61,5 @@ fp8lab demo
 
 echo "== a git URL"
 pip uninstall --quiet --yes fp8lab
-pip install --quiet "fp8lab[kernels] @ git+file://$repo@$commit"
+pip install --quiet "fp8lab[kernels] @ git+file://localhost$repo@$commit"
 fp8lab demo

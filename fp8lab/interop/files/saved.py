@@ -37,6 +37,7 @@ def save(path: Path, entries: Mapping[str, Any], kind: str) -> None:
             parts = {"exact": x.exact} | {part: getattr(x, part) for part in _BUDGET}
             segments = x.segments and [x.segments.axis, x.segments.offsets, x.segments.name]
             about: dict[str, Any] = {"type": "expected", "axes": x.axes, "segments": segments}
+            about |= {"reach": float(x.reach)} if np.isfinite(x.reach) else {}
         elif isinstance(x, Quantized):
             parts = {"codes": x.codes, "descale": x.descale}
             about = {"type": "quantized", "format": x.format.name, "block": x.block}
@@ -95,6 +96,7 @@ def _entry(about: Mapping[str, Any], tensors: Mapping[str, Array]) -> Any:
         codes = tensors[about["codes"]].view(DTYPES[about["format"]])
         return Quantized(codes, tensors[about["descale"]], about["format"], about["block"])
     budget: dict[str, Any] = {part: tensors[about[part]] for part in _BUDGET if part in about}
+    budget["reach"] = about.get("reach", np.inf)
     segments = about["segments"] and Segments(*about["segments"])
     return Expected(tensors[about["exact"]], axes=about["axes"], segments=segments, **budget)
 

@@ -57,7 +57,7 @@ def pairs(name: str, actual: Any, expected: Any, options: Options) -> Pairs:
     shape = plain.values.shape if plain else expected.shape
     if got.values.shape != shape:
         raise ValueError(f"actual[{name!r}] must have shape {shape}, got {got.values.shape}")
-    frame = _framed(name, plain.values, options) if plain else _agreeing(name, expected, options)
+    frame = framed(name, plain.values, options) if plain else agreeing(name, expected, options)
 
     if options.tolerant:
         bias = tolerance(frame.exact, options.atol, options.rtol)
@@ -104,7 +104,7 @@ def _code_for_code(name: str, actual: Quantized, expected: Quantized, frame: Exp
     }
 
 
-def _framed(name: str, exact: Array, options: Options) -> Expected:
+def framed(name: str, exact: Array, options: Options) -> Expected:
     """A plain array with the axes that the options give it. One axis fewer is taken for an LSE."""
     layout, packed = options.layout, options.cu_seqlens is not None
     if not packed and layout is None:
@@ -131,7 +131,7 @@ def _framed(name: str, exact: Array, options: Options) -> Expected:
     return Expected(exact, axes=axes, segments=Segments("token", offsets))
 
 
-def _agreeing(name: str, expected: Expected, options: Options) -> Expected:
+def agreeing(name: str, expected: Expected, options: Options) -> Expected:
     """An `Expected` has its own axes and segments; options may only repeat them."""
     if options.cu_seqlens is not None:
         own = expected.segments and list(expected.segments.offsets)

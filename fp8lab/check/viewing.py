@@ -18,7 +18,7 @@ from ..vis import page, text
 from ..vis.usage import View, table
 from . import folders
 from .naming import named
-from .pairing import Options, _agreeing, _framed
+from .pairing import Options, agreeing, framed
 from .writing import MAX_TENSORS, check_count
 
 
@@ -100,7 +100,7 @@ def gallery(views: Sequence[View], folder: Path, max_tensors: int | None) -> Gal
 
 def _view(name: str, x: Any, original: Any, options: Options) -> View:
     if isinstance(x, Expected):
-        return View(name, _agreeing(name, x, options), "fp64")
+        return View(name, agreeing(name, x, options), "fp64")
     x = x if hasattr(x, "dtype") or isinstance(x, Quantized) else np.asarray(x)
     format = x.format if isinstance(x, Quantized) else DTYPE_FORMATS.get(dtype_name(x))
     if format and format.bits <= 8 and format.signed and not isinstance(x, Quantized):
@@ -114,7 +114,7 @@ def _view(name: str, x: Any, original: Any, options: Options) -> View:
         frame = Expected(values, segments=quantized.cu_seqlens)
     else:
         try:
-            frame = _framed(name, values, options)
+            frame = framed(name, values, options)
         except ValueError as error:
             raise ValueError(str(error).replace("expected[", "tensors[", 1)) from None
     if original is not None:

@@ -44,16 +44,19 @@ def tail(judge: Judge, wrong: Array) -> Cause | None:
         sizes = [np.linalg.norm(np.nan_to_num(x[wrong])) for x in (judge.actual - exact, exact)]
     if np.isfinite(judge.actual[wrong]).all() and sizes[0] < 0.7 * sizes[1]:
         return None
+    valid = judge.finite | judge.nonfinite
     for axis, noun in ((0, "rows"), (1, "columns")):
         tiles, spared = list(TILES), False
         for piece in judge.slices:
-            judged = judge.rows(judge.finite | judge.nonfinite, piece).any(1 - axis)
+            judged = judge.rows(valid, piece).any(1 - axis)
             lines = np.asarray(judge.rows(wrong, piece).any(1 - axis))
             telling = judged & judge.rows(exact, piece).any(1 - axis)
             length = int(np.flatnonzero(judged).max(initial=-1)) + 1
             past = {n: np.arange(len(lines)) >= length // n * n for n in tiles}
             tiles = [n for n in tiles if not ((lines != past[n]) & (telling | lines)).any()]
             spared |= bool((telling & ~lines).any())
+            if not tiles:
+                break
         if tiles and spared:
             text = (
                 f"the last partial tile of {noun} holds no result ({tile_words(tiles)}): "

@@ -30,6 +30,12 @@ def test_a_quick_part_of_the_fault_benchmark():
     assert named.count("right") + named.count("race") >= 0.85 * len(named)
 
 
+def test_a_mistake_that_adds_keys_can_be_replayed():
+    (entry,) = (x for x in FAULTS if x.name == "attention/key_tail_not_masked")
+    found = run(entry, 40_024)  # on this seed, dk is near enough to a wrong tile size for a replay
+    assert (found.verdict, found.kind) == ("fault", "tail")
+
+
 def first(actual, expected):
     report = compare(actual, expected)
     assert report.verdict == "fault"

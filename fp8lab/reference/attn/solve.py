@@ -74,7 +74,8 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
 
     def replay_slice(name: str, place: Place) -> Array:
         key, head = problem.locate(name, place)
-        errors = replay_unit(key)[name][:, :, head]
+        rows = problem.lengths(key[0])[name in ("dk", "dv")]  # a mistake may have added keys
+        errors = replay_unit(key)[name][:, :rows, head]
         return errors[..., 0] * _unit_of(problem, name) if name == "lse" else errors
 
     others = () if mistaken else other_readings(problem)

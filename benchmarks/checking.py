@@ -5,13 +5,16 @@ import resource
 import sys
 import time
 
-import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+import ml_dtypes
+import numpy as np
 
 from fp8lab import compare, compare_kernel, reference
 
 
 def float64_attention(q, k, v, dout):
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
     leaves = [x.double().transpose(1, 2).requires_grad_() for x in (q, k, v)]
     with sdpa_kernel(SDPBackend.MATH):
         out = torch.nn.functional.scaled_dot_product_attention(*leaves)
@@ -26,6 +29,9 @@ def timed(function):
 
 
 def on_cpu():
+    import torch
+
+    torch.manual_seed(0)
     tensors = torch.randn(4, 1, 2048, 4, 64).bfloat16()
     torchs, ours = [], []
     for _ in range(3):
@@ -39,14 +45,21 @@ def on_cpu():
 
 
 def memory():
-    """The exact values stand for the kernel's, as torch's float64 pass would need 13 GB."""
-    expected = reference.attention(*torch.randn(4, 1, 20480, 1, 64).bfloat16())
-    compare({name: torch.tensor(x.exact).float() for name, x in expected.items()}, expected).check()
+    """The exact values stand for the kernel's, as torch's float64 pass would need 13 GB.
+
+    torch is not imported, as its own memory would count.
+    """
+    tensors = np.random.default_rng(0).standard_normal((4, 1, 20480, 1, 64))
+    expected = reference.attention(*tensors.astype(ml_dtypes.bfloat16))
+    compare({name: x.exact.astype(np.float32) for name, x in expected.items()}, expected).check()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(f"(1, 1, 20480, 64): the process's peak is {peak:.0f} MiB, torch's import included")
+    print(f"(1, 1, 20480, 64): the process's peak is {peak:.0f} MiB")
 
 
 def on_gpu():
+    import torch
+
+    torch.manual_seed(0)
     if not torch.cuda.is_available():
         sys.exit("this part needs a Hopper GPU, and CuPy")
     from fp8lab import kernels
@@ -67,5 +80,4 @@ if __name__ == "__main__":
     parts = {"cpu": on_cpu, "memory": memory, "gpu": on_gpu}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    torch.manual_seed(0)
     parts[parser.parse_args().part]()

@@ -25,7 +25,8 @@ class Run:
     """`counts` is false for a fault within its noise. `verdict` is "crash" if fp8lab raised.
 
     `kind` is that of the first finding, and `passed` holds the other rules that passed.
-    `slowdown` is a failing check's CPU time over that of its twin's passing check.
+    `slowdown` is a failing check's CPU time over that of its twin's passing check, each the
+    better of two.
     """
 
     name: str
@@ -173,11 +174,10 @@ def run(entry, seed):
                 counts = _differs(entry, results, twin, truth)
         if not counts:
             return Run(entry.name, seed, False, "not run", None, "", frozenset())
-        twin_verdict, *_, passing = _remembered(
-            seed, (key, 1), lambda: _check(entry, problem, twin)
-        )
+        checks = _remembered(seed, (key, 1), lambda: [_check(entry, problem, twin) for _ in "12"])
+        twin_verdict, passing = checks[0][0], min(check[-1] for check in checks)
     verdict, kind, report, seconds = _check(entry, problem, results)
     if entry.twin and twin_verdict == "noise" and verdict in ("fault", "convention"):
-        slowdown = seconds / max(passing, 1e-6)
+        slowdown = min(seconds, _check(entry, problem, results)[-1]) / max(passing, 1e-6)
     passed = rules.peers_passing(as_float64(results), truth)
     return Run(entry.name, seed, counts, verdict, kind, report, passed, slowdown)

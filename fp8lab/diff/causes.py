@@ -17,9 +17,10 @@ from .slices import Slice
 _MOSTLY = 0.9
 
 
-def causes(judge: Judge, brief: bool = False) -> Iterator[Cause]:
+def causes(judge: Judge, brief: bool = False, patterned: bool = True) -> Iterator[Cause]:
     """Every failing element goes to the first cause that covers it. `brief` is for a tensor whose
-    errors follow from another's, and so are not worth a search."""
+    errors follow from another's, and so are not worth a search. Unless `patterned`, what is left
+    after the gains is not searched either."""
     if judge.ok:
         return
     wrong, nothing = marked(judge, judge.failing), np.zeros(judge.actual.shape, bool)
@@ -45,13 +46,13 @@ def causes(judge: Judge, brief: bool = False) -> Iterator[Cause]:
         yield Cause("unwritten", blank, _blank_text(judge.actual[blank]))
         rescored = judge.final_scores([piece for piece, _ in rest], ignore=blank)
         rest = [(piece, found) for piece, found in rescored if not found.ok]
-    factors, rest = gains(judge, rest, blank)
+    factors, rest = gains(judge, rest, blank, brief)
     for factor, mask in factors:
         yield Cause("gain", mask, gain_text(factor), factor)
         blank = blank | mask
     if rest:
         wrong = marked(judge, rest) & ~blank
-        cause = None if brief else _pattern(judge, rest, wrong, blank)
+        cause = None if brief or not patterned else _pattern(judge, rest, wrong, blank)
         if cause:
             yield cause
             wrong = wrong & ~cause.mask

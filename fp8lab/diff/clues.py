@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ..reference.casts import step_at
 from ..reference.suspects import Clue
 from .judge import Judge
 
-_ROWS, _COLUMNS = 24, 64
+_ROWS, _COLUMNS = 24, 32
 _UNLIKE = 0.6
 _FAR = 50.0  # in units of noise: one wild element must not outweigh all others
 
@@ -42,12 +43,19 @@ class Sample:
     @np.errstate(all="ignore")
     def distance(self, guess: Array) -> float:
         """The rms error against `guess`. Where that is over the reference, so is its noise."""
-        sizes = [np.nan_to_num(x, posinf=0, neginf=0) ** 2 for x in (guess, self.exact)]
-        growth = np.sqrt(sizes[0].sum(1, keepdims=True) / sizes[1].sum(1, keepdims=True))
+        growth = _row_norms(guess) / self._exact_norms
         unit = np.where(np.isfinite(growth), self.unit * np.maximum(growth, 1), np.abs(guess) / 16)
         same = (self.actual == guess) | (np.isnan(self.actual) & np.isnan(guess))
         errors = np.where(same, 0, np.fmin(np.abs(self.actual - guess) / unit, _FAR))
         return float(np.sqrt(np.mean(errors[self.judged] ** 2)))
+
+    @cached_property
+    def _exact_norms(self) -> Array:
+        return _row_norms(self.exact)
+
+
+def _row_norms(x: Array) -> Array:
+    return np.sqrt(np.sum(x * x, 1, keepdims=True, where=np.isfinite(x)))
 
 
 @np.errstate(all="ignore")
@@ -82,7 +90,8 @@ def sample_of(judges: Mapping[str, Judge], name: str) -> Sample:
     actual, unit = picked(judge.actual), np.hypot(picked(expected.noise), picked(expected.bias))
     if stored.format:
         descale = np.abs(picked(stored.descale))
-        unit = np.hypot(unit, np.nan_to_num(step_at(actual / descale, stored.format) * descale / 2))
+        codes = np.nan_to_num(actual / descale, posinf=0, neginf=0)
+        unit = np.hypot(unit, np.nan_to_num(step_at(codes, stored.format) * descale / 2))
     # An element that is known exactly, as after a ReLU, need not be so under a mistake.
     unit = np.nan_to_num(unit, posinf=0)
     unit = np.maximum(unit, np.sqrt(np.mean(unit**2, axis=1, keepdims=True)) / 2)

@@ -48,28 +48,23 @@ class Culprit:
 
 
 def culprit(family: Family) -> Culprit | None:
-    suspects, judges, sample = family.suspects, family.judges, family.sample
+    judges, sample = family.judges, family.sample
     places = [(name, piece) for name, judge in judges.items() for piece in _failing(judge)]
     noisy = judges[sample.clue.name].expected.noise is not None
     if noisy and sum(judges[name].actual[piece.index].size for name, piece in places) < _FEWEST:
         return None
     if not np.any(sample.actual) and not any(_is_telling(judge) for judge in judges.values()):
         return None
-    # A mistake that would show in slices that pass is not the one.
     lead = judges[sample.clue.name]
+    if _is_all_nan(lead):
+        return None
+    # A mistake that would show in slices that pass is not the one.
     failed = [piece.place for piece in _failing(lead)]
     passing = [piece for piece in lead.slices if piece.place not in failed]
     places += [
         (sample.clue.name, piece) for piece in passing[:: -(-len(passing) // _WITNESSES) or 1]
     ]
-    bound = min(_NEARER * sample.distance(sample.exact), _NEAR)
-    with np.errstate(all="ignore"):
-        tried = [
-            (sample.distance_to(fault.glance), fault) for fault in suspects.faults(sample.clue)
-        ]
-    near = [pair for pair in tried if pair[0] < bound]
-    least = min((distance for distance, _ in near), default=0)
-    near.sort(key=lambda pair: max(pair[0], _TIED * least))  # ties stay in order of likelihood
+    near = _nearest(family)
     own = set(family.failing) - set(family.effects)
     for at, (distance, fault) in enumerate(near[:_MOST_TRIED]):
         explained = _explained(fault, judges, places, sample)
@@ -84,6 +79,37 @@ def culprit(family: Family) -> Culprit | None:
             ties = [x for x in list(rivals.values())[-2:] if _explained(x, judges, here, sample)]
             return Culprit(fault, explained, ties, distance, sample)
     return None
+
+
+def lead_on_nan(family: Family) -> str | None:
+    """Nothing but NaN confirms no mistake, yet few of them give it."""
+    if not _is_all_nan(family.judges[family.sample.clue.name]):
+        return None
+    return next(
+        (
+            f"NaN alone proves no cause. A read out of bounds would give it, and so would this: "
+            f"{x.kind}: {x.message}"
+            for distance, x in _nearest(family)
+            if not distance
+        ),
+        None,
+    )
+
+
+def _is_all_nan(judge: Judge) -> bool:
+    return not judge.failing and bool(np.isnan(judge.actual).all())
+
+
+@np.errstate(all="ignore")
+def _nearest(family: Family) -> list[tuple[float, Fault]]:
+    """The mistakes that come near the sample, each with its distance."""
+    sample = family.sample
+    bound = min(_NEARER * sample.distance(sample.exact), _NEAR)
+    tried = [(sample.distance_to(x.glance), x) for x in family.suspects.faults(sample.clue)]
+    near = [pair for pair in tried if pair[0] < bound]
+    least = min((distance for distance, _ in near), default=0)
+    # Ties stay in order of likelihood.
+    return sorted(near, key=lambda pair: max(pair[0], _TIED * least))
 
 
 def _is_telling(judge: Judge) -> bool:
@@ -123,11 +149,12 @@ def _explained(
             if judges[name].ok and name not in fault.checks:
                 continue
             trial = Judge(judges[name].stored, results[name])
-            fits = not (trial.nonfinite & np.isfinite(trial.actual)).any() and trial.nearly_passes()
+            fits = not (trial.nonfinite & np.isfinite(trial.actual)).any()
+            fits = fits and trial.nearly_passes(replay=name in fault.checks)
             if judges[name].ok:
                 fits &= not _refutes(judges[name], trial)
             if name == clue.name and not judges[name].failing:  # NaN alone must match as a pattern
-                fits &= not trial.nonfinite.any() and not np.isnan(trial.actual).all()
+                fits &= not trial.nonfinite.any()
             if not fits and name in fault.checks:
                 return {}
             if fits and not judges[name].ok:

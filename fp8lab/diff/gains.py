@@ -28,10 +28,13 @@ _BLOCKS = (
 )
 
 
-def gains(judge: Judge, failing: Scored, ignore: Array) -> tuple[list[tuple[float, Array]], Scored]:
-    """Each factor with the elements that have it, and the slices that no factor explains."""
-    found, left = _of_slices(judge, failing, ignore)
-    if left:
+def gains(
+    judge: Judge, failing: Scored, ignore: Array, brief: bool = False
+) -> tuple[list[tuple[float, Array]], Scored]:
+    """Each factor with the elements that have it, and the slices that no factor explains.
+    A `brief` search leaves out the parts of slices, and makes no new replays."""
+    found, left = _of_slices(judge, failing, ignore, brief)
+    if left and not brief:
         of_parts = _of_parts(judge, left, ignore)
         if of_parts:
             found, left = [*found, of_parts], []
@@ -57,17 +60,20 @@ def gain_text(factor: float, alone: bool = True, sources: Sequence[str] = ()) ->
 
 
 def _of_slices(
-    judge: Judge, failing: Scored, ignore: Array
+    judge: Judge, failing: Scored, ignore: Array, brief: bool
 ) -> tuple[list[tuple[float, Array]], Scored]:
+    def fits(pair: tuple[Slice, Score], factor: float) -> bool:
+        return _fits(judge, pair[0], ignore, factor, not brief or pair[0].place in judge.replayed)
+
     found: list[tuple[float, Array]] = []
     unexplained: Scored = []
     left = sorted(failing, key=lambda pair: -pair[1].gain.weight)
     while left:
         # First one factor for all; failing that, the clearest slice's.
         fitting: Scored = []
-        for fit in (_pooled(left), left[0][1].gain):
-            if _can_tell(fit) and _fits(judge, left[0][0], ignore, fit.factor):
-                fitting = [pair for pair in left if _fits(judge, pair[0], ignore, fit.factor)]
+        for fit in (_pooled(left), left[0][1].gain)[len(left) == 1 :]:
+            if _can_tell(fit) and fits(left[0], fit.factor):
+                fitting = [left[0], *(pair for pair in left[1:] if fits(pair, fit.factor))]
                 break
         if not fitting:
             unexplained.append(left.pop(0))
@@ -89,7 +95,7 @@ def _also_scaled(judge: Judge, failing: Scored, ignore: Array, factor: float) ->
     others = [pair for pair in judge.scored if id(pair[0]) not in failed and pair[1].gain.weight]
     own = _pooled(others).factor
     if abs(own - factor) < abs(own - 1):
-        return [pair for pair in others if _fits(judge, pair[0], ignore, factor)]
+        return [pair for pair in others if _fits(judge, pair[0], ignore, factor, replay=False)]
     return []
 
 
@@ -102,14 +108,22 @@ def _of_parts(judge: Judge, failing: Scored, ignore: Array) -> tuple[float, Arra
         _block_standing_out,
     ):
         mask, fit = np.zeros_like(ignore), Gain()
-        for piece, found in failing:
-            judge.mark(mask, piece, np.broadcast_to(part(found), found.error.shape))
+        parts = [np.broadcast_to(part(found), found.error.shape) for _, found in failing]
+        if not all(map(_may_mend, parts, (found for _, found in failing))):
+            continue
+        for (piece, _), marks in zip(failing, parts, strict=True):
+            judge.mark(mask, piece, marks)
         for piece, _ in failing:
             fit += judge.score(piece, ignore=ignore | ~mask).gain
         factors = np.where(mask, fit.factor, 1)
         if _can_tell(fit) and all(_fits(judge, piece, ignore, factors) for piece, _ in failing):
             return fit.factor, mask
     return None
+
+
+def _may_mend(part: Array, found: Score) -> bool:
+    """Whether a factor on this part could bring a slice within noise."""
+    return bool(part.any()) and not (found.error[~part] > 2 * found.limit).any()
 
 
 def _block_standing_out(found: Score) -> Array:
@@ -157,12 +171,14 @@ def _block_sums(x: Array, block: tuple[int, int]) -> Array:
     return x
 
 
-def _fits(judge: Judge, piece: Slice, ignore: Array, gain: Array | float) -> bool:
+def _fits(
+    judge: Judge, piece: Slice, ignore: Array, gain: Array | float, replay: bool = True
+) -> bool:
     """Replays have a say only where the plain budget nearly passes, as they are costly."""
-    plain = judge.score(piece, ignore=ignore, gain=gain)
-    if plain.ok or plain.severity > 2:
+    plain = judge.score(piece, ignore=ignore, gain=gain, brief=True)
+    if plain.ok or plain.severity > 2 or not replay:
         return plain.ok
-    return judge.score(piece, replay=True, ignore=ignore, gain=gain).ok
+    return judge.score(piece, replay=True, ignore=ignore, gain=gain, brief=True).ok
 
 
 def _pooled(scored: Scored) -> Gain:

@@ -16,8 +16,8 @@ from .outcome import Actual
 from .score import ELEMENT_LIMIT, Score, score
 from .slices import Slice, column_axis, slices_of
 
-# Once a slice fails in spite of its replays, the verdict is settled. If replays have saved none,
-# the rest are judged without: at once where they change nothing, and else after this many.
+# Once a slice fails in spite of its replays, the verdict is settled. The rest are judged without:
+# at once where replays change little, and after this many where they have saved none.
 _ENOUGH_REPLAYS = 6
 _UNCHANGED = 0.8  # of the rms error without replays
 # Zeros that fail by this factor are taken to fail without a replay.
@@ -26,10 +26,10 @@ _PLAINLY = 4
 
 @dataclass
 class Shared:
-    """Between the tensors of one result: the places whose replays cost nothing more, and whether
-    one of the tensors is known to fail."""
+    """Between the tensors of one result: for each stage, the places whose replays cost nothing
+    more, and whether one of the tensors is known to fail."""
 
-    replayed: list[Place] = field(default_factory=list)
+    replayed: dict[str, list[Place]] = field(default_factory=dict)
     settled: bool = False
 
 
@@ -37,6 +37,8 @@ class Judge:
     def __init__(self, stored: Actual, expected: Expected, shared: Shared | None = None) -> None:
         self.stored, self.actual, self.expected = stored, stored.values, expected
         self.shared = shared or Shared()
+        stage = expected.suspects.stage(expected.name or "") if expected.suspects else ""
+        self.replayed = self.shared.replayed.setdefault(stage, [])
         actual, exact = stored.values, expected.exact
         valid = np.ones(exact.shape, bool) if expected.valid is None else expected.valid
         self.finite: Array = np.asarray(valid & np.isfinite(actual) & np.isfinite(exact))
@@ -51,8 +53,10 @@ class Judge:
         replay: bool = False,
         ignore: Array | None = None,
         gain: Array | float = 1.0,
+        brief: bool = False,
     ) -> Score:
-        """Its finite elements, less those to `ignore`, against `gain` times the reference."""
+        """Its finite elements, less those to `ignore`, against `gain` times the reference.
+        `brief` is for a caller that asks no more of a failure than its `severity`."""
         expected = self.expected
 
         def rows(values: Array | float) -> Array:
@@ -70,30 +74,31 @@ class Judge:
             judged if ignore is None else judged & ~rows(ignore),
             replays,
             None if expected.lean is None else rows(expected.lean) * gain,
+            brief,
         )
 
     def final_scores(
         self, pieces: list[Slice], ignore: Array | None = None
     ) -> list[tuple[Slice, Score]]:
-        """The mildest failures are replayed first, as the likeliest to be saved."""
+        """The mildest failures are replayed first, as the likeliest to be saved. If replays save
+        them but change little, the worst follows, as the likeliest to settle the verdict."""
         scores = each(partial(self.score, ignore=ignore), pieces, self.actual.size)
         failing = [i for i, found in enumerate(scores) if self._worth_replay(pieces[i], found)]
         worst = max((float(scores[i].error.max()) for i in failing), default=0)
         if worst > self.expected.reach or (
             self.shared.settled and worst > _PLAINLY * ELEMENT_LIMIT
         ):
-            failing = [i for i in failing if pieces[i].place in self.shared.replayed]
-        failing.sort(
-            key=lambda i: (pieces[i].place not in self.shared.replayed, scores[i].severity)
-        )
+            failing = [i for i in failing if pieces[i].place in self.replayed]
+        failing.sort(key=lambda i: (pieces[i].place not in self.replayed, scores[i].severity))
         saved = widened = False
-        for done, i in enumerate(failing):
-            if done >= (_ENOUGH_REPLAYS if widened else 1) and not saved:
-                break
+        for done in range(1, len(failing) + 1):
+            i = failing.pop(-1 if saved and not widened else 0)
             plain, scores[i] = scores[i], self.score(pieces[i], replay=True, ignore=ignore)
-            self.shared.replayed.append(pieces[i].place)
+            self.replayed.append(pieces[i].place)
             saved |= scores[i].ok
             widened |= scores[i].rms < _UNCHANGED * plain.rms
+            if not scores[i].ok and (not widened or (done >= _ENOUGH_REPLAYS and not saved)):
+                break
         self.shared.settled |= not all(found.ok for found in scores)
         return list(zip(pieces, scores, strict=True))
 
@@ -121,13 +126,13 @@ class Judge:
     def ok(self) -> bool:
         return not self.nonfinite.any() and not self.failing
 
-    def nearly_passes(self) -> bool:
-        """Whether the finite elements pass, with replays only where they nearly do without."""
+    def nearly_passes(self, replay: bool = True) -> bool:
+        """Whether the finite elements pass, with replays at most where they nearly do without."""
         scores = []
         for piece in self.slices:
-            found = self.score(piece)
-            if not found.ok and self.expected.replay and found.severity <= _PLAINLY:
-                found = self.score(piece, replay=True)
+            found = self.score(piece, brief=True)
+            if not found.ok and replay and self.expected.replay and found.severity <= _PLAINLY:
+                found = self.score(piece, replay=True, brief=True)
             if not found.ok:
                 return False
             scores.append((piece, found))
@@ -154,7 +159,7 @@ class Judge:
         zeros = Judge(replace(self.stored, values=np.zeros_like(self.actual)), self.expected)
         zeros.finite = self.finite
         for piece in self.slices:
-            found = zeros.score(piece)
+            found = zeros.score(piece, brief=True)
             if found.severity > _PLAINLY or not (found.ok or zeros.score(piece, replay=True).ok):
                 return False
         return True

@@ -59,8 +59,9 @@ def score(
     judged: Array,
     replays: Array | None = None,
     lean: Array | None = None,
+    brief: bool = False,
 ) -> Score:
-    """Arrays are (row, column)."""
+    """Arrays are (row, column). If `brief`, a slice that fails by its errors gets no fit."""
     actual, exact, bias = (np.where(judged, x, np.float64(0)) for x in (stored.values, exact, bias))
     format = stored.format
     descale = np.where(judged & (stored.descale != 0), np.abs(stored.descale), np.float64(1))
@@ -83,6 +84,10 @@ def score(
         rms_spread = max(rms_spread, float(replayed_rms.std()))
     error = _ratio(np.maximum(np.abs(actual - middle) - allowed, 0), noise)
     rms = float(np.sqrt(np.sum(error**2, where=noise > 0) / count))
+    rms_limit = RMS_LIMIT + RMS_ERRORS * rms_spread
+    unfitted = Score(error, ELEMENT_LIMIT, np.zeros(exact.shape, bool), rms, rms_limit)
+    if brief and not unfitted.ok:
+        return unfitted
 
     scale = np.where(noise + allowed > 0, noise + allowed, np.inf)
     lever = exact / scale / scale
@@ -96,9 +101,8 @@ def score(
         lever * (np.stack(edges) - exact),
         None if replays is None else lever * replays,
     )
-    rms_limit = RMS_LIMIT + RMS_ERRORS * rms_spread
-    off = terms.parts_off() if rms < _HOPELESS else np.zeros(exact.shape, bool)
-    return Score(error, ELEMENT_LIMIT, off, rms, rms_limit, terms.whole())
+    off = terms.parts_off() if rms < _HOPELESS else unfitted.off
+    return replace(unfitted, off=off, gain=terms.whole())
 
 
 def _ratio(error: Array, unit: Array) -> Array:

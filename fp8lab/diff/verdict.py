@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from ..reference.working import each
 from .causes import causes, marked, nonfinite
 from .clues import sample_of
 from .conventions import convention
-from .culprits import Culprit, culprit
+from .culprits import Culprit, culprit, lead_on_nan
 from .families import Family, families_of
 from .findings import findings_of
 from .judge import Judge, Shared
@@ -61,15 +60,14 @@ def _diagnosed(
 ) -> Outcome:
     """A named mistake comes first. What it leaves goes to the causes of single tensors."""
     effects = [family.labels[name] for family in families for name in family.effects]
-    of_tensor = cache(lambda name: list(causes(judges[name], brief=name in effects)))
     named: list[Finding] = []
     left: dict[str, list[Cause]] = {}
     notes: list[str | None] = []
     legitimate = True
     for family in families:
         found = culprit(family)
-        plain = (cause for name in family.failing for cause in of_tensor(family.labels[name]))
-        if found and not found.beats_gain() and all(cause.kind == "gain" for cause in plain):
+        if found and not found.beats_gain() and (plain := _only_gains(family)):
+            left |= plain
             notes.append(f"this fits as well: {found.fault.kind}: {found.fault.message}")
         elif found:
             named.append(_finding(found, family.labels, wrong, expected))
@@ -78,8 +76,11 @@ def _diagnosed(
                 judge = family.judges[name]
                 rest = [overflow(judge) or nonfinite(judge, mask)] if mask.any() else []
                 left[family.labels[name]] = rest
-        notes.append(family.blame)
-    left = {name: left[name] if name in left else of_tensor(name) for name in wrong}
+        notes += [lead_on_nan(family), family.blame]
+    left = {
+        name: left[name] if name in left else list(causes(judges[name], brief=name in effects))
+        for name in wrong
+    }
     for name in wrong.keys() - {label for finding in named for label in finding.tensors}:
         wrong[name] = np.any([cause.mask for cause in left[name]], axis=0)
     tensors = _results(judges, wrong)
@@ -90,6 +91,18 @@ def _diagnosed(
     unexplained = [name for f in others if f.kind == "unexplained" for name in f.tensors]
     notes += [expected[name].hint for name in unexplained if not named and _is_near(tensors[name])]
     return Outcome("fault", (*named, *others), tensors, tuple(dict.fromkeys(filter(None, notes))))
+
+
+def _only_gains(family: Family) -> dict[str, list[Cause]]:
+    """Each failing tensor's causes, if all are gains."""
+    found: dict[str, list[Cause]] = {}
+    for name in family.failing:
+        own = found[family.labels[name]] = []
+        for cause in causes(family.judges[name], brief=name in family.effects, patterned=False):
+            if cause.kind != "gain":
+                return {}
+            own.append(cause)
+    return found
 
 
 def _passed(judges: Mapping[str, Judge]) -> Outcome:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from numbers import Integral
 
@@ -34,14 +35,14 @@ class Blocks:
     block: Block
     offsets: tuple[int, ...] | None = None
 
-    @property
+    @cached_property
     def sizes(self) -> tuple[int, ...]:
         """The block's size on every axis."""
         if self.block is None:
             return (-1,) * len(self.shape)
         return (1,) * (len(self.shape) - len(self.block)) + self.block
 
-    @property
+    @cached_property
     def scale_shape(self) -> tuple[int, ...]:
         if self.block is None and self.offsets is None:
             return ()
@@ -53,11 +54,11 @@ class Blocks:
     def reduce(self, magnitudes: Array) -> Array:
         """Each block's largest element: NaN if it holds one, 0 if it is empty."""
         for axis in reversed(range(len(self.shape))):
-            edges = self._edges(axis)
-            filled = np.diff(edges) > 0
-            if len(edges) == 2:
+            if not self.scale_shape or self.scale_shape[axis] == 1:
                 magnitudes = magnitudes.max(axis, keepdims=True, initial=0)
             elif self.sizes[axis] != 1:
+                edges = self._edges(axis)
+                filled = np.diff(edges) > 0
                 moved = np.moveaxis(magnitudes, axis, 0)
                 largest = np.zeros_like(moved, shape=(len(filled), *moved.shape[1:]))
                 largest[filled] = np.maximum.reduceat(moved, edges[:-1][filled], axis=0)
@@ -79,3 +80,7 @@ class Blocks:
         spans = self._spans(axis)
         starts = [[start] if size == -1 else np.arange(start, stop, size) for start, stop in spans]
         return np.concatenate([*starts, [length]]).astype(np.intp)
+
+
+# One instance for each cut, which keeps what it has worked out.
+blocks_of = lru_cache(64)(Blocks)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from .expected import Expected, Place
 from .formats import BF16, FP16, Format
 from .misreadings import LOOKALIKES, reordered
 from .quantized import Quantized
-from .scaling import RULES, quantize, scale_format_of
+from .scaling import RULES, descales_for, quantize, scale_format_of
 from .suspects import Clue, Fault, Suspects, distinct_tiles
 
 Cast = Callable[[Array], Array]  # from scaled values to the codes' values
@@ -42,11 +42,12 @@ class CastSuspects(Suspects):
         other = "divide" if self.options.get("cast", "multiply") == "multiply" else "multiply"
         how = "x / descale" if other == "divide" else "x * scale"
         message = f'the kernel rounds {how}, which parts at ties: pass cast="{other}"'
-        yield self._whole(clue, "rounding_mode", message, self._again(cast=other), legitimate=True)
+        made = cache(partial(self._codes, cast=other)), self.made.descales()
+        yield self._whole(clue, "rounding_mode", message, made, legitimate=True)
         with np.errstate(all="ignore"):
             scaled = self._x * self.made.blocks.spread(1 / self.made.descales())
         message = "the scale is 1 / descale, rounded twice: take it as max / amax"
-        made = _plain(self.format)(scaled), self.made.descales()
+        made = cache(partial(_plain(self.format), scaled)), self.made.descales()
         yield self._whole(clue, "rounding_mode", message, made)
 
     @cached_property
@@ -63,19 +64,28 @@ class CastSuspects(Suspects):
         scale = 1 / self.made.descales()
         if self.options.get("cast") == "divide":
             return self._x / self.made.blocks.spread(self.made.descales())
-        if self.options.get("rule", "amax") == "amax":
-            bounds = self.options.get("amax_floor", 0), self.options.get("amax_cap", np.inf)
-            amax = np.clip(self._amax, *bounds).astype(np.float32)
+        if self._rule == "amax":
+            amax = self._bounded(self._amax).astype(np.float32)
             scale = np.where(amax > 0, np.float32(self.format.max) / amax, scale)
         return self._x * self.made.blocks.spread(scale)
 
+    @property
+    def _rule(self) -> str:
+        return self.options.get("rule", "amax")
+
+    def _bounded(self, amax: Array) -> Array:
+        bounds = self.options.get("amax_floor", 0), self.options.get("amax_cap", np.inf)
+        return np.clip(amax, *bounds)
+
+    def _descales(self, amax: Array, format: Format | None = None, rule: str = "") -> Array:
+        return descales_for(self._bounded(amax), format or self.format, rule or self._rule)
+
     def _is_current(self) -> bool:
         same = self._x.shape == self.made.shape
-        return same and np.array_equal(self._again()[0], self.made.decoded(), equal_nan=True)
+        return same and np.array_equal(self._codes(), self.made.decoded(), equal_nan=True)
 
-    def _again(self, x: Array | None = None, **changes: Any) -> tuple[Array, Array]:
-        made = quantize(self._x if x is None else x, self.format, **{**self.options, **changes})
-        return made.decoded(), made.descales()
+    def _codes(self, **changes: Any) -> Array:
+        return quantize(self._x, self.format, **{**self.options, **changes}).decoded()
 
     def _with_cast(self, cast: Cast, _: Sequence[tuple[str, Place]]) -> dict[str, Expected]:
         return {"codes": Expected(cast(self._scaled))}
@@ -85,7 +95,7 @@ class CastSuspects(Suspects):
         clue: Clue,
         kind: str,
         message: str,
-        made: tuple[Array | None, Array],
+        made: tuple[Callable[[], Array] | None, Array],
         legitimate: bool = False,
     ) -> Fault:
         """Codes of None are those that the descales call for, to within one tie."""
@@ -93,7 +103,7 @@ class CastSuspects(Suspects):
 
         def results(_: Sequence[tuple[str, Place]]) -> dict[str, Expected]:
             if codes is not None:
-                return {"codes": Expected(codes), "descale": Expected(descales)}
+                return {"codes": Expected(codes()), "descale": Expected(descales)}
             scaled = self._x / self.made.blocks.spread(descales.astype(np.float64))
             near = np.clip(scaled, -self.format.max, self.format.max)
             reach = step_at(near, self.format) * 0.501
@@ -102,14 +112,14 @@ class CastSuspects(Suspects):
                 "descale": Expected(descales),
             }
 
-        glance = partial(
-            np.ndarray.__getitem__, np.asarray(made[clue.name == "descale"]), clue.index
-        )
+        def glance() -> Array:
+            return np.asarray(codes() if codes and clue.name == "codes" else descales)[clue.index]
+
         return Fault(kind, message, glance, results, ("codes", "descale"), legitimate)
 
     def _of_descales(self, clue: Clue) -> Iterator[Fault]:
-        whole, rule = partial(self._whole, clue), self.options.get("rule", "amax")
-        own, theirs, codes = self.made.descales(), clue.actual["descale"], self.made.decoded()
+        whole, rule, blocks = partial(self._whole, clue), self._rule, self.made.blocks
+        own, theirs, codes = self.made.descales(), clue.actual["descale"], self.made.decoded
         for words, moved in reordered(own) if own.size > 1 else ():
             yield whole(
                 "scale_layout", f"the descales {words.replace('read', 'stored')}", (codes, moved)
@@ -125,27 +135,29 @@ class CastSuspects(Suspects):
         ):
             message = f'the kernel takes its scales by another rule: pass rule="{other}"'
             kind = "input_quantization" if "amax" in (rule, other) else "rounding_mode"
-            yield whole(kind, message, self._again(rule=other), legitimate=True)
+            made = partial(self._codes, rule=other), self._descales(self._amax, rule=other)
+            yield whole(kind, message, made, legitimate=True)
         length = self._x.shape[-1] if self._x.ndim else 0
         for tile, words in distinct_tiles(lambda tile: length % tile):
             if length % tile and length > tile:
                 message = f"the last partial tile is left out of the amax ({words}): include it"
-                whole_tiles = self._x * (np.arange(length) < length // tile * tile)
-                yield whole("tail", message, (None, self._again(whole_tiles)[1]))
+                sizes = np.abs(self._x)
+                sizes[..., length // tile * tile :] = 0
+                yield whole("tail", message, (None, self._descales(blocks.reduce(sizes))))
         message = "the amax is the largest value, not the largest magnitude: take abs first"
-        yield whole("saturation", message, (None, self._again(np.maximum(self._x, 0))[1]))
+        largest = blocks.reduce(np.maximum(self._x, 0))
+        yield whole("saturation", message, (None, self._descales(largest)))
         for format in (BF16, FP16):
             message = (
                 f"the amax is rounded to {format.name} before it sets the scale: keep it exact"
             )
-            yield whole("rounding_mode", message, (None, self._again(round_to(self._x, format))[1]))
+            rounded = self._descales(round_to(self._amax, format))
+            yield whole("rounding_mode", message, (None, rounded))
         for twin in LOOKALIKES.get(self.format, ()):
             message = (
                 f"the scales are for {twin.name}'s maximum of {twin.max:g}: use {self.format.max:g}"
             )
-            yield whole(
-                "format_mixup", message, (None, quantize(self._x, twin, **self.options).descales())
-            )
+            yield whole("format_mixup", message, (None, self._descales(self._amax, twin)))
         # Whatever their source, scales may be consistent with the codes and still be wrong.
         if np.isfinite(theirs).all() and (theirs > 0).all():
             if (theirs < own * 0.999).any():

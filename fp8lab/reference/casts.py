@@ -77,7 +77,7 @@ def code_distance(a: Any, b: Any, format: Format | str) -> Array:
 
 def step_at(x: Array, format: Format) -> Array:
     """The gap between `format`'s values at the magnitude of `x`."""
-    if getattr(x, "dtype", None) == np.float64 and x.size > _CHUNK:  # faster by its bits
+    if getattr(x, "dtype", None) == np.float64 and x.ndim:  # faster by its bits
         sizes = np.fmin(np.maximum(np.abs(x), 2.0**format.min_exponent), np.finfo(x.dtype).max)
         sizes.view(np.int64)[...] &= 0x7FF << 52
         return np.multiply(sizes, 2.0**-format.mantissa_bits, out=sizes)
@@ -88,7 +88,7 @@ def step_at(x: Array, format: Format) -> Array:
 def round_to(x: Array, format: Format) -> Array:
     """The nearest values of `format`, saturating, in the dtype of `x`."""
     step = step_at(x, format)
-    return np.asarray(np.clip(np.rint(x / step) * step, -format.max, format.max))
+    return np.asarray(np.minimum(np.maximum(np.rint(x / step) * step, -format.max), format.max))
 
 
 def code_dtype(format: Format) -> np.dtype[Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import Array, as_floats, as_offsets, check_choice
-from .blocks import Blocks, as_block
+from .blocks import as_block, blocks_of
 from .casts import coded_format, encode, round_to
 from .formats import E4M3, E8M0, Format
 from .quantized import Quantized
@@ -52,7 +52,7 @@ def quantize(
     values = as_floats(x, "x", integers=True)
     if cu_seqlens is not None:
         cu_seqlens = as_offsets(cu_seqlens, len(values) if values.ndim else 0)
-    blocks = Blocks(values.shape, as_block(block, values.ndim), cu_seqlens)
+    blocks = blocks_of(values.shape, as_block(block, values.ndim), cu_seqlens)
 
     with np.errstate(all="ignore"):
         amax = np.clip(blocks.reduce(np.abs(values)), amax_floor, amax_cap)
@@ -86,6 +86,15 @@ def quantize(
         options |= {"amax_floor": amax_floor, "amax_cap": amax_cap, "rounding": rounding}
         _SOURCES[made] = weakref.ref(x), options | {"saturate": saturate, "seed": seed}
     return made
+
+
+@np.errstate(all="ignore")
+def descales_for(amax: Array, format: Format, rule: str) -> Array:
+    """The `descales()` of a `quantize` whose blocks have these amaxes."""
+    if rule != "nvfp4":
+        return _scales(amax, format, rule)[1]
+    stored, tensor_descale = _nvfp4_scales(amax, format)
+    return stored * np.float64(tensor_descale)
 
 
 def source_of(made: Quantized) -> tuple[Any, dict[str, Any]] | None:

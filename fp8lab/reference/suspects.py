@@ -68,6 +68,10 @@ class Suspects:
         """The failing tensors that are computed from another failing one."""
         return ()
 
+    def stage(self, name: str) -> str:
+        """Tensors of one stage are replayed together."""
+        return ""
+
     def faults(self, clue: Clue) -> Iterable[Fault]:
         """The likeliest first."""
         return ()

@@ -30,9 +30,10 @@ class Strip:
         self.q, self.k, self.v = self["q"], self["k"], self["v_for_out"]
         self._queries = np.arange(rows.start, rows.stop, like=self.q)[:, None]
         self._keys = np.arange(keys.start, keys.stop, like=self.q)
-        self.seen = self._keys <= self._queries + unit.band[1]
+        low, high = unit.band
+        self.seen = self._keys <= self._queries + high
         if unit.options.left >= 0:
-            self.seen &= self._keys >= self._queries + unit.band[0]
+            self.seen &= self._keys >= self._queries + low
         self.kept = unit.kept(head, rows, keys) if unit.kept else None
         self.dots = self.q @ self.k.T
         s, self.tanh = self.logits(self.dots)
@@ -44,11 +45,17 @@ class Strip:
         self.total = np.ones_like(self.top) if unit.given else self.u.sum(1, keepdims=True)
         if unit.weigh:
             self.u, self.total = unit.weigh(self)
-            self.log_u = np.log(self.u, where=self.u > 0, out=np.full_like(s, -np.inf))
+            del self.log_u
         self.p = self.u / self.total
 
+    @cached_property
+    def log_u(self) -> Array:
+        """Worked out here only after a mistake has changed `u`."""
+        return np.log(self.u, where=self.u > 0, out=np.full_like(self.u, -np.inf))
+
     def __getitem__(self, use: str) -> Array:
-        return self.operand(use).values
+        x = self.unit.operands[use].values
+        return x[self.keys] if x.ndim == 2 else x[self.rows, self.head]
 
     def operand(self, use: str) -> Operand:
         x = self.unit.operands[use]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ class Operand:
     @classmethod
     def of(cls, x: Array | Quantized) -> Operand:
         if not isinstance(x, Quantized):
-            return cls(x.astype(np.float64), np.broadcast_to(1.0, x.shape), None)
+            return cls(x.astype(np.float64, copy=False), np.broadcast_to(1.0, x.shape), None)
         descale = np.broadcast_to(x.blocks.spread(x.descales()), x.shape)
         return cls(x.dequantize(np.float64), descale, x.format if x.format.bits <= 8 else None)
 
@@ -102,6 +102,19 @@ def copies_of(x: Any, name: str) -> dict[str, Any]:
             "over channels, then the one that is summed over tokens"
         )
     return {name: x[0], SECOND_COPIES[name]: x[1]}
+
+
+def cast_part(x: Array, index: tuple[int, slice, slice], cast: InputCast | None) -> Operand:
+    """`cast_input(x)[index]`, for one sequence and the heads of one KV head of a bshd `x`."""
+    batch, tokens, heads = index
+    if cast and cast.block and cast.block[1] != 1:  # its scales span other heads
+        group = len(range(x.shape[2])[heads])
+        return cast_input(x[None, batch, tokens], cast, "bshd", None, group)[0, :, heads]
+    if cast and cast.block is None and cast.descale is None:
+        amax = max(x.max(initial=0), -x.min(initial=0))
+        cast = replace(cast, amax_floor=max(cast.amax_floor, float(amax)))
+    part = x[index][None]
+    return cast_input(part, cast, "bshd", None, part.shape[2])[0]
 
 
 def cast_input(

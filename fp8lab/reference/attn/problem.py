@@ -19,12 +19,13 @@ from ..recipes import Recipe
 from ..rounding import InputCast
 from ..working import each
 from .dropout import kept
-from .operands import SECOND_COPIES, Operand, as_bshd, cast_input
+from .operands import SECOND_COPIES, Operand, as_bshd, cast_input, cast_part
 from .options import LSE_AXES, Options
 from .shapes import KEY_SIDE, LAYOUT_AXES, AttentionShape
 from .unit import Unit
 
 Key = tuple[int, int]  # a unit's sequence and KV head
+Source = tuple[str, InputCast | None]  # an input, and its cast
 GRADIENTS = ("dq", "dk", "dv")
 
 
@@ -34,7 +35,8 @@ class Problem:
 
     `inputs` has q, k, v, dout and any second copies. `given` has the forward's results, for a
     backward pass alone. `dropout` is a seed or a mask. `half` says that O is float16. Only
-    mistakes `edit` each unit, or have query heads `interleaved` among the KV heads.
+    mistakes `edit` each unit, or have query heads `interleaved` among the KV heads. A `piecemeal`
+    problem casts its inputs for each unit that is asked for, and keeps none.
     """
 
     inputs: Mapping[str, Array | Quantized]
@@ -52,14 +54,15 @@ class Problem:
     like: Any = None  # a CuPy array, on whose GPU the units are solved
     sample: tuple[Key, ...] | None = None  # the units to judge, if not all
     interleaved: bool = False
+    piecemeal: bool = False
     # Inputs after each cast that has been asked for. Every variant of the problem shares it.
-    made: dict[tuple[str, InputCast | None], Operand] = field(default_factory=dict)
+    made: dict[Source, Operand] = field(default_factory=dict)
 
     def changed(self, **changes: Any) -> Problem:
         """It keeps what has been worked out and still holds."""
         other = replace(self, **changes)
         if "recipe" not in changes and "inputs" not in changes:
-            vars(other)["operands"] = self.operands
+            vars(other).update(operands=self.operands, _sources=self._sources)
         if "given" not in changes and "options" not in changes:
             vars(other)["_given"] = self._given
         return other
@@ -82,14 +85,11 @@ class Problem:
 
     @cached_property
     def operands(self) -> dict[str, Operand]:
-        uses = ["q", "k", "v_for_out"]
-        if "dout" in self.inputs:
-            uses = [*SECOND_COPIES, *SECOND_COPIES.values(), "dout_for_delta"]
-        wanted = [x for x in dict.fromkeys(map(self._source, uses)) if x not in self.made]
+        wanted = [x for x in dict.fromkeys(self._sources.values()) if x not in self.made]
         size = math.prod(self.shape.of("q"))
         made = each(lambda x: self.cast(x[0], self.inputs[x[0]], x[1]), wanted, size)
         self.made.update(zip(wanted, made, strict=True))
-        return {use: self.made[self._source(use)] for use in uses}
+        return {use: self.made[source] for use, source in self._sources.items()}
 
     def cast(self, name: str, x: Array | Quantized, cast: InputCast | None) -> Operand:
         return cast_input(x, cast, self.shape.layout, self._offsets(name), self._heads(name))
@@ -103,12 +103,12 @@ class Problem:
 
     def unit(self, key: Key, offloaded: bool = False) -> Unit:
         """If `offloaded`, its arrays are of the kind of `like`, if there is one."""
-        operands = {use: x[self.index(use, key)] for use, x in self.operands.items()}
-        operands |= {use: x[:, 0] for use, x in operands.items() if of_keys(use)}
+        parts = self._parts(key)
         given = {name: x[self.index(name, key)] for name, x in self._given.items()}
         if offloaded and self.like is not None:
-            operands = {use: x.moved(self.like) for use, x in operands.items()}
+            parts = {source: x.moved(self.like) for source, x in parts.items()}
             given = {name: np.asarray(x.copy(), like=self.like) for name, x in given.items()}
+        operands = {use: parts[source] for use, source in self._sources.items()}
         (queries, keys), heads = self.lengths(key[0]), self.index("q", key)[2]
 
         def mask(head: int, rows: slice, columns: slice) -> Array:
@@ -179,7 +179,27 @@ class Problem:
         given = {name: self.view(name, Operand.of(x).values) for name, x in self.given.items()}
         return given and given | {"lse": given["lse"] / self.options.lse_unit}
 
-    def _source(self, use: str) -> tuple[str, InputCast | None]:
+    @cached_property
+    def _sources(self) -> dict[str, Source]:
+        uses = ["q", "k", "v_for_out"]
+        if "dout" in self.inputs:
+            uses = [*SECOND_COPIES, *SECOND_COPIES.values(), "dout_for_delta"]
+        return {use: self._source(use) for use in uses}
+
+    def _parts(self, key: Key) -> dict[Source, Operand]:
+        """A unit's part of each input after each cast."""
+        parts = {}
+        for source, use in {source: use for use, source in self._sources.items()}.items():
+            (name, cast), index = source, self.index(use, key)
+            x = self.inputs[name]
+            if self.piecemeal and not isinstance(x, Quantized):
+                part = cast_part(self.view(name, x), index, cast)
+            else:
+                part = self.operands[use][index]
+            parts[source] = part[:, 0] if of_keys(use) else part
+        return parts
+
+    def _source(self, use: str) -> Source:
         if use == "dout_for_delta":
             return "dout", None if self.recipe.delta_from_uncast_dout else self._source("dout")[1]
         name = use if use in self.inputs else use.partition("_for_")[0]

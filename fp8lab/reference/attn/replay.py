@@ -6,7 +6,9 @@ at random shows how large that makes the error on these very inputs.
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from ..rounding import Rounding
 from .accumulator import dot_error, score_error
 from .exact import Strip, row_dot, strips, through_cap
 from .noise import DRIFT
-from .problem import Key, Problem
+from .problem import GRADIENTS, Key, Problem
 from .ranges import Ranges
 
 DRAWS = 16
@@ -26,15 +28,40 @@ _FOR_GRADIENTS = ("k_for_dq", "q_for_dk", "dout_for_dv")
 _SHARED = 0.5  # of `dot_error`, which is an upper estimate
 
 
-def replay(problem: Problem, key: Key, ranges: Ranges) -> dict[str, Array]:
-    """`DRAWS` errors of each of the unit's results."""
-    unit = problem.unit(key)
-    errors = unit.zeros(DRAWS)
-    for strip in strips(unit, problem.recipe):
-        kernels = _Kernels(problem, key, ranges, strip)
-        for number in range(DRAWS):
-            strip.add({name: x[number] for name, x in errors.items()}, kernels.errors(number))
-    return errors
+class Replays:
+    """`DRAWS` errors of a unit's results. Each pass is drawn when it is first asked for."""
+
+    def __init__(self, problem: Problem, key: Key, ranges: Ranges) -> None:
+        self._problem, self._key, self._ranges = problem, key, ranges
+
+    def of(self, name: str) -> Array:
+        return (self._backward if name in GRADIENTS else self._forward)[name]
+
+    @cached_property
+    def _forward(self) -> dict[str, Array]:
+        if self._problem.given:
+            return {}
+        return self._drawn(("out", "lse"), _Kernels.forward)
+
+    @cached_property
+    def _backward(self) -> dict[str, Array]:
+        def errors(kernels: _Kernels, draw: int) -> dict[str, Array]:
+            rows = kernels.strip.index("out")
+            return kernels.backward(draw, {name: x[draw][rows] for name, x in forward.items()})
+
+        forward = self._forward
+        return self._drawn(GRADIENTS, errors)
+
+    def _drawn(
+        self, names: tuple[str, ...], errors: Callable[[_Kernels, int], dict[str, Array]]
+    ) -> dict[str, Array]:
+        unit = replace(self._problem.unit(self._key), results=names)
+        found = unit.zeros(DRAWS)
+        for strip in strips(unit, self._problem.recipe):
+            kernels = _Kernels(self._problem, self._key, self._ranges, strip)
+            for draw in range(DRAWS):
+                strip.add({name: x[draw] for name, x in found.items()}, errors(kernels, draw))
+        return found
 
 
 class _Kernels:
@@ -49,10 +76,10 @@ class _Kernels:
         model = self.recipe.accumulator
         self.log_u, self.s_error = _single(strip.log_u), _single(score_error(strip, model))
         self.log_u[self.log_u < _LEAST_LOG] = -np.inf
-        self.operands = {"v_for_out": _normalised(strip.v)}
+        uses = _FOR_GRADIENTS if strip.unit.backward else ("v_for_out",)
+        self.operands = {use: _normalised(strip[use]) for use in uses}
         self.tops = strip.u == 1
         if strip.unit.backward:
-            self.operands |= {use: _normalised(strip[use]) for use in _FOR_GRADIENTS}
             error = dot_error(strip["dout"], strip["v"], strip.undropped_dp, model)
             self.unit = float(max(np.abs(strip.dp).max(), np.abs(strip.delta).max(), error.max()))
             self.unit = self.unit or 1.0
@@ -61,36 +88,30 @@ class _Kernels:
             self.p, self.tanh = _single(strip.p), strip.tanh
             self.tanh = None if self.tanh is None else _single(self.tanh)
 
-    def errors(self, draw: int) -> dict[str, Array]:
+    def backward(self, draw: int, forward: dict[str, Array]) -> dict[str, Array]:
+        """`forward` has that pass's errors in this draw, unless its results were given."""
         recipe, strip = self.recipe, self.strip
-        # Queries that share a large component share the accumulator's error on each key too.
-        by_key = np.asarray(_key_errors(draw, len(strip.k)), like=strip.k)
-        log_u = self.s_error * by_key[0]
-        log_u += self.log_u
-        p, errors = (np.exp(log_u), {}) if strip.unit.given else self._forward(log_u, draw)
-        if not strip.unit.backward:
-            return errors
-
-        ds = self.dp_error * by_key[1]
+        p = self._log_u(draw)
+        if forward:
+            p -= _single(forward["lse"] + np.log(strip.total))
+        np.exp(p, out=p)
+        ds = self.dp_error * self._by_key(draw)[1]
         ds += self.g
-        ds -= _single(self._delta_error(errors.get("out"), draw) / self.unit)
+        ds -= _single(self._delta_error(forward.get("out"), draw) / self.unit)
         ds *= through_cap(p, self.tanh)
         for_dq = for_dk = self._cast(recipe.ds_for_dq, "ds", ds, draw, 3) - self.ds
         if recipe.ds_for_dk != recipe.ds_for_dq:
             for_dk = self._cast(recipe.ds_for_dk, "ds", ds, draw, 3) - self.ds
         for_dv = strip.masked(self._cast(recipe.p_backward, "p", strip.masked(p), draw, 4) - self.p)
         scale = strip.unit.options.softmax_scale * self.unit
-        errors["dq"] = self._times(for_dq, "k_for_dq") * scale
-        errors["dk"] = self._times(for_dk.T, "q_for_dk") * scale
-        errors["dv"] = self._times(for_dv.T, "dout_for_dv") * strip.boost
-        return errors
+        return {
+            "dq": self._times(for_dq, "k_for_dq", scale),
+            "dk": self._times(for_dk.T, "q_for_dk", scale),
+            "dv": self._times(for_dv.T, "dout_for_dv", strip.boost),
+        }
 
-    def _times(self, x: Array, use: str) -> Array:
-        values, unit = self.operands[use]
-        return (x @ values) * np.float64(unit)
-
-    def _forward(self, log_u: Array, draw: int) -> tuple[Array, dict[str, Array]]:
-        strip, cast = self.strip, self.recipe.p_forward
+    def forward(self, draw: int) -> dict[str, Array]:
+        strip, cast, log_u = self.strip, self.recipe.p_forward, self._log_u(draw)
         top = log_u.max(1, keepdims=True)
         log_u -= top
         u = np.exp(log_u, out=log_u)
@@ -105,8 +126,21 @@ class _Kernels:
         # The denominator gets a scale of its own, so that one draw stands both for kernels that
         # sum the rounded P, where the two errors partly cancel, and for those that do not.
         total = (rounded_u(5) if self.recipe.admits_rounded_sum else u).sum(1, keepdims=True)
-        out = self._times(strip.masked(rounded_u(0)), "v_for_out") * strip.boost / total
-        return u / total, {"out": out - strip.out, "lse": top + np.log(total / strip.total)}
+        out = self._times(strip.masked(rounded_u(0)), "v_for_out", strip.boost) / total
+        return {"out": out - strip.out, "lse": top + np.log(total / strip.total)}
+
+    def _by_key(self, draw: int) -> Array:
+        """Queries that share a large component share the accumulator's error on each key too."""
+        return np.asarray(_key_errors(draw, len(self.strip.k)), like=self.strip.k)
+
+    def _log_u(self, draw: int) -> Array:
+        log_u = self.s_error * self._by_key(draw)[0]
+        log_u += self.log_u
+        return log_u
+
+    def _times(self, x: Array, use: str, factor: float) -> Array:
+        values, unit = self.operands[use]
+        return (x @ values) * np.float64(unit * factor)
 
     def _delta_error(self, out_error: Array | None, draw: int) -> Array:
         strip, limit = self.strip, self.strip.unit.out_limit

@@ -22,7 +22,7 @@ from .noise import Noise, drift
 from .params import BACKWARD_AMAXES, FORWARD_AMAXES
 from .problem import Key, Problem
 from .ranges import Ranges
-from .replay import DRAWS, replay
+from .replay import DRAWS, Replays
 from .variants import hint, other_readings
 
 _REPLAY_CACHE_BYTES = 1 << 28
@@ -69,13 +69,13 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
 
     unit_bytes = 8 * DRAWS * sum(x.size for x in exact.values()) // len(problem.unit_keys() or [0])
     replay_unit = lru_cache(1 + _REPLAY_CACHE_BYTES // (1 + unit_bytes))(
-        partial(replay, problem, ranges=ranges)
+        partial(Replays, problem, ranges=ranges)
     )
 
     def replay_slice(name: str, place: Place) -> Array:
         key, head = problem.locate(name, place)
         rows = problem.lengths(key[0])[name in ("dk", "dv")]  # a mistake may have added keys
-        errors = replay_unit(key)[name][:, :rows, head]
+        errors = replay_unit(key).of(name)[:, :rows, head]
         return errors[..., 0] * _unit_of(problem, name) if name == "lse" else errors
 
     others = () if mistaken else other_readings(problem)
@@ -120,24 +120,26 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
 
 
 class _Reading:
-    """A variant of a problem. Only a solution of all of it is kept."""
+    """A variant of a problem. It keeps the solution of all of it, and of its last unit."""
 
     def __init__(self, problem: Problem, original: Problem, exact: dict[str, Array]) -> None:
         self.problem, self.original_exact = problem, exact
         self.whole = cache(partial(solve, problem))
+        self.part = lru_cache(1)(lambda key: solve(problem, [key]))
         self.moves_scores = problem.recipe.inputs != original.recipe.inputs
+        self.piecemeal = problem.recipe != original.recipe
 
     def glance(self, clue: Clue) -> Array:
         """It keeps none of the casts that it makes."""
         if self.moves_scores and has_right_lse(clue, self.original_exact):
             raise ValueError("another cast of q and k would have moved the LSE")
-        problem = replace(self.problem, made=dict(self.problem.made))
-        return glance(problem.forward_alone() if clue.name in ("out", "lse") else problem, clue)
+        problem = self.problem.forward_alone() if clue.name in ("out", "lse") else self.problem
+        return glance(replace(problem, piecemeal=self.piecemeal), clue)
 
     def result(self, name: str, place: Place | None) -> Expected:
-        if not place:
+        if not place or len(self.problem.unit_keys()) == 1:
             return self.whole()[name]
-        return solve(self.problem, [self.problem.locate(name, place)[0]])[name]
+        return self.part(self.problem.locate(name, place)[0])[name]
 
 
 def _solve_unit(

@@ -22,7 +22,11 @@ def tail(size: Array, activation: str) -> Array:
     flat = size.reshape(-1)
     for at in range(0, flat.size, _CHUNK):
         x = flat[at : at + _CHUNK]
-        x[:] = np.polyval(_scaled_tail(), _squeezed(x)) * np.exp(-x * x / 2)
+        at_x, total = _squeezed(x), np.zeros_like(x)
+        for coefficient in _scaled_tail().tolist():  # in place, unlike np.polyval
+            total *= at_x
+            total += coefficient
+        x[:] = total * np.exp(-x * x / 2)
     return flat.reshape(size.shape)
 
 

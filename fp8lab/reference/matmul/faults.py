@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -32,7 +33,7 @@ def diagnosed(
     """`solve`, with the suspects. `lay_out` makes the problem's layout of other operands."""
     found = solve(problem)
     out, readings = found["out"], [other for *_, other in other_readings(problem)]
-    out.name, out.suspects = "out", MatmulSuspects(problem, given, lay_out)
+    out.name, out.suspects = "out", MatmulSuspects(problem, copy(out), given, lay_out)
     out.variants = tuple(
         replace(variant, glance=partial(glance_of, Mistake("", "", other)))
         for variant, other in zip(out.variants, readings, strict=True)
@@ -42,9 +43,13 @@ def diagnosed(
 
 class MatmulSuspects(Suspects):
     def __init__(
-        self, problem: Problem, given: Given, lay_out: Callable[[Operand, Operand], Layout]
+        self,
+        problem: Problem,
+        out: Expected,
+        given: Given,
+        lay_out: Callable[[Operand, Operand], Layout],
     ) -> None:
-        self.problem, self.lay_out = problem, lay_out
+        self.problem, self.out, self.lay_out = problem, out, lay_out
         self.given = {
             name: x.to_numpy() if isinstance(x, Quantized) else np.copy(x) if _is_fp8(x) else None
             for name, (x, _) in given.items()
@@ -57,7 +62,10 @@ class MatmulSuspects(Suspects):
         slight = np.median(error) < _SLIGHT * np.median(np.abs(right)) or not np.median(error)
         kinds = (self._sums(slight), self._epilogues(), self._misreadings(), self._groups(clue))
         for mistake in (mistake for kind in kinds for mistake in kind):
-            glance, results = partial(glance_of, mistake, clue), partial(results_of, mistake)
+            glance, results = (
+                partial(glance_of, mistake, clue),
+                partial(results_of, mistake, self.out),
+            )
             yield Fault(mistake.kind, mistake.message, glance, results, ("out",))
 
     def factors(self, name: str, place: Place) -> Mapping[str, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -32,8 +33,8 @@ class Mistake:
     narrow_sum: tuple[Format, int, str] | None = None
 
 
-def _product(mistake: Mistake, a: Operand, b: Operand) -> tuple[Array, Array]:
-    """With the step of the roundings on the way."""
+def _product(mistake: Mistake, a: Operand, b: Operand, with_step: bool) -> tuple[Array, Array]:
+    """With the step of the roundings on the way, if that is asked for."""
     if mistake.problem.pinned:
         return emulated_product(a, b, mistake.problem.fast), np.zeros(())
     if mistake.narrow_sum is None:
@@ -42,16 +43,21 @@ def _product(mistake: Mistake, a: Operand, b: Operand) -> tuple[Array, Array]:
     total, largest = np.zeros(()), np.zeros(())
     if a.deep or b.deep:
         tile = min(tile, step_depth(a, b))
-    for at in range(0, a.codes.shape[1], tile):
-        unit = a.descale_at(at)[:, None] * b.descale_at(at)
-        part = a.codes[:, at : at + tile].astype(np.float64) @ b.codes[:, at : at + tile].T
+    left, right = a.codes.astype(np.float64), b.codes.astype(np.float64).T
+    for at in range(0, len(right), tile):
+        if not at or a.deep or b.deep:
+            unit = a.descale_at(at)[:, None] * b.descale_at(at)
+        part = left[:, at : at + tile] @ right[at : at + tile]
         if what == "part":
-            total = total + round_to(part, format) * unit
-            largest = np.hypot(largest, step_at(round_to(part, format), format) * unit / 2)
+            part = round_to(part, format)
+            total = total + part * unit
+            if with_step:
+                largest = np.hypot(largest, step_at(part, format) * unit / 2)
         else:
             grid = unit if what == "codes" else np.ones(())
             total = round_to((total + part * unit) / grid, format) * grid
-            largest = np.maximum(largest, step_at(total / grid, format) * np.abs(grid))
+            if with_step:
+                largest = np.maximum(largest, step_at(total / grid, format) * np.abs(grid))
     return total, largest
 
 
@@ -66,29 +72,35 @@ def _edited(mistake: Mistake) -> Problem:
 def glance_of(mistake: Mistake, clue: Clue) -> Array:
     problem, columns = mistake.problem, clue.index[-1][0]
     leading = problem.layout.shape[:-1]
-    wanted = np.ravel_multi_index([axis[:, 0] for axis in clue.index[:-1]], leading)
-    values, numbers = np.zeros(clue.index[0].shape), np.arange(np.prod(leading)).reshape(leading)
+    values, places = np.zeros(clue.index[0].shape), np.full(leading, -1)
+    places[tuple(axis[:, 0] for axis in clue.index[:-1])] = np.arange(len(values))
     for group in problem.layout.groups:
-        _, into, rows = np.intersect1d(wanted, numbers[group.rows], return_indices=True)
+        into = places[group.rows]
+        rows = np.flatnonzero(into >= 0)
         if len(rows):
             a, b = group.a[rows], group.b[columns]
-            values[into] = _product(mistake, *(mistake.edit(a, b) if mistake.edit else (a, b)))[0]
-    bias = problem.epilogue.bias
-    return replace(problem.epilogue, bias=None if bias is None else bias[columns]).emulated(values)[
-        1
-    ]
+            edited = mistake.edit(a, b) if mistake.edit else (a, b)
+            values[into[rows]] = _product(mistake, *edited, with_step=False)[0]
+    epilogue = problem.epilogue
+    if epilogue.bias is not None:
+        epilogue = replace(epilogue, bias=epilogue.bias[columns])
+    return epilogue.emulated(values)[1]
 
 
-def results_of(mistake: Mistake, places: Sequence[tuple[str, Place]]) -> dict[str, Expected]:
+def results_of(
+    mistake: Mistake, right: Expected, places: Sequence[tuple[str, Place]]
+) -> dict[str, Expected]:
+    """`right` is the output with no mistake."""
     problem = _edited(mistake)
-    numbers = {place.get("group") for _, place in places}
-    out = solve(problem, numbers.pop() if len(numbers) == 1 else None)["out"]
-    if mistake.narrow_sum and out.noise is not None:
-        # The tensor core's own errors decide some of the roundings.
-        out.exact, out.noise = out.exact.copy(), out.noise.copy()
-        for group in problem.layout.groups:
-            total, step = _product(mistake, group.a, group.b)
-            out.exact[group.rows] = problem.epilogue.emulated(total)[1]
-            step = step * abs(problem.epilogue.out_scale)
-            out.noise[group.rows] = np.hypot(out.noise[group.rows], step)
+    if not mistake.narrow_sum or right.noise is None:
+        numbers = {place.get("group") for _, place in places}
+        return {"out": solve(problem, numbers.pop() if len(numbers) == 1 else None)["out"]}
+    # The tensor core's own errors decide some of the roundings.
+    out = copy(right)
+    out.exact, out.noise = right.exact.copy(), right.noise.copy()
+    for group in problem.layout.groups:
+        total, step = _product(mistake, group.a, group.b, with_step=True)
+        out.exact[group.rows] = problem.epilogue.emulated(total)[1]
+        step = step * abs(problem.epilogue.out_scale)
+        out.noise[group.rows] = np.hypot(out.noise[group.rows], step)
     return {"out": out}

@@ -27,7 +27,7 @@ class Operand:
     shared: bool = False
 
     def __getitem__(self, index: Any) -> Operand:
-        return replace(self, codes=self.codes[index], descale=self.descale[index])
+        return Operand(self.codes[index], self.descale[index], self.deep, self.format, self.shared)
 
     def descale_at(self, k: int) -> Array:
         return self.descale[:, k // self.deep if self.deep else 0]

@@ -37,6 +37,7 @@ class AttentionSuspects(Suspects):
         solve: Solver,
     ) -> None:
         self.problem, self.exact, self.noise, self.solve = problem, exact, noise, solve
+        self._forwards: dict[int, Problem] = {}
 
     def lead(self, failing: Sequence[str]) -> str | None:
         """The LSE has the least noise, and the backward inherits the forward's faults."""
@@ -44,6 +45,9 @@ class AttentionSuspects(Suspects):
 
     def effects(self, failing: Collection[str]) -> Collection[str]:
         return set(failing) & set(GRADIENTS) if set(failing) & set(FORWARD) else ()
+
+    def stage(self, name: str) -> str:
+        return "forward" if name in FORWARD else "backward"
 
     def faults(self, clue: Clue) -> Iterator[Fault]:
         if clue.name in FORWARD:
@@ -127,6 +131,11 @@ class AttentionSuspects(Suspects):
         given = self.problem.given or {name: self.exact[name] for name in FORWARD}
         return self.problem.changed(given=given)
 
+    def _forward_of(self, base: Problem) -> Problem:
+        if id(base) not in self._forwards:
+            self._forwards[id(base)] = base.forward_alone()
+        return self._forwards[id(base)]
+
     def _forward_faults(self, clue: Clue) -> Iterator[Fault]:
         problem = self.problem
         key, head = problem.locate(clue.name, clue.place)
@@ -169,10 +178,13 @@ class AttentionSuspects(Suspects):
         names = mistake.only or base.results
         if clue.name not in names:
             return
-        problem = base.changed(edit=mistake.edit, **mistake.changes)
+        changes = {"edit": mistake.edit, **mistake.changes}
+        glanced = (self._forward_of(base) if clue.name in FORWARD else base).changed(**changes)
 
         def results(places: Sequence[tuple[str, Place]]) -> dict[str, Expected]:
-            whole = problem if set(names) & set(GRADIENTS) else problem.forward_alone()
+            problem = base.changed(**changes)
+            both = set(names) & set(GRADIENTS) & {name for name, _ in places}
+            whole = problem if both else problem.forward_alone()
             keys = {problem.locate(name, place)[0] for name, place in places if name in names}
             found = self.solve(whole, sorted(keys))
             for name in names if problem.given and not self.problem.given else ():
@@ -184,5 +196,5 @@ class AttentionSuspects(Suspects):
         stage = FORWARD if clue.name in FORWARD else GRADIENTS
         required = [name for name in mistake.only or checks if name in stage]
         yield Fault(
-            mistake.kind, mistake.message, partial(glance, problem, clue), results, required
+            mistake.kind, mistake.message, partial(glance, glanced, clue), results, required
         )

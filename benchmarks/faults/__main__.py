@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+from functools import partial
 
 from . import summary
 from .catalogue import FAULTS, SOUND
@@ -35,6 +36,7 @@ def main():
         f"at most {_SIMULATED_SEEDS} without a GPU",
     )
     parser.add_argument("--only", default="", metavar="SUBSTRING", help="of the entries' names")
+    parser.add_argument("--longer", type=int, default=0, help="tokens or rows added to lengths")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument(
         "--verbose", action="store_true", help="findings by fault; with --only, the wrong reports"
@@ -43,15 +45,15 @@ def main():
     entries = [entry for entry in (*SOUND, *FAULTS) if options.only in entry.name]
     if not entries:
         parser.error(f"no entry's name contains {options.only!r}")
-    if min(options.seeds, options.jobs) < 1 or options.first_seed < 0:
-        parser.error("--seeds and --jobs must be positive, and --first-seed not negative")
+    if min(options.seeds, options.jobs) < 1 or min(options.first_seed, options.longer) < 0:
+        parser.error("--seeds and --jobs must be positive, --first-seed and --longer not negative")
 
     tasks = _tasks(entries, options.first_seed, options.seeds)
     if options.jobs == 1:
-        runs = [run(*task) for task in tasks]
+        runs = [run(*task, options.longer) for task in tasks]
     else:
         with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:  # CUDA cannot fork.
-            runs = pool.starmap(run, tasks, chunksize=len(entries))
+            runs = pool.starmap(partial(run, longer=options.longer), tasks, chunksize=len(entries))
     if options.verbose:
         if options.only:
             summary.print_wrong_reports(runs)

@@ -35,19 +35,19 @@ def _pick(rng, *choices):
     return choices[rng.integers(len(choices))]
 
 
-def _length(rng, most):
+def _length(rng, most, longer):
     edge = _pick(rng, *range(64, most, 64)) + _pick(rng, -1, 0, 1, 2)
-    return _pick(rng, edge, int(rng.integers(2, most)), int(rng.integers(65, most)))
+    return longer + _pick(rng, edge, int(rng.integers(2, most)), int(rng.integers(65, most)))
 
 
-def _lengths(rng, kind, packed, most):
+def _lengths(rng, kind, packed, most, longer):
     if kind.startswith("long"):
         return [(int(rng.integers(4, 17)), int(rng.integers(8 * most, 16 * most)))]
     equal = rng.random() < 0.5
 
     def draw():
-        keys = _length(rng, most)
-        return 1 if kind == "one_query" else keys if equal else _length(rng, most), keys
+        keys = _length(rng, most, longer)
+        return 1 if kind == "one_query" else keys if equal else _length(rng, most, longer), keys
 
     if not packed:
         return [draw()] * _pick(rng, 1, 2)
@@ -58,13 +58,13 @@ def _lengths(rng, kind, packed, most):
     return lengths
 
 
-def _attention(rng, seed, entry):
+def _attention(rng, seed, entry, longer):
     family, packed = FAMILIES[seed % 3], rng.random() < 0.5
     kind = _DEGENERATE[seed // 3 % len(_DEGENERATE)] if family == "degenerate" else family
     if kind == "real":
         lengths, tensors = inputs._real(rng, packed)
     else:
-        lengths = _lengths(rng, kind, packed, 140 if entry.triton else 200)
+        lengths = _lengths(rng, kind, packed, 140 if entry.triton else 200, longer)
         if kind == "gaussian":
             heads, kv_heads = _pick(rng, (4, 2), (4, 2), (2, 1), (2, 2))
             (queries, keys), dim = np.sum(lengths, axis=0), _pick(rng, 32, 64, 64, 128)
@@ -137,9 +137,9 @@ def _depth(rng):
     return _pick(rng, 256, 384, 512, 160, 416, int(rng.integers(129, 520)))
 
 
-def _scaled_matmul(rng, seed, entry):
+def _scaled_matmul(rng, seed, entry, longer):
     scaling = _scaling(rng, entry)
-    rows, columns, depth = _length(rng, 200), _length(rng, 200), _depth(rng)
+    rows, columns, depth = _length(rng, 200, longer), _length(rng, 200, longer), _depth(rng)
     if scaling in ("tensor", "row") and rng.random() < 0.6:
         rows, columns, depth = rows // 4 + 1, columns // 4 + 1, _pick(rng, 2048, 4096, 4000)
     a, b = _matrix(rng, seed, rows, depth), _matrix(rng, seed, columns, depth)
@@ -154,10 +154,10 @@ def _scaled_matmul(rng, seed, entry):
     return Problem(_operands(a, b, scaling), keywords, (a, b))
 
 
-def _grouped_matmul(rng, seed, entry):
+def _grouped_matmul(rng, seed, entry, longer):
     forms = ("group_sizes", "group_sizes", "valid_rows", "group_ids")
     form = _pick(rng, *(form for form in forms if form not in entry.unsupported))
-    sizes = [_length(rng, 100) for _ in range(_pick(rng, 2, 3))]
+    sizes = [_length(rng, 100, longer) for _ in range(_pick(rng, 2, 3))]
     for extra in (0, 1):
         if rng.random() < 0.5:
             sizes.insert(rng.integers(len(sizes) + 1), extra)
@@ -167,15 +167,15 @@ def _grouped_matmul(rng, seed, entry):
     elif form == "group_ids":
         index = [i for g, size in enumerate(sizes) for i in [g] * size + [-1] * (-size % 16)]
         shape = (len(index),)
-    columns, depth = _length(rng, 140), _depth(rng)
+    columns, depth = _length(rng, 140, longer), _depth(rng)
     a = _matrix(rng, seed, int(np.prod(shape)), depth).reshape(*shape, depth)
     b = np.stack([_matrix(rng, seed, columns, depth) for _ in sizes])
     keywords = {form: np.array(index, np.int32)}
     return Problem(_operands(a, b, _scaling(rng, entry)), keywords, (a, b))
 
 
-def _quantize(rng, seed, entry):
-    x = _matrix(rng, seed, _length(rng, 260), _depth(rng))
+def _quantize(rng, seed, entry, longer):
+    x = _matrix(rng, seed, _length(rng, 260, longer), _depth(rng))
     x = rounded(x, "bf16") if rng.random() < 0.4 else x
     return Problem((x,), dict(entry.options), (x,))
 
@@ -188,6 +188,6 @@ _MAKERS = {
 }
 
 
-def make_problem(entry, seed):
-    """A problem that uses no feature that `entry` lacks."""
-    return _MAKERS[entry.operation](np.random.default_rng(seed), seed, entry)
+def make_problem(entry, seed, longer=0):
+    """A problem that uses no feature that `entry` lacks. `longer` is added to its lengths."""
+    return _MAKERS[entry.operation](np.random.default_rng(seed), seed, entry, longer)

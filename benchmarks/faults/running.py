@@ -25,7 +25,7 @@ class Run:
     """`counts` is false for a fault within its noise. `verdict` is "crash" if fp8lab raised.
 
     `kind` is that of the first finding, and `passed` holds the other rules that passed.
-    `slowdown` is a failing check's CPU time over that of its twin's passing check, each the
+    `slowdown` is a failing check's CPU `seconds` over that of its twin's passing check, each the
     better of two.
     """
 
@@ -37,6 +37,7 @@ class Run:
     report: str
     passed: frozenset
     slowdown: float | None = None
+    seconds: float = 0.0
 
     @property
     def alarm(self):
@@ -156,11 +157,11 @@ def _differs(entry, results, twin, truth):
     return bool(rules.exceeds_noise(results, twin, truth.dequantized))
 
 
-def run(entry, seed):
+def run(entry, seed, longer=0):
     """A `Run`. fp8lab judges a fault only if it counts, and a race is repeated until it does."""
     scaling = input_scaling(entry)
-    key = repr((entry.operation, entry.options, entry.unsupported, entry.triton, scaling))
-    problem = _remembered(seed, key, lambda: make_problem(entry, seed))
+    key = repr((entry.operation, entry.options, entry.unsupported, entry.triton, scaling, longer))
+    problem = _remembered(seed, key, lambda: make_problem(entry, seed, longer))
     truth = _remembered(seed, (key, 0), lambda: oracles.truth(entry.operation, problem, scaling))
     restart_races(seed)
     results, counts, slowdown = call(entry, entry.impl, problem, seed), True, None
@@ -178,6 +179,7 @@ def run(entry, seed):
         twin_verdict, passing = checks[0][0], min(check[-1] for check in checks)
     verdict, kind, report, seconds = _check(entry, problem, results)
     if entry.twin and twin_verdict == "noise" and verdict in ("fault", "convention"):
-        slowdown = min(seconds, _check(entry, problem, results)[-1]) / max(passing, 1e-6)
+        seconds = min(seconds, _check(entry, problem, results)[-1])
+        slowdown = seconds / max(passing, 1e-6)
     passed = rules.peers_passing(as_float64(results), truth)
-    return Run(entry.name, seed, counts, verdict, kind, report, passed, slowdown)
+    return Run(entry.name, seed, counts, verdict, kind, report, passed, slowdown, seconds)

@@ -59,9 +59,11 @@ def _print_naming(faulty):
         print(
             f"\nCPU time of a failing check over a passing one: median "
             f"{median(run.slowdown for run in timed):.1f}, at most 5 in "
-            f"{quick:.0%}, largest {worst.slowdown:.1f} "
+            f"{quick:.1%}, largest {worst.slowdown:.1f} "
             f"({worst.name}, seed {worst.seed})"
         )
+        if slow := [run.seconds for run in timed if run.slowdown > 5]:
+            print(f"Those over 5 take {median(slow):.2f} s in the median, {max(slow):.2f} at most")
 
 
 def print_faults(runs):

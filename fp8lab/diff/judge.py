@@ -62,18 +62,22 @@ class Judge:
         def rows(values: Array | float) -> Array:
             return self.rows(np.broadcast_to(values, expected.shape), piece)
 
-        gain, judged = rows(gain), rows(self.finite)
-        replays = None
+        def scaled(values: Array, signed: bool = True) -> Array:
+            if isinstance(gain, float) and gain == 1:
+                return values
+            return values * (rows(gain) if signed else np.abs(rows(gain)))
+
+        judged, replays = rows(self.finite), None
         if replay and expected.replay:
-            replays = expected.replay(piece.place).reshape(-1, *gain.shape) * gain
+            replays = scaled(expected.replay(piece.place).reshape(-1, *judged.shape))
         return score(
             Actual(rows(self.actual), self.stored.format, rows(self.stored.descale)),
-            rows(expected.exact) * gain,
-            None if expected.noise is None else rows(expected.noise) * np.abs(gain),
-            np.zeros(()) if expected.bias is None else rows(expected.bias) * np.abs(gain),
+            scaled(rows(expected.exact)),
+            None if expected.noise is None else scaled(rows(expected.noise), signed=False),
+            np.zeros(()) if expected.bias is None else scaled(rows(expected.bias), signed=False),
             judged if ignore is None else judged & ~rows(ignore),
             replays,
-            None if expected.lean is None else rows(expected.lean) * gain,
+            None if expected.lean is None else scaled(rows(expected.lean)),
             brief,
         )
 

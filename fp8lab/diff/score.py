@@ -91,14 +91,18 @@ def score(
 
     scale = np.where(noise + allowed > 0, noise + allowed, np.inf)
     lever = exact / scale / scale
-    edges = [middle + side * np.copysign(bias, exact) for side in (-1, 1)]
+    outward = np.copysign(bias, exact)
+    edges = [middle - outward, middle + outward]
     if format and format.bits <= 16:
         edges += [round_to(edge / descale, format) * descale for edge in edges]
+    reaches = np.empty((len(edges), *exact.shape))
+    for reach, edge in zip(reaches, edges, strict=True):
+        np.multiply(np.subtract(edge, exact, out=edge), lever, out=reach)
     terms = Terms(
         lever * exact,
         lever * residual,
         lever * noise,
-        lever * (np.stack(edges) - exact),
+        reaches,
         None if replays is None else lever * replays,
     )
     off = terms.parts_off() if rms < _HOPELESS else unfitted.off

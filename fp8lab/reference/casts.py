@@ -12,6 +12,7 @@ from .formats import Format, as_format
 
 ROUNDINGS = ("nearest_even", "toward_zero", "stochastic")
 _CHUNK = 1 << 15  # a chunk's temporaries stay in the cache
+_FLOAT64_MAX = float(np.finfo(np.float64).max)
 _TABLE_MANTISSA_BITS = 5  # float32's top half has 7: one decides the rounding, one is sticky
 
 
@@ -78,7 +79,8 @@ def code_distance(a: Any, b: Any, format: Format | str) -> Array:
 def step_at(x: Array, format: Format) -> Array:
     """The gap between `format`'s values at the magnitude of `x`."""
     if getattr(x, "dtype", None) == np.float64 and x.ndim:  # faster by its bits
-        sizes = np.fmin(np.maximum(np.abs(x), 2.0**format.min_exponent), np.finfo(x.dtype).max)
+        sizes = np.abs(x)
+        np.fmin(np.maximum(sizes, 2.0**format.min_exponent, out=sizes), _FLOAT64_MAX, out=sizes)
         sizes.view(np.int64)[...] &= 0x7FF << 52
         return np.multiply(sizes, 2.0**-format.mantissa_bits, out=sizes)
     exponent = np.frexp(np.maximum(np.abs(x), 2.0**format.min_exponent))[1] - 1
@@ -88,7 +90,9 @@ def step_at(x: Array, format: Format) -> Array:
 def round_to(x: Array, format: Format) -> Array:
     """The nearest values of `format`, saturating, in the dtype of `x`."""
     step = step_at(x, format)
-    return np.asarray(np.minimum(np.maximum(np.rint(x / step) * step, -format.max), format.max))
+    rounded = np.asarray(x / step)
+    np.multiply(np.rint(rounded, out=rounded), step, out=rounded)
+    return np.minimum(np.maximum(rounded, -format.max, out=rounded), format.max, out=rounded)
 
 
 def code_dtype(format: Format) -> np.dtype[Any]:

@@ -25,6 +25,19 @@ def each(function: Callable[[T], R], items: Iterable[T], elements: int) -> list[
         return list(pool.map(function, items))
 
 
+def ahead(results: Iterable[T], elements: int) -> Iterator[T]:
+    """If each covers many `elements`, a thread works out the next while the caller has this one."""
+    if elements < _LARGE:
+        yield from results
+        return
+    left = ([result] for result in results)
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, left, None)
+        while found := coming.result():
+            coming = pool.submit(next, left, None)
+            yield found[0]
+
+
 def status(words: str) -> None:
     """A line on stderr that the next one overwrites."""
     print(f"\r{words:79.79}\r", end="", file=sys.stderr, flush=True)

@@ -221,3 +221,33 @@ def test_a_matmul_keeps_the_descales_that_it_was_given(rng):
     out, expected = a.dequantize() @ turned.dequantize().T, reference.scaled_matmul(a, b)
     b.descale[:] = 1
     assert "the descales of b are read transposed" in first(out, expected).cause
+
+
+def test_masking_by_the_longest_sequence_is_named():
+    (q, k, v, _), packing = gaussian([40, 40], [150, 100])
+    expected = reference.attention(q, k, v, **packing)
+    padded = (np.concatenate([x[150:], np.zeros_like(x[:50])])[None] for x in (k, v))
+    out = expected["out"].emulated.copy()
+    out[40:] = oracles.with_gradients(q[None, 40:], *padded, q[None, 40:])["out"]
+    finding = first(out, expected)
+    assert (finding.kind, finding.where["sequence"]) == ("tail", [1])
+    assert "the longest sequence's length" in finding.cause
+
+
+def test_a_fixed_scale_on_ds_is_named():
+    (q, k, v, dout), _ = gaussian(100, 100)
+    dout = dout * 1e-4
+    fixed = reference.Rounding(scale=256)
+    recipe = replace(reference.GENERIC, ds_for_dq=fixed, ds_for_dk=fixed)
+    wrong = reference.attention(q, k, v, dout, recipe=recipe)
+    finding = first({x: wrong[x].emulated for x in wrong}, reference.attention(q, k, v, dout))
+    assert (finding.kind, finding.tensors) == ("underflow", ("dq", "dk"))
+    assert "a fixed scale of 256" in finding.cause
+
+
+def test_nothing_but_nan_gets_a_lead_and_no_cause(rng):
+    a, b = (quantize(x, "e4m3", block=-1) for x in rng.standard_normal((2, 20, 64)))
+    a.codes[:, 0] = 0x7E  # 448, which is NaN in e5m2
+    report = compare(np.full((20, 20), np.nan), reference.scaled_matmul(a, b))
+    assert [finding.kind for finding in report.findings] == ["nonfinite"]
+    assert any("are read as e5m2" in note for note in report.notes)

@@ -1,13 +1,16 @@
 """What makes large problems bearable: a GPU, a sample of heads, threads and progress."""
 
 import sys
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 
 from fp8lab import compare, compare_kernel, reference
-from fp8lab.reference import working
+from fp8lab.reference import InputCast, working
+from fp8lab.reference.attn import exact
+from fp8lab.reference.attn.arguments import attention_problem
 
 from ..foreign import Foreign
 from ..problems import gaussian
@@ -84,3 +87,38 @@ def test_threads_change_nothing_and_a_terminal_sees_progress(monkeypatch, capsys
 def test_bad_input(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         reference.attention(*gaussian(4, 4)[0], **options)
+
+
+@pytest.mark.parametrize("recipe", ["generic", "fp8lab", "rocm", "cudnn", "mxfp8"])
+def test_lower_strips_give_the_same_values_and_budget(recipe, monkeypatch):
+    tensors, _ = gaussian(200, 300, heads=1)
+    wanted = reference.attention(*tensors, causal=True, recipe=recipe)
+    monkeypatch.setattr(exact, "_MANY_KEYS", 0)
+    monkeypatch.setattr(exact, "_STRIP_ELEMENTS", 0)
+    for name, x in reference.attention(*tensors, causal=True, recipe=recipe).items():
+        for part in ("exact", "noise", "bias"):
+            np.testing.assert_allclose(getattr(x, part), getattr(wanted[name], part), 1e-6, 1e-12)
+
+
+@pytest.mark.parametrize("layout", ["bshd", "bhsd", "thd"])
+@pytest.mark.parametrize(
+    "cast",
+    [
+        InputCast(),
+        InputCast(descale=0.01),
+        InputCast(block=(-1, 1, -1), per_kv_head=True),
+        InputCast(block=(-1, -1, -1)),
+        InputCast(block=(32, 1, 32), rule="mx_rceil"),
+    ],
+)
+def test_a_unit_that_is_cast_alone_has_the_same_operands(cast, layout):
+    lengths = [[40, 70]] * 2 if layout == "thd" else [40, 70]
+    tensors, options = gaussian(*lengths, heads=4, kv_heads=2)
+    tensors = [x.swapaxes(1, 2) if layout == "bhsd" else x for x in tensors]
+    options |= {"layout": layout, "recipe": reference.GENERIC.with_inputs(cast)}
+    problem = attention_problem(
+        dict(zip(("q", "k", "v", "dout"), tensors, strict=True)), {}, **options
+    )
+    for key in problem.unit_keys():
+        for use, x in replace(problem, piecemeal=True).unit(key).operands.items():
+            np.testing.assert_array_equal(x.values, problem.unit(key).operands[use].values)

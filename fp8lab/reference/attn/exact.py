@@ -15,6 +15,7 @@ from .unit import Unit
 
 _STRIP_ELEMENTS = 1 << 15  # in a CPU's cache
 _GPU_STRIP_ELEMENTS = 1 << 23
+_FEWEST_ROWS, _MANY_KEYS = 64, 8192
 _MOST_LOG_P = 60  # with a given LSE; beyond it float32 overflows
 
 
@@ -157,13 +158,15 @@ class Strip:
             )
 
 
-def strips(unit: Unit, recipe: Recipe) -> Iterator[Strip]:
-    """Strips start where the recipe's tiles do, so that no scale is shared between two."""
+def strips(unit: Unit, recipe: Recipe, lean: bool = False) -> Iterator[Strip]:
+    """Strips start where the recipe's tiles do, so that no scale is shared between two. `lean`
+    ones may cut a tile that has no scale of its own, to save memory where there are many keys."""
     (_, heads, keys), seeing = unit.sizes, unit.seeing
     if seeing.start == seeing.stop:
         return
     blocks = [block for name in ROUNDINGS if (block := getattr(recipe, name).block)]
-    tile = math.lcm(recipe.query_tile, *(block[0] for block in blocks))
+    rows_together = _FEWEST_ROWS if lean and keys > _MANY_KEYS else recipe.query_tile
+    tile = math.lcm(rows_together, *(block[0] for block in blocks))
     key_tile = math.lcm(recipe.key_tile, *(block[1] for block in blocks))
     elements = _GPU_STRIP_ELEMENTS if is_cupy(unit.operands["q"].values) else _STRIP_ELEMENTS
     height = max(1, elements // (keys * tile)) * tile

@@ -97,7 +97,7 @@ class Ranges:
         p_error = 2.0 ** -(problem.recipe.p_forward.mantissa_bits + 1)
         o_cast = problem.recipe.cast_of("out_for_delta") if problem.rounds_out else None
         for key in self._keys:
-            for strip in strips(problem.unit(key, offloaded=True), problem.recipe):
+            for strip in strips(problem.unit(key, offloaded=True), problem.recipe, lean=True):
                 # Where dS is nearly zero, the error of the kernel's delta sets its amax.
                 g = np.abs(strip.g) + p_error * np.abs(strip.dp)
                 if o_cast:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, lru_cache, partial
@@ -12,7 +13,7 @@ import numpy as np
 from ..arrays import Array, on_host
 from ..expected import Expected, Place, Storage, Variant
 from ..suspects import Clue
-from ..working import each, with_progress
+from ..working import ahead, each, with_progress
 from .amax import Amaxes
 from .emulate import Emulation
 from .exact import strips
@@ -57,9 +58,11 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
             amaxes.note(name, values[name], deviation, lean + alike)
 
     size = sum(x.size for x in exact.values()) // len(problem.unit_keys() or [0])
-    for key in with_progress(keys, _PROGRESS):
-        with nullcontext() if problem.like is None else problem.like.device:
-            parts = _solve_unit(problem, key, ranges, amaxes)
+    solved: Iterator[tuple[dict[str, Array], ...]]
+    solved = (_solve_unit(problem, key, ranges, amaxes) for key in keys)
+    if problem.like is not None:  # the GPU need not wait for the stores
+        solved = ahead(solved, size)
+    for key, parts in zip(with_progress(keys, _PROGRESS), solved, strict=True):
         each(partial(store, key, parts), names, size)
     _finish_lse(problem, keys, exact)
 
@@ -145,14 +148,15 @@ class _Reading:
 def _solve_unit(
     problem: Problem, key: Key, ranges: Ranges, amaxes: Amaxes | None
 ) -> tuple[dict[str, Array], ...]:
-    unit = problem.unit(key, offloaded=True)
-    exact, noise = unit.zeros(), Noise(problem, unit, key, ranges, amaxes)
-    for strip in strips(unit, problem.recipe):
-        strip.add(exact, strip.results)
-        noise.add(strip)
-    return tuple(
-        {name: on_host(x) for name, x in part.items()} for part in (exact, *noise.totals())
-    )
+    with nullcontext() if problem.like is None else problem.like.device:
+        unit = problem.unit(key, offloaded=True)
+        exact, noise = unit.zeros(), Noise(problem, unit, key, ranges, amaxes)
+        for strip in strips(unit, problem.recipe, lean=True):
+            strip.add(exact, strip.results)
+            noise.add(strip)
+        return tuple(
+            {name: on_host(x) for name, x in part.items()} for part in (exact, *noise.totals())
+        )
 
 
 def _unit_of(problem: Problem, name: str) -> float:

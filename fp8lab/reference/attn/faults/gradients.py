@@ -73,13 +73,15 @@ def _casts(problem: Problem) -> Iterator[Mistake]:
 
     of_ds, scale = ("dq", "dk"), problem.options.softmax_scale
     # The kernel's own errors decide some of the roundings, so the budget has the coarse step too.
-    for factor in dict.fromkeys((1.0, scale or 1.0)):
+    scales = {x * (scale or 1.0) ** n: x for x in (1.0, 256.0) for n in (0, 1)}
+    for factor, fixed in scales.items():
         coarse = Rounding(scale=factor)
         recipe = replace(
             problem.recipe, ds_for_dq=coarse, ds_for_dk=coarse, ds_includes_scale=False
         )
         edit = of("ds", partial(lambda factor, x: unscaled(x * factor) / factor, factor))
-        message = "dS is cast to e4m3 unscaled, and underflows: scale it by its amax first"
+        how = "unscaled" if fixed == 1 else f"at a fixed scale of {fixed:g}"
+        message = f"dS is cast to e4m3 {how}, and underflows: scale it by its amax first"
         yield Mistake("underflow", message, edit, {"recipe": recipe}, of_ds)
     message = "P is cast to e4m3 unscaled for dV, and underflows: multiply it by 256 first"
     recipe = replace(problem.recipe, p_backward=Rounding(scale=1))

@@ -101,6 +101,13 @@ def _tails(problem: Problem) -> Iterator[Mistake]:
                     yield Mistake("tail", message, partial(cut, tile, axis, short), only=only)
     for what, fill in _FILLERS:
         yield from _unmasked(problem, "tail", what, fill)
+    longest = max((keys for _, keys in lengths), default=0)
+    if any(0 < keys < longest for _, keys in lengths):
+        message = (
+            "keys are masked by the longest sequence's length, so zeros past the end take part in "
+            "the softmax: use each sequence's own"
+        )
+        yield Mistake("tail", message, partial(_padded, _FILLERS[0][1], longest))
 
 
 Filler = Callable[[Problem, Key, str, Array, int], Array]
@@ -111,13 +118,14 @@ _FILLERS: tuple[tuple[str, Filler], ...] = (
 )
 
 
+def _padded(fill: Filler, tile: int, problem: Problem, key: Key, unit: Unit) -> Unit:
+    def values(use: str, x: Array) -> Array:
+        return np.concatenate([x, fill(problem, key, use, x, -len(x) % tile)]) if len(x) else x
+
+    return with_keys(unit, values)
+
+
 def _unmasked(problem: Problem, kind: str, what: str, fill: Filler) -> Iterator[Mistake]:
-    def padded(tile: int, problem: Problem, key: Key, unit: Unit) -> Unit:
-        def values(use: str, x: Array) -> Array:
-            return np.concatenate([x, fill(problem, key, use, x, -len(x) % tile)]) if len(x) else x
-
-        return with_keys(unit, values)
-
     if problem.options.right == 0 and problem.options.causal_align == "bottom_right":
         return  # the causal mask hides them
     lengths = [problem.lengths(sequence)[1] for sequence in range(problem.shape.sequences)]
@@ -126,7 +134,7 @@ def _unmasked(problem: Problem, kind: str, what: str, fill: Filler) -> Iterator[
             f"the last tile of keys is not masked, so {what} take part in the softmax "
             f"({words}): set their scores to -inf"
         )
-        yield Mistake(kind, message, partial(padded, tile))
+        yield Mistake(kind, message, partial(_padded, fill, tile))
 
 
 def _sequences(problem: Problem, as_codes: bool) -> Iterator[Mistake]:

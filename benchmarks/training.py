@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from fp8lab import kernels
-from fp8lab.reference import CUDNN
+from fp8lab.reference import CUDNN, FP8LAB_128
 
 LAYERS, HEADS, DIM, LENGTH, BATCH = 4, 4, 64, 512, 32
 STEPS, WARMUP, RATE, SEEDS = 500, 50, 2e-3, (0, 1, 2)
@@ -36,10 +36,11 @@ def attention_for(name):
     if name == "cudnn, delayed":
         hybrid = CUDNN.with_formats(gradients="e5m2")
         return kernels.DelayedScalingAttention(hybrid, history_length=16, margin=1)
-    return partial(kernels.scaled_dot_product_attention, is_causal=True, recipe=name)
+    recipe = FP8LAB_128 if name == FP8LAB_128.name else name
+    return partial(kernels.scaled_dot_product_attention, is_causal=True, recipe=recipe)
 
 
-NAMES = ("bf16", "fp8lab", "rocm", "mxfp8", "cudnn_mxfp8", "cudnn, delayed")
+NAMES = ("bf16", "fp8lab", "fp8lab_128", "rocm", "mxfp8", "cudnn_mxfp8", "cudnn, delayed")
 
 
 def rotated(x):

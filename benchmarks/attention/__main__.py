@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend
 from fp8lab import compare, kernels, reference
 
 from .cases import SHAPES, Case
-from .contenders import CUDNN_BF16, CUDNN_FP8, FLASH, PEERS, RECIPES, ours, sdpa, training
+from .contenders import CUDNN_BF16, CUDNN_FP8, FLASH, OWN, PEERS, RECIPES, ours, sdpa, training
 from .timing import timings
 
 # Relative L2 from flash. Quantizing the inputs alone costs about 0.05; cuDNN's one scale for
@@ -34,26 +34,26 @@ def check(entry, wanted, limit):
             raise ValueError(f"its {name} is {error:.1%} from flash's")
 
 
-def check_last_head(case, tensors, results):
+def check_last_head(case, tensors, results, recipe):
     """Against the numpy reference, within the recipe's noise."""
     inputs = (x[-1:, :, -1:] for x in tensors)
-    expected = reference.attention(*inputs, causal=case.causal, recipe="fp8lab")
+    expected = reference.attention(*inputs, causal=case.causal, recipe=OWN[recipe])
     compare({name: x[-1:, :, -1:] for name, x in results.items()}, expected).check()
 
 
 def contenders(case, recipes):
-    """The entries whose outputs are right, by contender and pass. A fault in the default
-    recipe ends the run."""
+    """The entries whose outputs are right, by contender and pass. A fault under one of
+    fp8lab's own recipes ends the run."""
     tensors, entries = case.tensors(), {}
     flash = results_of(PEERS[FLASH](case, tensors)["both"])
     wanted = {name: x.float() for name, x in flash.items()}
-    if "fp8lab" in recipes:
-        for step, entry in ours("fp8lab", case, tensors).items():
+    for name in (name for name in recipes if name in OWN):
+        for step, entry in ours(name, case, tensors).items():
             check(entry, wanted, MOST_ERROR)
-            entries["fp8lab", step] = entry
+            entries[name, step] = entry
         if max(case.lengths) <= 2048:
-            check_last_head(case, tensors, results_of(entries["fp8lab", "both"]))
-    others = {name: partial(ours, name) for name in recipes if name != "fp8lab"}
+            check_last_head(case, tensors, results_of(entries[name, "both"]), name)
+    others = {name: partial(ours, name) for name in recipes if name not in OWN}
     for name, peer in (others | PEERS).items():
         step = "all"
         try:
@@ -78,17 +78,17 @@ def measure(case, arguments):
             f"  {step:9}{name:17}{timing.device:7.3f} ms (spread {timing.spread:.3f}, eager "
             f"{timing.eager:6.3f}){rates[name, step]:6.0f} TFLOP/s  {ratio}"
         )
-        for kernel, ms in timing.kernels.most_common(5 * (arguments.kernels and name == "fp8lab")):
+        for kernel, ms in timing.kernels.most_common(5 * (arguments.kernels and name in OWN)):
             print(f"{'':28}{ms:7.3f} ms {kernel[:50]}")
     return rates
 
 
-def summarise(rates):
-    print("\nfp8lab, as geometric means over the cases that the peer ran")
+def summarise(rates, name):
+    print(f"\n{name}, as geometric means over the cases that the peer ran")
     for dim in sorted({case.dim for case in rates}, reverse=True):
         for step, (_, peer) in PASSES.items():
             ratios = [
-                found["fp8lab", step] / found[peer, step]
+                found[name, step] / found[peer, step]
                 for case, found in rates.items()
                 if case.dim == dim and (peer, step) in found
             ]
@@ -96,12 +96,12 @@ def summarise(rates):
             print(f"  dim {dim:<4}{step:9}{mean} {peer}, {len(ratios)} cases")
     for case in (case for case in rates if case.packed):
         dense = [
-            found["fp8lab", "both"]
+            found[name, "both"]
             for other, found in rates.items()
             if not other.packed and (other.dim, other.causal) == (case.dim, case.causal)
         ]
         if dense:
-            share = rates[case]["fp8lab", "both"] / geometric_mean(dense)
+            share = rates[case][name, "both"] / geometric_mean(dense)
             print(f"  packed, causal={case.causal}: {share:.0%} of the dense rate, both passes")
 
 
@@ -139,8 +139,9 @@ def main():
         for case in (SHAPES[name], SHAPES[name]._replace(causal=True)):
             print(f"\n{name}: {case}")
             rates[case] = measure(case, arguments)
+    for name in (name for name in arguments.recipes if name in OWN):
+        summarise(rates, name)
     if "fp8lab" in arguments.recipes:
-        summarise(rates)
         for n in (1024, 8192, 32768):
             print(f"  length {n}: gain {gain(n):.4f} with V of mean 2, peak {peak_mib(n):.0f} MiB")
 

@@ -12,10 +12,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fp8lab import kernels
-from fp8lab.reference import Quantized
+from fp8lab.reference import FP8LAB, FP8LAB_128, Quantized
 
 SCALE = 64.0  # brings Gaussian values inside e4m3
 GRADIENTS = ("dq", "dk", "dv")
+OWN = {recipe.name: recipe for recipe in (FP8LAB, FP8LAB_128)}
 
 
 class Entry(NamedTuple):
@@ -50,9 +51,9 @@ def options_of(case):
 
 
 def ours(recipe, case, tensors):
-    options = options_of(case) | {"recipe": recipe}
+    options = options_of(case) | {"recipe": OWN.get(recipe, recipe)}
     entries = training(partial(kernels.attention, **options), tensors)
-    if recipe == "fp8lab":
+    if recipe in OWN:
         descale = torch.tensor(1 / SCALE, device="cuda")
         *inputs, dout = (Quantized(codes_of(x), descale, "e4m3") for x in tensors)
         out, lse = kernels.attention(*inputs, return_lse=True, **options)
@@ -122,7 +123,7 @@ def cudnn_fp8(case, tensors):
     return entries
 
 
-RECIPES = ("fp8lab", "rocm", "cudnn", "mxfp8", "cudnn_mxfp8")
+RECIPES = (*OWN, "rocm", "cudnn", "mxfp8", "cudnn_mxfp8")
 FLASH, CUDNN_BF16, CUDNN_FP8 = "torch flash bf16", "cuDNN bf16", "cuDNN FP8"
 PEERS = {
     FLASH: partial(torch_bf16, SDPBackend.FLASH_ATTENTION),

@@ -10,7 +10,7 @@ from .formats import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, FP16, For
 from .layouts import pack_fp4, swizzle_scales, unpack_fp4, unswizzle_scales
 from .matmul.api import grouped_matmul, scaled_matmul
 from .quantized import Quantized
-from .recipes import CUDNN, CUDNN_MXFP8, FA3, FP8LAB, GENERIC, MXFP8, ROCM, Recipe
+from .recipes import CUDNN, CUDNN_MXFP8, FA3, FP8LAB, FP8LAB_128, GENERIC, MXFP8, ROCM, Recipe
 from .rounding import InputCast, Rounding
 from .scaling import quantize
 from .statistics import CastStatistics, cast_statistics
@@ -30,6 +30,7 @@ __all__ = [
     "E8M0",
     "FA3",
     "FP8LAB",
+    "FP8LAB_128",
     "FP16",
     "GENERIC",
     "HOPPER",

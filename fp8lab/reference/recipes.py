@@ -147,6 +147,10 @@ FP8LAB = Recipe(
     ds_for_dk=Rounding(block=(64, -1)),
 )
 
+# dK and dV are promoted half as often, which makes the backward faster on Hopper.
+_STRIP = Rounding(block=(128, -1))
+FP8LAB_128 = replace(FP8LAB, name="fp8lab_128", p_backward=_STRIP, ds_for_dk=_STRIP, query_tile=128)
+
 # ROCm autotunes the forward's tiles, and shifts the backward's on the causal diagonal.
 _ROCM_TILE = Rounding(E4M3FNUZ, amax_floor=1e-9, any_tiling=True)
 ROCM = Recipe(

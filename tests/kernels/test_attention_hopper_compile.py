@@ -11,6 +11,7 @@ from fp8lab import kernels
 from fp8lab.kernels.attn import choice
 from fp8lab.kernels.attn.op import attention_call
 from fp8lab.kernels.attn.passes import plan_of
+from fp8lab.reference import FP8LAB_128
 
 from .offline import compiling_for, matrix_instructions, ptxas_report
 
@@ -34,6 +35,7 @@ def plan_for(x, k=None, **options):
         (X, {"window": (9, 0), "lse_base": 2}, True),
         (X[..., :40], {"causal": True}, True),
         (CODES[0], {"cu_seqlens_q": [0, 9, 256], "cu_seqlens_k": [0, 9, 256]}, True),
+        (X, {"recipe": FP8LAB_128}, True),
         (X[..., :32], {}, False),
         (X.to(torch.float8_e5m2), {}, False),
         (X, {"recipe": "rocm"}, False),
@@ -54,12 +56,23 @@ def test_only_codes_that_tma_can_follow_are_read_in_place():
         assert list(choice.in_place(plan_for(CODES, k))) == ["q", "q.descale"]
 
 
+def test_the_backward_reads_all_four_in_place_or_none():
+    def found(x, dout, **options):
+        call = attention_call({"q": x, "k": x, "v": x, "dout": dout}, **options)
+        return choice.in_place_backward(plan_of(call, False))
+
+    assert found(CODES, CODES).keys() >= {"q", "k", "v", "dout"}
+    assert not found(CODES, X)
+    assert not found(CODES[0], CODES[0], cu_seqlens_q=[0, 256], cu_seqlens_k=[0, 256])
+
+
 @pytest.mark.skipif(
     not triton.__version__.startswith(choice.GLUON_RELEASES), reason="they are not used"
 )
-def test_their_matmuls_are_fp8_wgmma_that_is_not_serialised(tmp_path):
+@pytest.mark.parametrize("recipe", ["fp8lab", FP8LAB_128], ids=["fp8lab", "fp8lab_128"])
+def test_their_matmuls_are_fp8_wgmma_that_is_not_serialised(recipe, tmp_path):
     """Float32 results take the most shared memory."""
-    options = {"causal": True, "out_dtype": torch.float32}
+    options = {"causal": True, "out_dtype": torch.float32, "recipe": recipe}
     with compiling_for("sm_90") as compiled:
         out, lse = kernels.attention(CODES, CODES, CODES, return_lse=True, **options)
         kernels.attention_backward(CODES, CODES, CODES, CODES, out=out, lse=lse, **options)

@@ -2,6 +2,7 @@
 the other files; this one has the sizes at which programs take many jobs."""
 
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from unittest import mock
 
@@ -9,13 +10,14 @@ import pytest
 import torch
 
 from fp8lab import kernels
-from fp8lab.kernels.attn import choice
-from fp8lab.reference import Quantized
+from fp8lab.kernels.attn import choice, passes
+from fp8lab.reference import FP8LAB_128, Quantized
 
 from .running import assert_same, run
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
+RECIPES = pytest.mark.parametrize("recipe", ["fp8lab", FP8LAB_128], ids=["fp8lab", "fp8lab_128"])
 
 MIXED = [1500, 0, 1, 191, 192, 193, 64, 2100, 257, 5]
 CASES = {
@@ -63,10 +65,12 @@ def assert_alike(got, wanted):
         assert torch.isclose(y, x, rtol=1e-4, atol=1e-5).float().mean() > 0.98, name
 
 
+@RECIPES
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("name", CASES)
-def test_training_gives_the_portable_results_and_the_same_bits_every_run(name, dim):
+def test_training_gives_the_portable_results_and_the_same_bits_every_run(name, dim, recipe):
     tensors, options = problem(name, dim)
+    options = options | {"recipe": recipe}
     got = run(*tensors, **options)
     with portable():
         assert_alike(got, run(*tensors, **options))
@@ -84,15 +88,34 @@ def from_codes(tensors, descales, **options):
     return dict(zip(("out", "lse", "dq", "dk", "dv"), (out, lse, *grads), strict=True))
 
 
-@pytest.mark.parametrize("q_descale", [0.11, -0.11, 0.0])
+@RECIPES
+@pytest.mark.parametrize("sign", [1, -1, 0])
+@pytest.mark.parametrize("where", range(4), ids=["q", "k", "v", "dout"])
 @pytest.mark.parametrize("name", ["blind rows", "packed"])
-def test_codes_are_read_in_place_whatever_their_descale(name, q_descale):
+def test_codes_are_read_in_place_whatever_their_descale(name, where, sign, recipe):
     tensors, options = problem(name, 128)
+    options = options | {"recipe": recipe}
     codes = [(8 * x).to(torch.float8_e4m3fn) for x in tensors]
-    descales = (q_descale, 0.13, 3.0, 0.2)
+    descales = [0.11, 0.13, 3.0, 0.2]
+    descales[where] *= sign
     got = from_codes(codes, descales, **options)
     with portable():
         assert_alike(got, from_codes(codes, descales, **options))
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_the_backward_in_place_gives_the_bits_of_its_copies(dim):
+    """With a descale for each sequence and head of q and v, and one for all of k and of dout."""
+    tensors, options = problem("window", dim)
+    *qkv, dout = (
+        kernels.quantize(x, "e4m3", block=block)
+        for x, block in zip(tensors, [(-1, 1, -1), None] * 2, strict=True)
+    )
+    out, lse = kernels.attention(*qkv, return_lse=True, **options)
+    backward = partial(kernels.attention_backward, *qkv, dout, out=out, lse=lse, **options)
+    got = backward()
+    with mock.patch.object(passes, "in_place_backward", return_value={}):
+        assert all(map(torch.equal, got, backward()))
 
 
 @pytest.mark.parametrize("dim", [64, 128])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fp8lab import compare, compare_kernel, kernels, reference
-from fp8lab.reference import CUDNN, FP8LAB, MXFP8, InputCast, Rounding
+from fp8lab.reference import CUDNN, FP8LAB, FP8LAB_128, MXFP8, InputCast, Rounding
 
 from ..problems import gaussian, wide_range
 from ..sound import inputs as sound_inputs
@@ -33,6 +33,26 @@ def test_within_noise_and_equal_to_the_emulation(recipe, problem, device):
         assert share_emulated(actual[name], expected[name]) > 0.95, name
 
 
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_strips_of_128_queries_follow_their_own_emulation(problem, device):
+    (arrays, packing), options = PROBLEMS[problem]
+    tensors = on(device, arrays)
+    actual, expected = checked(tensors, FP8LAB_128, **packing, **options)
+    default = reference.attention(*tensors, recipe="fp8lab", **packing, **options)
+    for name in ("dk", "dv"):
+        assert share_emulated(actual[name], expected[name]) > 0.95, name
+        assert packing or share_emulated(actual[name], default[name]) < 0.7, name
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("lengths", "dim"), [(LENGTHS[3], 128), (LENGTHS[4], 64), ((150, 200), 256)]
+)
+def test_strips_of_128_queries_at_other_sizes(lengths, dim, device):
+    arrays, packing = gaussian(*lengths, dim=dim)
+    checked(on(device, arrays), FP8LAB_128, causal=True, **packing)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("dropout", [{}, DROPOUT], ids=["plain", "dropout"])
 @pytest.mark.parametrize("lengths", LENGTHS, ids=str)
@@ -49,7 +69,7 @@ def test_compare_kernel_at_every_length(recipe, lengths, dropout, device):
 
 @pytest.mark.long
 @pytest.mark.parametrize("kind", sound_inputs.KINDS)
-@pytest.mark.parametrize("recipe", list(RECIPES)[1:])
+@pytest.mark.parametrize("recipe", [*list(RECIPES)[1:], pytest.param(FP8LAB_128, id="fp8lab_128")])
 def test_degenerate_inputs(recipe, kind, device):
     case = sound_inputs.make_case(kind, np.random.default_rng(10_000))
     tensors = on(device, [x.values for x in (case.q, case.k, case.v, case.dout)])

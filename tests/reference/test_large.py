@@ -74,6 +74,7 @@ def test_threads_change_nothing_and_a_terminal_sees_progress(monkeypatch, capsys
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert str(compare(actual, reference.attention(*tensors))) == wanted
     assert "1 of 2 heads" in capsys.readouterr().err
+    assert str(compare(actual, reference.attention(*tensors, like=Foreign([])))) == wanted
 
 
 @pytest.mark.parametrize(

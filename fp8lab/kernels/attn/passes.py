@@ -8,7 +8,7 @@ from ...reference.attn.options import LSE_AXES
 from ...reference.formats import FP32
 from ..offsets import device_offsets
 from .call import Call
-from .choice import in_place, suits_hopper
+from .choice import in_place, in_place_backward, suits_hopper
 from .dkdv import backward_dkdv
 from .dq import Handed, backward_dq
 from .forward import forward
@@ -123,7 +123,9 @@ def backward_pass(plan: Plan) -> Named:
 def _launch_backward(plan: Plan, grads: Named, ds_amax: torch.Tensor | None) -> None:
     tensors, recipe = plan.call.tensors, plan.scheme.recipe
     made = {name.removeprefix("saved."): x for name, x in tensors.items() if "saved." in name}
-    made |= operands(plan, _DOUT_USES + (() if made else _BACKWARD_USES))
+    hopper, uses = suits_hopper(plan), _DOUT_USES + (() if made else _BACKWARD_USES)
+    made |= in_place_backward(plan) if hopper else {}
+    made |= operands(plan, [use for use in uses if use not in made])
     dout = tensors.get("dout")
     handed = Handed(
         tensors.get("row_stats"),
@@ -133,7 +135,7 @@ def _launch_backward(plan: Plan, grads: Named, ds_amax: torch.Tensor | None) -> 
         dout if recipe.delta_from_uncast_dout and dout is not None and dout.itemsize > 1 else None,
         tensors.get("delta"),
     )
-    if suits_hopper(plan):
+    if hopper:
         from .hopper import launch
 
         launch.backward(plan, made, handed, grads)

@@ -64,6 +64,8 @@ class Plan:
             rows = 128
         if kernel != "dkdv" and size == 512:
             columns = min(columns, 64)  # or shared memory would not hold one stage
+        if kernel == "dkdv" and size > 128 and scheme.p_backward.kind == "strip":
+            columns = min(columns, 64)
         stages = _STAGES[kernel][size]
         return {"ROWS": rows, "COLUMNS": columns, "num_warps": rows // 16, "num_stages": stages}
 

@@ -96,6 +96,8 @@ def scheme_of(text: str, device: torch.device) -> Scheme:
     keys, queries = min(recipe.key_tile, PAD.value), min(recipe.query_tile, PAD.value)
     p_forward, forward_tile = _over_keys(recipe.p_forward, keys, "p_forward")
     ds_for_dq, dq_tile = _over_keys(recipe.ds_for_dq, keys, "ds_for_dq")
+    if ds_for_dq.kind != "tile" and recipe.p_backward.block == (PAD.value, -1):
+        dq_tile = (PAD.value, dq_tile[1])  # the dQ kernel finds the amax of a strip
     (p_backward, p_tile), (ds_for_dk, ds_tile) = (
         _over_queries(getattr(recipe, name), dq_tile[0], name)
         for name in ("p_backward", "ds_for_dk")

@@ -7,13 +7,12 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 from ..dq import TILE_STATS
 from ..padding import PAD, row_pointers
 from ..rounding import LEAST_AMAX
-from ..scores import logit_scale
-from .jobs import Share, Sizes
-from .ring import ROWS, acquire, pass_over, release, step_tile
+from .jobs import Share, Sizes, descale_of
+from .ring import ROWS, acquire, pass_over, pooled_max, release, step_tile
 from .tiles import (
-    above_zero,
     as_operand,
     by_row,
+    logit_factor,
     masked,
     promoted,
     row_layout,
@@ -45,6 +44,13 @@ def _reciprocal(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _size_and_sign(descale: gl.tensor) -> gl.tuple:
+    """As the cast splits a descale, where it makes a copy."""
+    size = gl.where(descale == 0, 1.0, gl.abs(descale))
+    return size, gl.where(descale == 0, 0.0, gl.where(descale < 0, -1.0, 1.0))
+
+
+@gluon.jit
 def dq_job(
     own: gl.tuple,
     steps: gl.tuple,
@@ -52,7 +58,11 @@ def dq_job(
     share: Share,
     sizes: Sizes,
     arguments: gl.tuple,
+    pool: gl.tuple,
+    job: gl.tensor,
+    SIDE: gl.constexpr,
 ) -> gl.tensor:
+    """The `pool` is empty unless the job's warpgroups share dK's and dV's scales."""
     softmax_scale, descales, out, dq, row_stats, lse, lse_factor, query_stats, tile_stats = (
         arguments
     )
@@ -61,9 +71,14 @@ def dq_job(
     kv_slot = slot // sizes.group
     pointers, inside = wide_pointers(out, share, WIDTH)
     o = gl.load(pointers, inside, 0.0)
-    q_descale, k_descale = gl.load(descales[0] + slot), gl.load(descales[1] + kv_slot)
-    factor = above_zero(logit_scale(softmax_scale, q_descale, k_descale))
-    v_descale = gl.load(descales[2] + kv_slot)
+    q_descale, k_descale = (
+        descale_of(descales, sizes, 0, slot),
+        descale_of(descales, sizes, 1, kv_slot),
+    )
+    factor, negate = logit_factor(softmax_scale, q_descale, k_descale)
+    v_descale, v_sign = _size_and_sign(descale_of(descales, sizes, 2, kv_slot))
+    _, do_sign = _size_and_sign(descale_of(descales, sizes, 3, slot))
+    dp_sign = v_sign * do_sign
     lanes = gl.arange(0, ROWS, row_layout(PAD))
     queries = share.row + lanes
     exists = queries < share.length
@@ -80,7 +95,7 @@ def dq_job(
         p_tops = gl.load(row_stats + stats + sizes.rows.padded, exists, 0.0)
     weights = own[1].load(wide_layout(WIDTH)).to(gl.float32)
     delta = gl.sum(o.to(gl.float32) * (1.0 / v_descale) * weights, 1)
-    delta = gl.convert_layout(delta, row_layout(PAD))
+    delta = gl.convert_layout(delta * do_sign, row_layout(PAD))
 
     acc, ds_tops = zeros(WIDTH), gl.zeros_like(lse2)
     first, stop = share.bounds[0], share.bounds[3]
@@ -91,10 +106,10 @@ def dq_job(
         dp = start_dot(own[1], step_tile(steps, turn, 1))
         release(steps, turn - 1, tile > first)
         s, dp = warpgroup_mma_wait(0, deps=[s, dp])
-        p = gl.exp2(gl.fma(masked(s, share, tile), factor, -lse2[:, None]))
+        p = gl.exp2(gl.fma(masked(s, share, tile, negate), factor, -lse2[:, None]))
         if row_stats is None:
             p_tops = gl.maximum(p_tops, _thread_max(p))
-        ds = p * (dp - delta[:, None])
+        ds = p * gl.fma(dp, dp_sign, -delta[:, None])
         amax = gl.maximum(row_max(gl.abs(ds)), LEAST_AMAX)
         ds_tops = gl.maximum(ds_tops, amax)
         codes = as_operand(ds * (_TOP * _reciprocal(amax))[:, None], WIDTH)
@@ -105,18 +120,21 @@ def dq_job(
     release(steps, turn - 1, first < stop)
     turn = pass_over(steps, turn, share.after)
 
-    v_descale, do_descale = gl.load(descales[2] + kv_slot), gl.load(descales[3] + slot)
+    v_descale, _ = _size_and_sign(descale_of(descales, sizes, 2, kv_slot))
+    do_descale, _ = _size_and_sign(descale_of(descales, sizes, 3, slot))
     to_dq = softmax_scale * gl.load(descales[4] + kv_slot) * v_descale
     for_dk, for_dv = gl.load(descales[5] + slot), gl.load(descales[6] + slot)
     store(acc * to_dq * do_descale, dq, share)
     if row_stats is None:
         p_tops = gl.max(p_tops, 1).to(gl.float32, bitcast=True)
-    for_p = _TOP / gl.maximum(gl.max(p_tops, 0), LEAST_AMAX)
-    for_ds = _TOP / gl.maximum(gl.max(ds_tops, 0), LEAST_AMAX)
+    tops = gl.max(p_tops, 0), gl.max(ds_tops, 0)
+    if len(pool) > 0:
+        tops = pooled_max(pool, job, SIDE, tops)
+    for_p, for_ds = _TOP / gl.maximum(tops[0], LEAST_AMAX), _TOP / gl.maximum(tops[1], LEAST_AMAX)
     gl.store(query_stats + stats, gl.log2(for_p + gl.zeros_like(lse2)) - lse2)
     gl.store(query_stats + stats + sizes.rows.padded, -delta * (for_ds / for_p))
     tile_stats += (share.head * sizes.rows.padded + share.padded) // ROWS * TILE_STATS
     gl.store(tile_stats, 1.0 / for_p * for_dv)
     gl.store(tile_stats + 1, v_descale / for_ds * for_dk * do_descale)
-    gl.store(tile_stats + 2, for_ds / for_p)
+    gl.store(tile_stats + 2, for_ds / for_p * dp_sign)
     return turn

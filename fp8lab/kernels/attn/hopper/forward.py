@@ -9,13 +9,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ..padding import PAD, row_pointers
-from ..scores import logit_scale
-from .jobs import Share, Sizes
+from .jobs import Share, Sizes, descale_of
 from .ring import ROWS, acquire, pass_over, release, step_tile
 from .tiles import (
-    above_zero,
     as_operand,
     by_row,
+    logit_factor,
     masked,
     row_layout,
     row_max,
@@ -48,10 +47,11 @@ def forward_job(
     WIDTH: gl.constexpr = own[0].shape[1]
     slot = share.sequence * sizes.heads + share.head
     kv_slot = slot // sizes.group
-    q_descale = gl.load(descales[0] + slot * sizes.spacings[0])
-    k_descale = gl.load(descales[1] + kv_slot * sizes.spacings[1])
-    factor = logit_scale(softmax_scale, q_descale, k_descale)
-    negate, factor = factor < 0, above_zero(gl.abs(factor))  # a user's descale may be negative
+    q_descale, k_descale = (
+        descale_of(descales, sizes, 0, slot),
+        descale_of(descales, sizes, 1, kv_slot),
+    )
+    factor, negate = logit_factor(softmax_scale, q_descale, k_descale)
 
     shift = gl.full([ROWS], 1e38, gl.float32, row_layout(PAD))  # as in the portable kernel
     totals, acc = _thread_sums(zeros(PAD)), zeros(WIDTH)

@@ -1,5 +1,5 @@
 """A job is 64 rows for each warpgroup, of one sequence and head. Its rows are queries and its
-columns keys, or the other way round in the dK/dV kernel. A step is one tile of its columns."""
+columns keys, or the other way round in the dK/dV kernel. Its columns come in tiles."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class Axis(NamedTuple):
 class Sizes(NamedTuple):
     """`heads` are those of the rows. Row `m` sees from `before` columns before its own to `after`
     columns after it. Its own is column `m`, counted from the sequence's end if `from_end`.
-    The `spacings` of q's and k's descales are 0 where one serves the whole tensor."""
+    The `spacings` of the inputs' descales are 0 where one serves the whole tensor."""
 
     rows: Axis
     columns: Axis
@@ -40,7 +40,7 @@ class Share(NamedTuple):
     """A warpgroup's rows of a job. They start at `row` of a sequence that has `length` rows from
     token `first`, and at `padded` in the copies. The sequence's `columns` start at padded row
     `start`. `low` and `high` are as `band` gives them, and `bounds` as `tile_bounds` does. The job
-    has `before` steps before those bounds, and `after` steps after them."""
+    has `before` tiles before those bounds, and `after` tiles after them."""
 
     head: gl.tensor
     sequence: gl.tensor
@@ -55,6 +55,12 @@ class Share(NamedTuple):
     bounds: gl.tuple
     before: gl.tensor
     after: gl.tensor
+
+
+@gluon.jit
+def descale_of(descales: gl.tuple, sizes: Sizes, WHICH: gl.constexpr, slot: gl.tensor) -> gl.tensor:
+    """That of q, k, v or dout. One that is read in place is the user's, and may be 0 or less."""
+    return gl.load(descales[WHICH] + slot * sizes.spacings[WHICH])
 
 
 @gluon.jit

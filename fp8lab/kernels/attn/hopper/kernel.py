@@ -14,11 +14,22 @@ from .dq import dq_job
 from .forward import forward_job
 from .jobs import Axis, Sizes, share_of
 from .loader import load_jobs
-from .ring import JOBS, TICKET, buffers_for, new_queue, next_ticket, own_tile, release
+from .ring import (
+    JOBS,
+    ROWS,
+    TICKET,
+    buffers_for,
+    new_pool,
+    new_queue,
+    next_ticket,
+    own_tile,
+    release,
+)
 
 _SIZES = ["row_count", "column_count", "rows_padded", "columns_padded", "sequences", "heads"]
 _SIZES += ["group", "before", "after", "from_end", "tiles", "together"]
 _SIZES += ["lse_batch", "lse_token", "lse_head", "q_spacing", "k_spacing"]
+_SIZES += ["v_spacing", "dout_spacing"]
 
 
 def _name(specialization: Any) -> str:
@@ -56,6 +67,8 @@ def hopper_kernel(
     lse_head: gl.tensor,
     q_spacing: gl.tensor,
     k_spacing: gl.tensor,
+    v_spacing: gl.tensor,
+    dout_spacing: gl.tensor,
     TUNE: gl.constexpr,
 ) -> None:
     """The first seven are descriptors, or None. `arguments` are those of the kernel's job."""
@@ -72,19 +85,20 @@ def hopper_kernel(
     columns = Axis(column_offsets, column_count, columns_padded)
     sizes = Sizes(
         rows, columns, sequences, heads, group, before, after, from_end,
-        (lse_batch, lse_token, lse_head), (q_spacing, k_spacing),
+        (lse_batch, lse_token, lse_head), (q_spacing, k_spacing, v_spacing, dout_spacing),
     )  # fmt: skip
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     tickets = gl.allocate_shared_memory(gl.int32, [JOBS * TICKET, 1], PLAIN)
     jobs = new_queue((tickets, buffers_for(own, TUNE.groups * JOBS)), JOBS, TUNE.groups)
     steps = new_queue(buffers_for(streamed, TUNE.stages), TUNE.stages, TUNE.groups)
+    pool = new_pool(TUNE.groups) if TUNE.strip > ROWS else ()
     hopper.fence_async_shared()
     # The two short lists are the warps and the registers of every partition but the first.
     if TUNE.groups == 2:
         gl.warp_specialize(
             [
-                (_work, (jobs, steps, sizes, arguments, 0, TUNE)),
-                (_work, (jobs, steps, sizes, arguments, 1, TUNE)),
+                (_work, (jobs, steps, pool, sizes, arguments, 0, TUNE)),
+                (_work, (jobs, steps, pool, sizes, arguments, 1, TUNE)),
                 (load_jobs, (jobs, steps, own, streamed, sizes, counter, tiles, together, TUNE)),
             ],
             [4, 1],
@@ -93,9 +107,9 @@ def hopper_kernel(
     else:
         gl.warp_specialize(
             [
-                (_work, (jobs, steps, sizes, arguments, 0, TUNE)),
-                (_work, (jobs, steps, sizes, arguments, 1, TUNE)),
-                (_work, (jobs, steps, sizes, arguments, 2, TUNE)),
+                (_work, (jobs, steps, pool, sizes, arguments, 0, TUNE)),
+                (_work, (jobs, steps, pool, sizes, arguments, 1, TUNE)),
+                (_work, (jobs, steps, pool, sizes, arguments, 2, TUNE)),
                 (load_jobs, (jobs, steps, own, streamed, sizes, counter, tiles, together, TUNE)),
             ],
             [4, 4, 1],
@@ -107,6 +121,7 @@ def hopper_kernel(
 def _work(
     jobs: gl.tuple,
     steps: gl.tuple,
+    pool: gl.tuple,
     sizes: Sizes,
     arguments: gl.tuple,
     SIDE: gl.constexpr,
@@ -123,9 +138,9 @@ def _work(
         if TUNE.kernel == "forward":
             step = forward_job(own, steps, step, share, sizes, arguments)
         elif TUNE.kernel == "dq":
-            step = dq_job(own, steps, step, share, sizes, arguments)
+            step = dq_job(own, steps, step, share, sizes, arguments, pool, turn, SIDE)
         else:
-            step = dkdv_job(own, steps, step, share, sizes, arguments)
+            step = dkdv_job(own, steps, step, share, sizes, arguments, TUNE.columns // ROWS)
         release(jobs, turn)
         turn += 1
         ticket = next_ticket(jobs, turn)

@@ -24,13 +24,15 @@ _ROWS = ROWS.value
 
 
 class Tuning(NamedTuple):
-    """`columns` are those of a step, and the recipe's. There are three `groups` wherever a
-    warpgroup's sums fit in 160 registers."""
+    """`columns` are summed between two promotions, and `strip` queries share dK's and dV's scales,
+    both as the recipe has it. There are three `groups` wherever a warpgroup's sums fit in 160
+    registers."""
 
     kernel: str
     columns: int
     groups: int
     stages: int
+    strip: int = _ROWS
 
 
 _TUNINGS = {
@@ -59,7 +61,7 @@ def forward(
 
 
 def backward(plan: Plan, operands: Named, handed: Handed, grads: Named) -> None:
-    """Fill dq, dk and dv."""
+    """Fill dq, dk and dv. The inputs may be those that `choice.in_place_backward` gives."""
     assert handed.out is not None
     heads, padded, width = plan.call.shape.heads, plan.queries.padded, plan.widths[0]
     query_stats = grads["dq"].new_empty((2 * heads, padded), dtype=torch.float32)
@@ -67,7 +69,8 @@ def backward(plan: Plan, operands: Named, handed: Handed, grads: Named) -> None:
     dq, dk, dv = (_strided(plan, grads[name]) for name in ("dq", "dk", "dv"))
     out = _strided(plan, handed.out if handed.out.stride(-1) == 1 else handed.out.contiguous())
 
-    tune = _TUNINGS["dq", width]
+    strip = plan.scheme.recipe.query_tile
+    tune = _TUNINGS["dq", width]._replace(strip=strip)
     tiles = _descriptors(plan, tune, operands, ["q", "dout"], ["k", "v"], ["k_for_dq"])
     descales = _descales(operands, "q", "k", "v", "dout", "k_for_dq", "q_for_dk", "dout_for_dv")
     lse_factor = 1 / (math.log(2) * plan.call.options.lse_unit)
@@ -77,7 +80,7 @@ def backward(plan: Plan, operands: Named, handed: Handed, grads: Named) -> None:
     tune, transposed = _TUNINGS["dkdv", width], ["dout_for_dv", "q_for_dk"]
     tiles = _descriptors(plan, tune, operands, ["k", "v"], ["q", "dout"], transposed)
     tiles[-1] = _tiles(query_stats, 1, tune.columns)
-    _launch(plan, tune, tiles, descales[:2], (dk, dv, tile_stats), None)
+    _launch(plan, tune._replace(columns=strip), tiles, descales[:2], (dk, dv, tile_stats), None)
 
 
 def _launch(
@@ -96,12 +99,13 @@ def _launch(
     jobs = rows.padded_to(_ROWS * tune.groups) // (_ROWS * tune.groups)
     most = max(_TOKENS_TOGETHER * shape.sequences // columns.padded, 1)
     together = next(n for n in range(min(most, heads), 0, -1) if heads % n == 0)
+    spacings = [int(x.numel() > 1) for x in (*descales, *descales)[:4]]
     counter = descales[0].new_zeros(1, dtype=torch.int32)
     hopper_kernel[min(jobs * heads, choice.hopper_processors(counter.device)),](
         *tiles, (options.softmax_scale, descales, *arguments), counter,
         rows.cu_seqlens, columns.cu_seqlens, rows.count, columns.count, rows.padded, columns.padded,
         shape.sequences, heads, shape.group, before, after, int(options.causal_align != "top_left"),
-        jobs, together, *plan.row_strides(lse), *(int(x.numel() > 1) for x in descales[:2]), tune,
+        jobs, together, *plan.row_strides(lse), *spacings, tune,
         num_warps=4, maxnreg=512 // (tune.groups + 1) // 8 * 8, enable_fp_fusion=False,
     )  # fmt: skip
 

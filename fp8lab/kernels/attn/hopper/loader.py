@@ -29,6 +29,7 @@ def load_jobs(
     side, and under a causal mask their longest jobs come first."""
     KEYS: gl.constexpr = TUNE.kernel == "dkdv"
     HIGH: gl.constexpr = TUNE.groups * ROWS
+    STEP: gl.constexpr = ROWS if KEYS else TUNE.columns
     rows = sizes.rows
     number, turn, step = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
     while number < tiles * sizes.heads:
@@ -55,7 +56,7 @@ def load_jobs(
             first = head * sizes.group if KEYS else head // sizes.group
             for other in range(first, first + (sizes.group if KEYS else 1)):
                 corner = _corner(streamed[0], sizes.columns, sequence, other, 0)
-                for at in range(bounds[0] * TUNE.columns, bounds[3] * TUNE.columns, TUNE.columns):
+                for at in range(bounds[0] * TUNE.columns, bounds[3] * TUNE.columns, STEP):
                     _load_step(steps, step, streamed, corner, other, start, at, len(own))
                     step += 1
         number = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")

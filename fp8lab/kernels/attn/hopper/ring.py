@@ -66,9 +66,12 @@ def acquire(queue: gl.tuple, turn: gl.tensor, wanted: gl.tensor = True) -> None:
 
 
 @gluon.jit
-def release(queue: gl.tuple, turn: gl.tensor, held: gl.tensor = True) -> None:
+def release(
+    queue: gl.tuple, turn: gl.tensor, held: gl.tensor = True, COUNT: gl.constexpr = 1
+) -> None:
     gl.thread_barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(queue[2].index(slot_of(queue, turn)), pred=held)
+    for i in gl.static_range(COUNT):
+        mbarrier.arrive(queue[2].index(slot_of(queue, turn + i)), pred=held)
 
 
 @gluon.jit
@@ -121,6 +124,31 @@ def next_ticket(jobs: gl.tuple, turn: gl.tensor) -> gl.tuple:
         held = jobs[0][0].index(slot_of(jobs, turn) * TICKET + i)
         words += (_uniform(gl.max(held.load(_word_layout(gl.num_warps())), 0)),)
     return words
+
+
+@gluon.jit
+def new_pool(GROUPS: gl.constexpr) -> gl.tuple:
+    """Where the warpgroups of a job meet, each with two numbers."""
+    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    numbers = gl.allocate_shared_memory(gl.float32, [JOBS * GROUPS * 2, 1], PLAIN)
+    return new_queue((numbers,), JOBS, GROUPS)
+
+
+@gluon.jit
+def pooled_max(pool: gl.tuple, turn: gl.tensor, SIDE: gl.constexpr, own: gl.tuple) -> gl.tuple:
+    """The larger of two warpgroups' numbers. Neither gets back to a slot before the other has read
+    it, as they meet in the next job first."""
+    LAYOUT: gl.constexpr = _word_layout(gl.num_warps())
+    slot = slot_of(pool, turn)
+    for i in gl.static_range(2):
+        pool[0][0].index(4 * slot + 2 * SIDE + i).store(gl.full([1], own[i], gl.float32, LAYOUT))
+    release(pool, turn)
+    mbarrier.wait(pool[2].index(slot), _phase(pool, turn))
+    found: gl.tuple = ()
+    for i in gl.static_range(2):
+        other = pool[0][0].index(4 * slot + 2 * (1 - SIDE) + i).load(LAYOUT)
+        found += (gl.maximum(own[i], gl.max(other, 0)),)
+    return found
 
 
 @gluon.jit

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from ..padding import operand_order, row_pointers
+from ..scores import logit_scale
 from .jobs import Share
 from .ring import ROWS
 
@@ -56,25 +57,30 @@ def start_dot(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def as_operand(x: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
-    """Cast to e4m3, for a `start_sum` that has `COLUMNS`. Every value stays in its thread.
+def as_operand(x: gl.tensor, COLUMNS: gl.constexpr, NOW: gl.constexpr = False) -> gl.tensor:
+    """Cast to e4m3, for a `start_sum` that has `COLUMNS`. Every value stays in its thread. `NOW`
+    keeps the compiler from putting the cast off, and holding the floats until then.
 
     Of each four int32, the first holds all four codes. Triton would carry FP8 round a loop as
     single bytes, and spend more on packing them than on the cast."""
     LAYOUT: gl.constexpr = gl.DotOperandLayout(0, mma_layout(COLUMNS), 4)
     ordered = gl.convert_layout(operand_order(x), LAYOUT, assert_trivial=True)
     return gl.inline_asm_elementwise(
-        _CAST_FOUR, "=r,=r,=r,=r,f,f,f,f", [ordered], gl.int32, is_pure=True, pack=4
+        _CAST_FOUR, "=r,=r,=r,=r,f,f,f,f", [ordered], gl.int32, is_pure=not NOW, pack=4
     )
 
 
 @gluon.jit
-def start_sum(words: gl.tensor, b: gl.tensor) -> gl.tensor:
-    """`start_dot`, with what `as_operand` gave."""
+def start_sum(words: gl.tensor, b: gl.tensor, started: gl.tensor = None) -> gl.tensor:
+    """`start_dot`, with what `as_operand` gave. It may add to a sum that has been `started`."""
     codes = gl.inline_asm_elementwise(
         "mov.b32 $0, $1;", "=r,r,r,r,r", [words], gl.int8, is_pure=False, pack=4
-    )
-    return start_dot(codes.to(gl.float8e4nv, bitcast=True), b)
+    ).to(gl.float8e4nv, bitcast=True)
+    if started is None:
+        going = start_dot(codes, b)
+    else:
+        going = hopper.warpgroup_mma(codes, b.permute((1, 0)), started, is_async=True)
+    return going
 
 
 @gluon.jit
@@ -94,9 +100,10 @@ def promoted(total: gl.tensor, started: gl.tensor, descale: gl.tensor) -> gl.ten
 
 
 @gluon.jit
-def above_zero(factor: gl.tensor) -> gl.tensor:
-    """A factor of 0 would turn a masked score into NaN."""
-    return gl.where(factor < _LEAST_FACTOR, _LEAST_FACTOR, factor)
+def logit_factor(softmax_scale: gl.tensor, q_descale: gl.tensor, k_descale: gl.tensor) -> gl.tuple:
+    """Its size, and whether it is negative. A size of 0 would turn a masked score into NaN."""
+    factor = logit_scale(softmax_scale, q_descale, k_descale)
+    return gl.where(gl.abs(factor) < _LEAST_FACTOR, _LEAST_FACTOR, gl.abs(factor)), factor < 0
 
 
 @gluon.jit
@@ -113,19 +120,27 @@ def row_max(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def masked(s: gl.tensor, share: Share, tile: gl.tensor, negate: gl.tensor = False) -> gl.tensor:
-    """The scores, with -inf where a row does not see a column. Most tiles take one branch past
-    all of this."""
+def masked(
+    s: gl.tensor,
+    share: Share,
+    tile: gl.tensor,
+    negate: gl.tensor,
+    PART: gl.constexpr = 0,
+    PARTS: gl.constexpr = 1,
+) -> gl.tensor:
+    """The scores of a tile, or of a part of it, with -inf where a row does not see a column. Most
+    tiles take one branch past all of this."""
     if (tile < share.bounds[1]) | (tile >= share.bounds[2]) | negate:
         rows = share.row + gl.arange(0, ROWS, gl.SliceLayout(1, s.type.layout))[:, None]
         columns = gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))[None, :]
         # Bits 1 and 2 of a column come from the thread. The rest is fixed, and takes no register.
-        fixed, origin = columns & ~6, tile * s.shape[1] + (columns & 6)
+        start = (tile * PARTS + PART) * s.shape[1]
+        fixed, origin = columns & ~6, start + (columns & 6)
         if negate:
             s = -s
         if tile < share.bounds[1]:
             s = gl.where(fixed >= rows + share.low - origin, s, float("-inf"))
-        if (tile + 1) * s.shape[1] > gl.minimum(share.row + share.high + 1, share.columns):
+        if start + s.shape[1] > gl.minimum(share.row + share.high + 1, share.columns):
             last = gl.minimum(rows + share.high, share.columns - 1)
             s = gl.where(fixed <= last - origin, s, float("-inf"))
     return s

@@ -159,9 +159,9 @@ def _dq_kernel(
         lse2 = tl.load(row_pointers(lse, strides[3], sequence, tokens, head), sees, float("inf"))
         lse2 = lse2.to(tl.float32) * lse_factor
         p_tops = tl.zeros([ROWS], tl.float32)
-    else:
-        lse2 = tl.load(row_stats + stats)
-        p_tops = tl.load(row_stats + stats + q_padded)
+    else:  # the forward's last tile may end before this one
+        lse2 = tl.load(row_stats + stats, exists, float("inf"))
+        p_tops = tl.load(row_stats + stats + q_padded, exists, 0.0)
 
     ds_tops = tl.zeros([ROWS], tl.float32)
     acc = tl.zeros([ROWS, CHANNELS], tl.float32)

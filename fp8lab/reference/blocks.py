@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
 from itertools import pairwise
 from numbers import Integral
 
@@ -29,20 +28,23 @@ def as_block(block: Sequence[int] | int | None, rank: int) -> Block:
 
 @dataclass(frozen=True)
 class Blocks:
-    """A tensor cut into blocks. With `offsets`, blocks on axis 0 start anew in each sequence."""
+    """A tensor cut into blocks. With `offsets`, blocks on axis 0 start anew in each sequence.
+
+    torch.compile traces this class, and fails if its instances come from a cache.
+    """
 
     shape: tuple[int, ...]
     block: Block
     offsets: tuple[int, ...] | None = None
 
-    @cached_property
+    @property
     def sizes(self) -> tuple[int, ...]:
         """The block's size on every axis."""
         if self.block is None:
             return (-1,) * len(self.shape)
         return (1,) * (len(self.shape) - len(self.block)) + self.block
 
-    @cached_property
+    @property
     def scale_shape(self) -> tuple[int, ...]:
         if self.block is None and self.offsets is None:
             return ()
@@ -53,8 +55,9 @@ class Blocks:
 
     def reduce(self, magnitudes: Array) -> Array:
         """Each block's largest element: NaN if it holds one, 0 if it is empty."""
+        counts = self.scale_shape
         for axis in reversed(range(len(self.shape))):
-            if not self.scale_shape or self.scale_shape[axis] == 1:
+            if not counts or counts[axis] == 1:
                 magnitudes = magnitudes.max(axis, keepdims=True, initial=0)
             elif self.sizes[axis] != 1:
                 edges = self._edges(axis)
@@ -63,7 +66,7 @@ class Blocks:
                 largest = np.zeros_like(moved, shape=(len(filled), *moved.shape[1:]))
                 largest[filled] = np.maximum.reduceat(moved, edges[:-1][filled], axis=0)
                 magnitudes = np.moveaxis(largest, 0, axis)
-        return magnitudes.reshape(self.scale_shape)
+        return magnitudes.reshape(counts)
 
     def spread(self, scales: Array) -> Array:
         """One value for each block, repeated until it broadcasts against the tensor."""
@@ -80,7 +83,3 @@ class Blocks:
         spans = self._spans(axis)
         starts = [[start] if size == -1 else np.arange(start, stop, size) for start, stop in spans]
         return np.concatenate([*starts, [length]]).astype(np.intp)
-
-
-# One instance for each cut, which keeps what it has worked out.
-blocks_of = lru_cache(64)(Blocks)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import Array, as_floats, as_offsets, check_choice, dtype_name, on_host
-from .blocks import Blocks, as_block, blocks_of
+from .blocks import Blocks, as_block
 from .casts import code_dtype, coded_format, decode
 from .formats import DTYPE_FORMATS, Format
 from .layouts import SWIZZLE, swizzle_scales, swizzled_shape, unswizzle_scales
@@ -74,7 +74,7 @@ class Quantized:
 
     @property
     def blocks(self) -> Blocks:
-        return blocks_of(self.shape, self.block, self.cu_seqlens)
+        return Blocks(self.shape, self.block, self.cu_seqlens)
 
     def decoded(self) -> Array:
         """The codes' own values, before any descale."""

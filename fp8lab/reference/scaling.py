@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import Array, as_floats, as_offsets, check_choice
-from .blocks import as_block, blocks_of
+from .blocks import Blocks, as_block
 from .casts import coded_format, encode, round_to
 from .formats import E4M3, E8M0, Format
 from .quantized import Quantized
@@ -52,7 +52,7 @@ def quantize(
     values = as_floats(x, "x", integers=True)
     if cu_seqlens is not None:
         cu_seqlens = as_offsets(cu_seqlens, len(values) if values.ndim else 0)
-    blocks = blocks_of(values.shape, as_block(block, values.ndim), cu_seqlens)
+    blocks = Blocks(values.shape, as_block(block, values.ndim), cu_seqlens)
 
     with np.errstate(all="ignore"):
         amax = np.clip(blocks.reduce(np.abs(values)), amax_floor, amax_cap)

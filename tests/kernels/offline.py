@@ -53,3 +53,11 @@ def ptxas_report(kernel, folder):
 
 def matrix_instructions(kernel):
     return set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S*", kernel.asm["ptx"]))
+
+
+def idle_barriers(kernel):
+    """The mbarriers that no worker partition is handed. Triton gives their memory to others."""
+    text = kernel.asm["ttgir"]
+    made = re.findall(r"(%\w+) = ttg.local_alloc : \(\) -> !ttg.memdesc<\d+x1xi64", text)
+    assert made
+    return set(made) - set(re.search(r"ttg.warp_specialize\((.*?)\)", text)[1].split(", "))

@@ -13,7 +13,7 @@ from fp8lab.kernels.attn.op import attention_call
 from fp8lab.kernels.attn.passes import plan_of
 from fp8lab.reference import FP8LAB_128
 
-from .offline import compiling_for, matrix_instructions, ptxas_report
+from .offline import compiling_for, idle_barriers, matrix_instructions, ptxas_report
 
 X = torch.zeros(1, 256, 2, 128, dtype=torch.bfloat16)
 CODES = X.to(torch.float8_e4m3fn)
@@ -85,3 +85,4 @@ def test_their_matmuls_are_fp8_wgmma_that_is_not_serialised(recipe, tmp_path):
         assert "serialized" not in report
         assert int(re.search(r"(\d+) bytes spill stores", report)[1]) < 300
         assert kernel.metadata.shared <= 227 * 1024
+        assert not idle_barriers(kernel)

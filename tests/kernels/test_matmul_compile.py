@@ -12,7 +12,7 @@ from fp8lab.kernels import fbgemm
 from fp8lab.kernels.matmul import launch
 
 from ..matmuls import operands
-from .offline import TARGETS, compiling_for, matrix_instructions, ptxas_report
+from .offline import TARGETS, compiling_for, idle_barriers, matrix_instructions, ptxas_report
 
 _SHARED_BYTES = 227 * 1024  # the most that a Hopper block may have
 _FUSED = {"bias": torch.ones(512), "activation": "gelu", "out_scale": 2.0, "return_amax": True}
@@ -44,6 +44,7 @@ def test_the_hopper_kernel_fits_and_is_not_serialised(scaling, processors, optio
     assert "serialized" not in report
     assert " 0 bytes spill stores" in report or not triton.__version__.startswith("3.6.")
     assert kernel.metadata.shared <= _SHARED_BYTES
+    assert not idle_barriers(kernel)
 
 
 @pytest.mark.parametrize("target", TARGETS)

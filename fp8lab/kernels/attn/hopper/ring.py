@@ -128,10 +128,17 @@ def next_ticket(jobs: gl.tuple, turn: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def new_pool(GROUPS: gl.constexpr) -> gl.tuple:
-    """Where the warpgroups of a job meet, each with two numbers."""
+    """Where the warpgroups of a job meet, each with two numbers: a queue with one barrier a slot.
+
+    Triton would put scratch values over a barrier that is never used, and the GPU may write that
+    barrier back on top of them when it switches between processes.
+    """
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     numbers = gl.allocate_shared_memory(gl.float32, [JOBS * GROUPS * 2, 1], PLAIN)
-    return new_queue((numbers,), JOBS, GROUPS)
+    met = gl.allocate_shared_memory(gl.int64, [JOBS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(JOBS):
+        mbarrier.init(met.index(slot), count=GROUPS)
+    return (numbers,), met, met
 
 
 @gluon.jit

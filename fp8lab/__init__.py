@@ -23,10 +23,10 @@ if TYPE_CHECKING:
         sweep_cases,
         vis_close,
     )
-    from .check.capture import Capture, capture
     from .check.viewing import vis_tensors
     from .diff import Finding
     from .interop.files import load
+    from .models.capture import Capture, capture
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,9 +50,9 @@ __all__ = [
 _PACKAGES = ("check", "diff", "interop", "kernels", "reference", "vis")
 # The other names in __all__ are those of fp8lab.check.
 _HOMES = {
-    "Capture": "check.capture",
+    "Capture": "models.capture",
     "Finding": "diff",
-    "capture": "check.capture",
+    "capture": "models.capture",
     "load": "interop.files",
     "vis_tensors": "check.viewing",
 }

@@ -7,7 +7,7 @@ from os import PathLike
 from typing import Any, Literal
 
 from ..diff import Actual, diff
-from ..reference.expected import Expected
+from ..reference.contract.expected import Expected
 from .naming import named
 from .pairing import Options, pairs
 from .report import Report

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..diff import Actual, diff
-from ..reference.arrays import Array
-from ..reference.casts import round_to, step_at
-from ..reference.expected import Expected
+from ..reference.contract.expected import Expected
+from ..reference.numerics.arrays import Array
+from ..reference.numerics.casts import round_to, step_at
 from .naming import named
 from .pairing import Options, pairs
 from .report import Report

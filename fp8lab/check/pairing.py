@@ -10,12 +10,12 @@ import numpy as np
 from ..diff import Actual
 from ..diff.plain import row_noise, tolerance
 from ..interop import values_and_format
-from ..reference.arrays import Array, as_offsets, check_choice, on_host
-from ..reference.attn.shapes import LAYOUT_AXES
-from ..reference.cast_faults import CastSuspects
-from ..reference.expected import Expected, Segments
-from ..reference.quantized import Quantized
-from ..reference.scaling import source_of
+from ..reference.contract.expected import Expected, Segments
+from ..reference.numerics.arrays import Array, as_offsets, check_choice, on_host
+from ..reference.numerics.quantized import Quantized
+from ..reference.numerics.scaling import source_of
+from ..reference.ops.attention.shapes import LAYOUT_AXES
+from ..reference.ops.quantize.faults import CastSuspects
 from .storage import as_stored
 
 Pairs = dict[str, tuple[Actual, Expected]]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..diff import Actual
-from ..reference.arrays import Array
-from ..reference.expected import Storage
+from ..reference.contract.expected import Storage
+from ..reference.numerics.arrays import Array
 
 # With no scale known, it is taken to leave at most about this factor of the range unused.
 _UNUSED = 4

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..reference.arrays import as_floats, dtype_name
-from ..reference.expected import Expected
-from ..reference.formats import DTYPE_FORMATS
-from ..reference.quantized import Quantized
+from ..reference.contract.expected import Expected
+from ..reference.numerics.arrays import as_floats, dtype_name
+from ..reference.numerics.formats import DTYPE_FORMATS
+from ..reference.numerics.quantized import Quantized
 from ..vis import page, text
 from ..vis.usage import View, table
 from . import folders

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..diff import Actual
-from ..reference.casts import encode
-from ..reference.formats import DTYPE_FORMATS
-from ..reference.quantized import Quantized
+from ..reference.numerics.casts import encode
+from ..reference.numerics.formats import DTYPE_FORMATS
+from ..reference.numerics.quantized import Quantized
 from ..vis import page, text
 from . import folders
 from .serialise import to_json

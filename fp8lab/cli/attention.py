@@ -9,8 +9,8 @@ import numpy as np
 
 from .. import reference
 from ..check import compare
-from ..reference.attn.params import SUFFIXES
-from ..reference.attn.shapes import KEY_SIDE
+from ..reference.ops.attention.cudnn import SUFFIXES
+from ..reference.ops.attention.shapes import KEY_SIDE
 from . import names, output
 from .descales import is_fp8, with_descale
 from .dumps import Dump, offsets_of, read_dumps

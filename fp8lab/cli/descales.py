@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..reference import Quantized
-from ..reference.arrays import Array, dtype_name
-from ..reference.attn.shapes import KEY_SIDE, LAYOUT_AXES
-from ..reference.formats import DTYPE_FORMATS
+from ..reference.numerics.arrays import Array, dtype_name
+from ..reference.numerics.formats import DTYPE_FORMATS
+from ..reference.ops.attention.shapes import KEY_SIDE, LAYOUT_AXES
 from . import names
 from .dumps import Dump, offsets_of
 

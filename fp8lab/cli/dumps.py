@@ -16,7 +16,7 @@ from ..interop.files import MAX_BYTES, read
 from ..interop.files.dtypes import Formats, advice, may_be_codes
 from ..interop.files.reading import describes_itself
 from ..reference import Expected, Quantized
-from ..reference.attn.shapes import KEY_SIDE, LAYOUT_AXES
+from ..reference.ops.attention.shapes import KEY_SIDE, LAYOUT_AXES
 from . import names
 from .parser import integers
 

@@ -12,8 +12,8 @@ from ..check.viewing import gallery, views_of
 from ..check.writing import MAX_TENSORS
 from ..interop.files.dtypes import advice, may_be_codes
 from ..reference import quantize
-from ..reference.arrays import dtype_name
-from ..reference.formats import DTYPE_FORMATS
+from ..reference.numerics.arrays import dtype_name
+from ..reference.numerics.formats import DTYPE_FORMATS
 from ..vis import text, usage
 from . import names, output
 from .descales import is_fp8, joined

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..reference.arrays import Array
+from ..reference.numerics.arrays import Array
 from . import moves, patterns
 from .gains import Scored, gain_text, gains, varying_gain
 from .judge import Judge

@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from ..reference.arrays import Array
-from ..reference.casts import step_at
-from ..reference.suspects import Clue
+from ..reference.contract.suspects import Clue
+from ..reference.numerics.arrays import Array
+from ..reference.numerics.casts import step_at
 from .judge import Judge
 
 _ROWS, _COLUMNS = 24, 32

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ..reference.expected import Expected, Place, Variant
+from ..reference.contract.expected import Expected, Place, Variant
 from .clues import Sample
 from .judge import Judge
 

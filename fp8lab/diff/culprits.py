@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..reference.arrays import Array
-from ..reference.expected import Place
-from ..reference.suspects import Fault
+from ..reference.contract.expected import Place
+from ..reference.contract.suspects import Fault
+from ..reference.numerics.arrays import Array
 from .clues import Sample
 from .families import Family
 from .judge import Judge

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ..reference.suspects import Suspects
+from ..reference.contract.suspects import Suspects
 from .clues import Sample, sample_of
 from .judge import Judge
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from ..reference.expected import Expected
-from ..reference.suspects import likely_sources
+from ..reference.contract.expected import Expected
+from ..reference.contract.suspects import likely_sources
 from .gains import gain_text
 from .outcome import Finding
 from .patterns import Cause

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..reference.arrays import Array
+from ..reference.numerics.arrays import Array
 
 GAIN_ERRORS = 5
 PART_ERRORS = 7  # a slice has many parts, and few rows in each to estimate their scatter from

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..reference.arrays import Array
-from ..reference.blocks import Blocks
+from ..reference.numerics.arrays import Array
+from ..reference.numerics.blocks import Blocks
 from .fit import Gain
 from .judge import Judge
 from .score import Score

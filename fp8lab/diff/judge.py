@@ -7,10 +7,10 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from ..reference.arrays import Array
-from ..reference.casts import step_at
-from ..reference.expected import Expected, Place
-from ..reference.working import each
+from ..reference.contract.expected import Expected, Place
+from ..reference.numerics.arrays import Array
+from ..reference.numerics.casts import step_at
+from ..reference.numerics.working import each
 from .fit import Gain
 from .outcome import Actual
 from .score import ELEMENT_LIMIT, Score, score

@@ -6,9 +6,9 @@ from itertools import combinations
 
 import numpy as np
 
-from ..reference.arrays import Array
-from ..reference.casts import step_at
-from ..reference.expected import Expected
+from ..reference.contract.expected import Expected
+from ..reference.numerics.arrays import Array
+from ..reference.numerics.casts import step_at
 from .judge import Judge
 from .patterns import Cause
 from .slices import column_axis

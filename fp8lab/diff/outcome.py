@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..reference.arrays import Array
-from ..reference.expected import Expected
-from ..reference.formats import Format
+from ..reference.contract.expected import Expected
+from ..reference.numerics.arrays import Array
+from ..reference.numerics.formats import Format
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..reference.arrays import Array
-from ..reference.casts import step_at
-from ..reference.expected import Expected
-from ..reference.suspects import TILES, tile_words
+from ..reference.contract.expected import Expected
+from ..reference.contract.suspects import TILES, tile_words
+from ..reference.numerics.arrays import Array
+from ..reference.numerics.casts import step_at
 from .judge import Judge
 
 _FEWEST = 8

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..reference.arrays import Array
-from ..reference.expected import Expected
+from ..reference.contract.expected import Expected
+from ..reference.numerics.arrays import Array
 from .slices import ROW_AXES, Slice, slices_of
 
 _NEARLY_ALL = 0.9

@@ -7,8 +7,8 @@ from numbers import Real
 
 import numpy as np
 
-from ..reference.arrays import Array
-from ..reference.casts import step_at
+from ..reference.numerics.arrays import Array
+from ..reference.numerics.casts import step_at
 from .outcome import Actual
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..reference.arrays import Array
-from ..reference.casts import round_to, step_at
+from ..reference.numerics.arrays import Array
+from ..reference.numerics.casts import round_to, step_at
 from .fit import Gain, Terms
 from .outcome import Actual
 

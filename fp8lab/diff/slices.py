@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import Any
 
-from ..reference.expected import Expected, Place
+from ..reference.contract.expected import Expected, Place
 
 POOL_AXES = ("batch", "group", "head")
 ROW_AXES = ("seq", "token")

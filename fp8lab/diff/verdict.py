@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..reference.arrays import Array
-from ..reference.expected import Expected
-from ..reference.working import each
+from ..reference.contract.expected import Expected
+from ..reference.numerics.arrays import Array
+from ..reference.numerics.working import each
 from .causes import causes, marked, nonfinite
 from .clues import sample_of
 from .conventions import convention

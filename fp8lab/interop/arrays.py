@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..reference.arrays import Array, as_floats, dtype_name, on_host
-from ..reference.formats import DTYPE_FORMATS, Format
-from ..reference.layouts import unpack_fp4
-from ..reference.quantized import Quantized
+from ..reference.numerics.arrays import Array, as_floats, dtype_name, on_host
+from ..reference.numerics.formats import DTYPE_FORMATS, Format
+from ..reference.numerics.layouts import unpack_fp4
+from ..reference.numerics.quantized import Quantized
 
 
 def need_torch(purpose: str, otherwise: str = "") -> Any:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..reference.attn.params import BACKWARD_AMAXES, SUFFIXES, check_params
-from ..reference.delayed import DelayedScaling
-from ..reference.recipes import Recipe, as_recipe
+from ..reference.numerics.delayed import DelayedScaling
+from ..reference.ops.attention.cudnn import BACKWARD_AMAXES, SUFFIXES, check_params
+from ..reference.ops.attention.recipes import Recipe, as_recipe
 from .attn.op import attention
 from .attn.scaling import amax_of
 from .device import check_float_tensor

@@ -12,7 +12,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from ..reference.matmul.shapes import check_lists
+from ..reference.ops.matmul.shapes import check_lists
 from .device import check_float_tensor
 from .matmul import ops
 from .matmul.api import multiply_lists, read_index

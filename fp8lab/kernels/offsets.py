@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..reference.arrays import as_offsets
+from ..reference.numerics.arrays import as_offsets
 
 _checked: Any = WeakIdKeyDictionary()  # a GPU tensor -> its state when read, and its values
 

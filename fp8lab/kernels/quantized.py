@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import torch
 
-from ..reference.quantized import Quantized
+from ..reference.numerics.quantized import Quantized
 
 _DTYPES = {
     "e4m3": torch.float8_e4m3fn,

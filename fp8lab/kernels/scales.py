@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..reference.formats import Format
-from ..reference.scaling import raising_significand
+from ..reference.numerics.formats import Format
+from ..reference.numerics.scaling import raising_significand
 
 INF_BITS = tl.constexpr(0x7F800000)
 _ONE = 1 << 23  # the significand 1.0, as bits

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..reference.recipes import Recipe
+from ..reference.ops.attention.recipes import Recipe
 from .attn.op import attention
 from .device import check_float_tensor
 

@@ -1,20 +1,30 @@
 """What the numbers should be. Needs numpy and nothing else."""
 
-from .attn.api import attention, attention_backward
-from .attn.costs import Cost, RecipeCosts, recipe_costs
-from .attn.dropout import dropout_mask
-from .casts import code_distance, decode, encode
-from .delayed import DelayedScaling
-from .expected import Expected, Segments, Storage, Variant
-from .formats import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, FP16, Format
-from .layouts import pack_fp4, swizzle_scales, unpack_fp4, unswizzle_scales
-from .matmul.api import grouped_matmul, scaled_matmul
-from .quantized import Quantized
-from .recipes import CUDNN, CUDNN_MXFP8, FA3, FP8LAB, FP8LAB_128, GENERIC, MXFP8, ROCM, Recipe
-from .rounding import InputCast, Rounding
-from .scaling import quantize
-from .statistics import CastStatistics, cast_statistics
-from .tensor_core import ADA, BLACKWELL, HOPPER, TensorCore, tensor_core_dot
+from .contract.expected import Expected, Segments, Storage, Variant
+from .cores.tensor_core import ADA, BLACKWELL, HOPPER, TensorCore, tensor_core_dot
+from .numerics.casts import code_distance, decode, encode
+from .numerics.delayed import DelayedScaling
+from .numerics.formats import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, FP16, Format
+from .numerics.layouts import pack_fp4, swizzle_scales, unpack_fp4, unswizzle_scales
+from .numerics.quantized import Quantized
+from .numerics.rounding import InputCast, Rounding
+from .numerics.scaling import quantize
+from .numerics.statistics import CastStatistics, cast_statistics
+from .ops.attention.api import attention, attention_backward
+from .ops.attention.costs import Cost, RecipeCosts, recipe_costs
+from .ops.attention.dropout import dropout_mask
+from .ops.attention.recipes import (
+    CUDNN,
+    CUDNN_MXFP8,
+    FA3,
+    FP8LAB,
+    FP8LAB_128,
+    GENERIC,
+    MXFP8,
+    ROCM,
+    Recipe,
+)
+from .ops.matmul.api import grouped_matmul, scaled_matmul
 
 __all__ = [
     "ADA",

@@ -13,7 +13,7 @@ import triton.language as tl
 from triton._C.libtriton import ir
 from triton.runtime import interpreter
 
-from ..reference.tensor_core import TensorCore
+from ..reference.cores.tensor_core import TensorCore
 from . import dots
 from .errors import SimulationError
 from .memory import Memory

@@ -10,7 +10,7 @@ from typing import Any
 import triton
 from triton.runtime.autotuner import Autotuner
 
-from ..reference.tensor_core import TensorCore, as_model
+from ..reference.cores.tensor_core import TensorCore, as_model
 from .errors import SimulationError
 from .launch import launch
 from .patches import restoring

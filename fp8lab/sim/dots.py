@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..reference.arrays import Array
-from ..reference.casts import decode
-from ..reference.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16
-from ..reference.layouts import unpack_fp4
-from ..reference.tensor_core import TensorCore, accumulate
+from ..reference.cores.tensor_core import TensorCore, accumulate
+from ..reference.numerics.arrays import Array
+from ..reference.numerics.casts import decode
+from ..reference.numerics.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16
+from ..reference.numerics.layouts import unpack_fp4
 from .values import format_of, handle_of, values_of
 
 # Hopper's other tensor-core instructions, which also serve FP8 dots that cannot use wgmma.

@@ -15,7 +15,7 @@ from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..reference.tensor_core import TensorCore
+from ..reference.cores.tensor_core import TensorCore
 from .builder import Builder
 from .errors import SimulationError
 from .language import interpreting

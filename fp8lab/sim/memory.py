@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..reference.arrays import Array
+from ..reference.numerics.arrays import Array
 from .errors import SimulationError
 
 

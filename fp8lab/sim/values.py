@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from triton.runtime import interpreter
 
-from ..reference.arrays import Array
-from ..reference.casts import decode, encode
-from ..reference.formats import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, Format
+from ..reference.numerics.arrays import Array
+from ..reference.numerics.casts import decode, encode
+from ..reference.numerics.formats import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, Format
 from .errors import SimulationError
 
 _CODED = {"fp8e4nv": E4M3, "fp8e5": E5M2, "fp8e4b8": E4M3FNUZ, "fp8e5b16": E5M2FNUZ, "bf16": BF16}

@@ -10,7 +10,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize, SymLogNorm
 from matplotlib.ticker import NullLocator
 
-from ..reference.arrays import Array
+from ..reference.numerics.arrays import Array
 
 NAN_COLOUR, INF_COLOUR, MARK_COLOUR = "#ff00ff", "#00e676", "#0050ff"
 # Okabe and Ito's set.

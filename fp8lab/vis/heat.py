@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from ..diff import TensorResult
-from ..reference.arrays import Array
+from ..reference.numerics.arrays import Array
 from .sheet import Layout, Ruler, largest, shown_failing
 
 _COLUMNS, _ROWS, _MOST_PARTS = 52, 4, 12

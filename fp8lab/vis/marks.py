@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.patches import Rectangle
 
-from ..reference.arrays import Array
+from ..reference.numerics.arrays import Array
 from .colours import MARK_COLOUR
 from .panel import CELLS, SIZE
 from .sheet import shrink

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..diff import TensorResult
 from ..diff.slices import POOL_AXES
-from ..reference.arrays import Array
-from ..reference.expected import Expected
+from ..reference.contract.expected import Expected
+from ..reference.numerics.arrays import Array
 from .canvas import label
 from .colours import ERRORS, MARK_COLOUR, error_shade
 from .sheet import largest, shown_failing

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from ..reference.arrays import Array
+from ..reference.numerics.arrays import Array
 from .canvas import add_axes, label
 from .colours import INF_COLOUR, NAN_COLOUR
 from .sheet import Ruler

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..diff import TensorResult
 from ..diff.slices import POOL_AXES
-from ..reference.arrays import Array
+from ..reference.numerics.arrays import Array
 from .canvas import label
 from .colours import BLUE, ORANGE, RED, SHADE_TICKS, error_shade, shade_labels
 from .overview import tile_for

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..diff import TensorResult
 from ..diff.slices import ROW_AXES
-from ..reference.arrays import Array
-from ..reference.expected import Expected
+from ..reference.contract.expected import Expected
+from ..reference.numerics.arrays import Array
 
 
 @dataclass(frozen=True)

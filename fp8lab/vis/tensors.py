@@ -12,7 +12,7 @@ from matplotlib.colors import Normalize, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from ..reference.arrays import Array
+from ..reference.numerics.arrays import Array
 from .canvas import Picture, add_axes, label, page
 from .colours import BLUE, ORANGE, SKY, VALUES, colour_bar, tamed, value_norm
 from .panel import CELLS, LEFT, SIZE, footer, mark, mark_nonfinite, panel, with_nonfinite

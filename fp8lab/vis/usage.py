@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..reference.arrays import Array
-from ..reference.expected import Expected
-from ..reference.quantized import Quantized
-from ..reference.statistics import CastStatistics, cast_statistics
+from ..reference.contract.expected import Expected
+from ..reference.numerics.arrays import Array
+from ..reference.numerics.quantized import Quantized
+from ..reference.numerics.statistics import CastStatistics, cast_statistics
 from .text import columns
 
 

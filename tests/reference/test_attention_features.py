@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fp8lab import compare, reference
-from fp8lab.reference.attn.dropout import philox
+from fp8lab.reference.ops.attention.dropout import philox
 
 from .. import oracles
 from ..problems import gaussian

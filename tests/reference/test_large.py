@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from fp8lab import compare, compare_kernel, reference
-from fp8lab.reference import InputCast, working
-from fp8lab.reference.attn import exact
-from fp8lab.reference.attn.arguments import attention_problem
+from fp8lab.reference import InputCast
+from fp8lab.reference.numerics import working
+from fp8lab.reference.ops.attention import exact
+from fp8lab.reference.ops.attention.arguments import attention_problem
 
 from ..foreign import Foreign
 from ..problems import gaussian

@@ -6,7 +6,7 @@ import pytest
 
 from fp8lab import compare, reference
 from fp8lab.reference import CUDNN, E5M2, MXFP8, ROCM, InputCast, quantize
-from fp8lab.reference.recipes import RECIPES, from_text
+from fp8lab.reference.ops.attention.recipes import RECIPES, from_text
 
 from .. import oracles
 from ..problems import gaussian, wide_range

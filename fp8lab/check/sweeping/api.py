@@ -13,12 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from ...reference.working import status
+from ...reference.contract.cases import Limits, Spec
+from ...reference.numerics.working import status
+from ...reference.ops.attention import cases as attention
+from ...reference.ops.matmul import cases as matmul
+from ...reference.ops.quantize import cases as casts
 from .. import folders
 from ..report import Report
-from . import attention, casts, matmul
 from .case import Case
-from .limits import Limits, Spec
 from .plan import plan
 from .reproducer import write_reproducer
 

@@ -15,13 +15,15 @@ import numpy as np
 from ... import reference
 from ...diff import Finding
 from ...interop import to_numpy
-from ...reference.formats import as_format
+from ...reference.contract.cases import Spec
+from ...reference.numerics.formats import as_format
+from ...reference.ops.attention import cases as attention
+from ...reference.ops.matmul import cases as matmul
+from ...reference.ops.quantize import cases as casts
 from ..arrays import compare
 from ..naming import named
 from ..report import Report
 from ..running import run_kernel
-from . import attention, casts, matmul
-from .limits import Spec
 from .memory import default_device, fresh_buffers, placed, torch_module
 
 _MORE_RUNS = 4  # of a failing case, to see whether its fault moves

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from ...reference.arrays import Array
-from ...reference.formats import DTYPE_FORMATS
-from ...reference.quantized import Quantized
+from ...reference.numerics.arrays import Array
+from ...reference.numerics.formats import DTYPE_FORMATS
+from ...reference.numerics.quantized import Quantized
 
 _MARGIN_ROWS, _ALIGNMENT = 256, 256
 _DTYPE_NAMES = {format: name for name, format in DTYPE_FORMATS.items()}

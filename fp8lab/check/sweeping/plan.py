@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from ... import reference
-from ...reference.arrays import check_choice
-from ...reference.casts import coded_format
-from . import attention, casts, matmul
+from ...reference.contract.cases import Limits, check_count, read_limits
+from ...reference.numerics.arrays import check_choice
+from ...reference.numerics.casts import coded_format
+from ...reference.ops.attention import cases as attention
+from ...reference.ops.matmul import cases as matmul
+from ...reference.ops.quantize import cases as casts
 from .case import Case
-from .limits import Limits, check_count, read_limits
 
 _OPERATIONS = ("attention", "attention_backward", "scaled_matmul", "grouped_matmul", "quantize")
 

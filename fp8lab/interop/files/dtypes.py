@@ -9,8 +9,8 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (teaches numpy the names of the small floats)
 import numpy as np
 
-from ...reference.arrays import Array
-from ...reference.formats import DTYPE_FORMATS, Format
+from ...reference.numerics.arrays import Array
+from ...reference.numerics.formats import DTYPE_FORMATS, Format
 
 _INTEGERS = ("bool", *(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")))
 _BY_FORMAT = {format.name: np.dtype(name) for name, format in DTYPE_FORMATS.items()}

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ...reference.arrays import Array
+from ...reference.numerics.arrays import Array
 
 _CHUNK = 1 << 24
 

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ...reference.arrays import Array
+from ...reference.numerics.arrays import Array
 from .dtypes import DTYPES, checked
 from .limits import Allowance, as_shape, claimed, read_array
 

@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from ...reference.formats import Format
+from ...reference.numerics.formats import Format
 from .dtypes import Formats
 from .limits import Allowance
 from .numpy_files import MAGIC, read_npy, read_npz, read_raw

@@ -10,8 +10,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from ...reference.arrays import Array
-from ...reference.layouts import pack_fp4, unpack_fp4
+from ...reference.numerics.arrays import Array
+from ...reference.numerics.layouts import pack_fp4, unpack_fp4
 from .dtypes import DTYPES
 from .limits import Allowance, as_shape, claimed, read_array
 

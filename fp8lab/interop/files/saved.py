@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ...reference.arrays import Array
-from ...reference.expected import Expected, Segments
-from ...reference.quantized import Quantized
+from ...reference.contract.expected import Expected, Segments
+from ...reference.numerics.arrays import Array
+from ...reference.numerics.quantized import Quantized
 from .dtypes import DTYPES
 from .safetensors_file import read_header, write_safetensors
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...reference.arrays import Array
+from ...reference.numerics.arrays import Array
 from ..arrays import in_own_dtype, need_torch
 from .limits import Allowance
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...reference.attn.options import Options
-from ...reference.attn.shapes import AttentionShape
+from ...reference.ops.attention.options import Options
+from ...reference.ops.attention.shapes import AttentionShape
 
 SCHEMA = (
     "(Tensor[] tensors, str names, SymInt[] sizes, float[] numbers, str words, ScalarType dtype)"

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ...reference.formats import E4M3
-from ...reference.rounding import InputCast
+from ...reference.numerics.formats import E4M3
+from ...reference.numerics.rounding import InputCast
 from ..quant.tile import scales_of
 from ..scales import INF_BITS, magnitude_bits, rule_for
 from .padding import PAD, Tokens, operand_order, padded_dim, sequence_at, span, tile_pointers

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 import triton
 
-from ...reference.recipes import FP8LAB, FP8LAB_128
+from ...reference.ops.attention.recipes import FP8LAB, FP8LAB_128
 from .plan import Plan
 
 # Gluon's interface changes with each release, and the kernels lean on what its ptxas does.

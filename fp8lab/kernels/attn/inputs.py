@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from ...reference.attn.operands import copies_of
-from ...reference.attn.params import SUFFIXES, as_scale, check_params
-from ...reference.attn.shapes import KEY_SIDE, LAYOUT_AXES, AttentionShape
-from ...reference.quantized import Quantized
-from ...reference.recipes import Recipe
+from ...reference.numerics.quantized import Quantized
+from ...reference.ops.attention.cudnn import SUFFIXES, as_scale, check_params
+from ...reference.ops.attention.operands import copies_of
+from ...reference.ops.attention.recipes import Recipe
+from ...reference.ops.attention.shapes import KEY_SIDE, LAYOUT_AXES, AttentionShape
 from ..device import check_float_tensor, may_wait
 from ..offsets import read_offsets
 from ..quantized import FP8_DTYPES, codes_of, descales_of, restored

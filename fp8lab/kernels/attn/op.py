@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ...reference.attn.options import attention_options, check_given, check_slopes
-from ...reference.attn.shapes import attention_shape
-from ...reference.quantized import Quantized
-from ...reference.recipes import Recipe, as_recipe
+from ...reference.numerics.quantized import Quantized
+from ...reference.ops.attention.options import attention_options, check_given, check_slopes
+from ...reference.ops.attention.recipes import Recipe, as_recipe
+from ...reference.ops.attention.shapes import attention_shape
 from ..device import check_float_tensor
 from ..quantized import FP8_DTYPES
 from .call import Call

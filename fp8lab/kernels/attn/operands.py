@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from ...reference.attn.operands import SECOND_COPIES
-from ...reference.attn.shapes import KEY_SIDE
-from ...reference.rounding import InputCast
+from ...reference.numerics.rounding import InputCast
+from ...reference.ops.attention.operands import SECOND_COPIES
+from ...reference.ops.attention.shapes import KEY_SIDE
 from ..device import has_fnuz
 from .cast import cast
 from .plan import Plan

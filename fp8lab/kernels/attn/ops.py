@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...reference.attn.params import BACKWARD_AMAXES
+from ...reference.ops.attention.cudnn import BACKWARD_AMAXES
 from ..device import launching_on
 from .call import SCHEMA, unpack
 from .passes import SAVED, Named, backward_pass, forward_pass, plan_of

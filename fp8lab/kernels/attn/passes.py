@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from ...reference.attn.options import LSE_AXES
-from ...reference.formats import FP32
+from ...reference.numerics.formats import FP32
+from ...reference.ops.attention.options import LSE_AXES
 from ..offsets import device_offsets
 from .call import Call
 from .choice import in_place, in_place_backward, suits_hopper

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ...reference.attn.dropout import threshold
-from ...reference.attn.options import LSE_AXES
+from ...reference.ops.attention.dropout import threshold
+from ...reference.ops.attention.options import LSE_AXES
 from .call import Call
 from .padding import Tokens, padded_dim
 from .scheme import Scheme

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from ...reference.attn.params import SUFFIXES
-from ...reference.formats import Format
-from ...reference.rounding import InputCast
+from ...reference.numerics.formats import Format
+from ...reference.numerics.rounding import InputCast
+from ...reference.ops.attention.cudnn import SUFFIXES
 from .plan import Plan
 from .scheme import TORCH_DTYPES
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import triton.language as tl
 
-from ...reference.formats import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
-from ...reference.recipes import OUTPUTS, ROUNDINGS, USES, Recipe, from_text
-from ...reference.rounding import InputCast, Rounding
-from ...reference.tensor_core import HOPPER
+from ...reference.cores.tensor_core import HOPPER
+from ...reference.numerics.formats import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
+from ...reference.numerics.rounding import InputCast, Rounding
+from ...reference.ops.attention.recipes import OUTPUTS, ROUNDINGS, USES, Recipe, from_text
 from ..device import has_fnuz
 from ..scales import rule_for
 from .padding import PAD

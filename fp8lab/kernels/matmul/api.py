@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from ...reference.arrays import check_choice
-from ...reference.formats import Format, as_format
-from ...reference.matmul.shapes import (
+from ...reference.numerics.arrays import check_choice
+from ...reference.numerics.formats import Format, as_format
+from ...reference.numerics.quantized import Quantized
+from ...reference.ops.matmul.shapes import (
     ACCUMULATORS,
     PADDINGS,
     check_dense,
@@ -18,7 +19,6 @@ from ...reference.matmul.shapes import (
     check_grouped,
     grouping,
 )
-from ...reference.quantized import Quantized
 from ..device import check_float_tensor
 from . import ops
 from .operands import FP8_DTYPES, Operand, check_device, read_operand

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...reference.matmul.shapes import block_side
-from ...reference.quantized import Quantized
+from ...reference.numerics.quantized import Quantized
+from ...reference.ops.matmul.shapes import block_side
 
 FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _SCALE_DTYPES = FP8_DTYPES | {"e8m0": torch.uint8, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...reference.matmul.shapes import checked_index
+from ...reference.ops.matmul.shapes import checked_index
 from ..device import launching_on
 from ..registry import custom_op
 from .host import uploaded

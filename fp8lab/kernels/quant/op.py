@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...reference.arrays import check_choice
-from ...reference.blocks import Block, Blocks, as_block
-from ...reference.formats import E4M3, E5M2, Format, as_format
-from ...reference.quantized import Quantized
-from ...reference.scaling import RULES, check_amax_bounds, scale_format_of
+from ...reference.numerics.arrays import check_choice
+from ...reference.numerics.blocks import Block, Blocks, as_block
+from ...reference.numerics.formats import E4M3, E5M2, Format, as_format
+from ...reference.numerics.quantized import Quantized
+from ...reference.numerics.scaling import RULES, check_amax_bounds, scale_format_of
 from ..device import check_float_tensor, launching_on
 from ..registry import custom_op
 from ..scales import rule_for

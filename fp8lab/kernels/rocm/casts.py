@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ...reference.arrays import check_choice
-from ...reference.attn.shapes import LAYOUT_AXES
+from ...reference.numerics.arrays import check_choice
+from ...reference.ops.attention.shapes import LAYOUT_AXES
 from ..device import check_float_tensor
 from ..offsets import device_offsets
 from ..quantized import FP8_DTYPES

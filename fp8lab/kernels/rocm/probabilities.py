@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ...reference.arrays import on_host
-from ...reference.attn.dropout import dropout_mask
+from ...reference.numerics.arrays import on_host
+from ...reference.ops.attention.dropout import dropout_mask
 
 
 @torch.no_grad()

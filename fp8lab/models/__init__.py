@@ -1,0 +1,1 @@
+"""Whole torch models: record their attention calls, and say what each recipe would cost."""

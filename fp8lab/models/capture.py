@@ -1,0 +1,125 @@
+"""`capture`: record the attention calls of a torch model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from ..interop import files
+from ..interop.arrays import in_own_dtype, need_torch
+from ..interop.files.saved import kind_of
+from ..reference.numerics.arrays import on_host
+from ..vis.text import printable
+from .calls import Call, from_sdpa
+from .costs import LayerCosts, layer_costs
+
+FORMAT = "fp8lab-capture"
+_FIELDS = ("q", "k", "v", "dout", "unsupported")
+
+
+class Capture(Mapping[str, Call]):
+    """Attention calls in their order, each named after its module. A module's second call gets
+    "#2" after that name."""
+
+    def __init__(self, calls: Mapping[str, Call] | None = None) -> None:
+        self._calls = dict(calls or {})
+
+    def __getitem__(self, name: str) -> Call:
+        return self._calls[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._calls)
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def __repr__(self) -> str:
+        lines = [printable(f"{name}: {call}") for name, call in self.items()]
+        return "\n".join([f"Capture of {len(self)} attention call{'s' * (len(self) != 1)}", *lines])
+
+    def record(self, name: str, q: Any, k: Any, v: Any, out: Any, **options: Any) -> None:
+        """Add a call that `capture` cannot see, such as flash-attention's. Its torch tensors are
+        laid out as `reference.attention` takes them with these `options`."""
+        tensors = (in_own_dtype(x, role) for role, x in zip("qkv", (q, k, v), strict=True))
+        plain = {
+            key: on_host(x).tolist() if hasattr(x, "dtype") else x for key, x in options.items()
+        }
+        call = Call(next(tensors), next(tensors), next(tensors), None, plain)
+        call.follow(out)
+        self._add(name, call)
+
+    def costs(self, recipes: Any = None) -> LayerCosts:
+        """`reference.recipe_costs` of each call. It prints as a table, and has a plot."""
+        return layer_costs(self, recipes)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """As safetensors, with entries such as "NAME.q". Only an earlier capture is replaced."""
+        if Path(path).suffix != ".safetensors":
+            raise ValueError(f"path must end in .safetensors, got {str(path)!r}")
+        entries = {
+            f"{name}.{key}": x
+            for name, call in self.items()
+            for key, x in ({key: getattr(call, key) for key in _FIELDS} | call.options).items()
+            if x is not None
+        }
+        files.save(Path(path), entries, FORMAT)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], *, max_bytes: int = files.MAX_BYTES) -> Capture:
+        """What `save` wrote. It needs no torch."""
+        entries = files.load(path, max_bytes=max_bytes)
+        if kind_of(Path(path)) != FORMAT:
+            raise ValueError(f"path must be a file from Capture.save, got {str(path)!r}")
+        grouped: dict[str, dict[str, Any]] = {}
+        for entry, x in entries.items():
+            name, _, key = entry.rpartition(".")
+            grouped.setdefault(name, {})[key] = tuple(x) if key == "window" else x
+        return cls(
+            {
+                name: Call(**{key: found.pop(key, None) for key in _FIELDS}, options=found)
+                for name, found in grouped.items()
+            }
+        )
+
+    def _add(self, name: str, call: Call) -> None:
+        names = (name + f"#{n}" * (n > 1) for n in range(1, len(self) + 2))
+        self._calls[next(free for free in names if free not in self._calls)] = call
+
+
+@contextmanager
+def capture(model: Any = None, *, layers: str | Sequence[str] | None = None) -> Iterator[Capture]:
+    """Record q, k and v of each call of torch's `scaled_dot_product_attention` inside this block,
+    and dout when a backward pass reaches it. The model's results do not change.
+
+    `model` gives the calls their names. `layers` keeps only those that match one of its patterns,
+    such as "*.12.*".
+    """
+    need_torch("fp8lab.capture")
+    from .watching import watch
+
+    patterns = [layers] if isinstance(layers, str) else layers
+    if patterns is not None and not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"layers must be names or patterns, such as '*.12.*', got {layers!r}")
+    calls, seen = Capture(), dict[str, None]()
+
+    def record(out: Any, *arguments: Any, **keywords: Any) -> None:
+        name = (running and running[-1]) or "attention"
+        seen[name] = None
+        if patterns is None or any(fnmatchcase(name, pattern) for pattern in patterns):
+            calls._add(name, from_sdpa(out, *arguments, **keywords))
+
+    with watch(model, record) as running:
+        yield calls
+    unmatched = [p for p in patterns or () if not any(fnmatchcase(name, p) for name in seen)]
+    if seen and (unmatched or not calls):
+        raise ValueError(f"layers must match some of {', '.join(seen)}, got {unmatched}")
+    if not calls:
+        raise RuntimeError(
+            "nothing in the block called torch's scaled_dot_product_attention. Load a Hugging Face "
+            "model with attn_implementation='sdpa', give nn.MultiheadAttention need_weights=False, "
+            "or hand other kernels' tensors to the capture's record()"
+        )

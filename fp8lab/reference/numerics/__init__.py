@@ -1,0 +1,1 @@
+"""Formats, casts and scales: the arithmetic that every operation is built from."""

@@ -1,0 +1,72 @@
+"""`reference.attention` and `reference.attention_backward`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ...contract.expected import Expected
+from .arguments import attention_problem
+from .recipes import Recipe
+from .solve import solve
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    dout: Any = None,
+    *,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    window: tuple[int, int] | None = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    layout: str | None = None,
+    causal_align: str = "bottom_right",
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    dropout_p: float = 0.0,
+    dropout_seed: Any = None,
+    dropout_mask: Any = None,
+    lse_base: str | int = "e",
+    lse_layout: str | None = None,
+    empty_lse: float = -math.inf,
+    recipe: Recipe | str = "generic",
+    fp8_params: Mapping[str, Any] | None = None,
+    return_amax: bool = False,
+    sample_heads: int | None = None,
+    like: Any = None,
+) -> Mapping[str, Expected]:
+    """What an FP8 attention kernel should give: `out` and `lse`, and with `dout`, `dq`, `dk`, `dv`.
+
+    Tensors are (batch, seq, head, dim), (batch, head, seq, dim) with `layout="bhsd"`, or packed as
+    (token, head, dim) with both `cu_seqlens`. Query head `h` reads KV head `h // group`, and V may
+    have a head dim of its own. Inputs that are `Quantized` or FP8 are taken as they are; others go
+    through the recipe's cast, if it has one.
+
+    `causal`, `window=(left, right)` and ALiBi count from the diagonal that `causal_align` anchors.
+    Dropout needs the `dropout_seed` of fp8lab's kernel, or a `dropout_mask`. The LSE is
+    (batch, head, seq) or (head, token), or has its heads last with `lse_layout` "bsh" or "th". A
+    row that sees no key has an output of 0 and an LSE of `empty_lse`. `fp8_params` holds cuDNN's
+    scales, and `return_amax` adds its amaxes to the result.
+
+    `sample_heads` judges only that many pairs of a sequence and a KV head. If `like` or q is a CuPy
+    array, the bulk of the work is done on its GPU.
+    """
+    options = dict(locals())
+    tensors = {name: options.pop(name) for name in ("q", "k", "v", "dout")}
+    return solve(attention_problem(tensors, {}, **options))
+
+
+def attention_backward(
+    q: Any, k: Any, v: Any, dout: Any, *, out: Any, lse: Any, delta: Any = None, **options: Any
+) -> Mapping[str, Expected]:
+    """What a backward pass should make of this `out` and `lse`, right or not: `dq`, `dk`, `dv`.
+
+    `delta`, laid out as `lse`, replaces `rowsum(out * dout)`; `out` may then be None. The options
+    are those of `attention`.
+    """
+    tensors, forward = {"q": q, "k": k, "v": v, "dout": dout}, {"out": out, "lse": lse}
+    return solve(attention_problem(tensors, forward | {"delta": delta}, **options))

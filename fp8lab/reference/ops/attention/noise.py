@@ -1,0 +1,207 @@
+"""The variance and the bias that a recipe's roundings give each result.
+
+Roundings count as independent here; `replay` covers those that fall alike. docs/verdict.md derives
+the terms. A name that starts with `v` is a variance.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...numerics.arrays import Array, on_host
+from ...numerics.rounding import Rounding
+from .accumulator import FLOAT32, TANH_ERROR, FastSum, dot_error, fast_sum, score_error
+from .amax import Amaxes
+from .exact import Strip, row_dot, through_cap
+from .problem import Key, Problem
+from .ranges import Ranges
+from .unit import Unit
+
+# A sound kernel's results may be this much too small or too large as a whole. The accumulator's cut
+# toward zero takes up to 0.4% of a promoted sum, and rounding to nearest favours one side a little.
+DRIFT = 0.005
+
+
+class Noise:
+    """The budget of one unit, strip by strip. It notes the amaxes of P and dS on the way."""
+
+    def __init__(
+        self, problem: Problem, unit: Unit, key: Key, ranges: Ranges, amaxes: Amaxes | None
+    ) -> None:
+        self.problem, self.recipe, self.key = problem, problem.recipe, key
+        self.ranges, self.amaxes, self.model = ranges, amaxes, problem.recipe.accumulator
+        self.variance, self.bias = unit.zeros(), unit.zeros()
+        self.lean = unit.zeros() if self.recipe.fast_accumulator else {}
+        self.over_queries: dict[str, FastSum] = {}
+        # Equal rows round alike, so their errors add up in full.
+        values = {use: x.values for use, x in unit.operands.items()}
+        self.equal_keys = _multiplicity(values["k"], values["v_for_out"])
+        if unit.backward:
+            self.equal_queries = _multiplicity(values["q"], values["dout"])
+            if self.recipe.fast_accumulator:
+                for name in ("dk", "dv"):
+                    self.over_queries[name] = FastSum(self.bias[name][:, 0], self.model)
+
+    def totals(self) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
+        """Each result's variance, its bias with DRIFT aside, and the part of that with a sign."""
+        variance, lean = dict(self.variance), dict(self.lean)
+        for name, fast in self.over_queries.items():
+            variance[name] = variance[name] + fast.budget[0][:, None]
+            lean[name] = fast.budget[1][:, None]
+        return variance, {name: x + abs(lean.get(name, 0)) for name, x in self.bias.items()}, lean
+
+    def add(self, strip: Strip) -> None:
+        # Errors in the scores move P itself; its cast moves only the operand of P·V.
+        s_error = score_error(strip, self.model)
+        raised = np.exp(np.minimum(strip.log_u + 3 * s_error - np.log(strip.total), math.log(3)))
+        v_score = ((raised - strip.p) / 3) ** 2
+        finite_top = np.where(np.isfinite(strip.top), strip.top, 0)
+        float32 = FLOAT32 * (1 + np.abs(finite_top) + np.log(strip.total))
+        if strip.unit.given:
+            v_lse, v_delta = (2 * float32) ** 2, np.zeros_like(float32)
+        else:
+            v_lse, v_delta = self._forward(strip, s_error, v_score, float32)
+        if self.amaxes and not strip.unit.given:
+            deviation = np.sqrt(v_score + strip.p**2 * v_lse)
+            self.amaxes.note("p", strip.dropped(strip.p), strip.dropped(deviation))
+        if strip.unit.backward:
+            self._backward(strip, v_score, v_lse, v_delta + self._stored_variance(strip))
+
+    def _forward(
+        self, strip: Strip, s_error: Array, v_score: Array, float32: Array
+    ) -> tuple[Array, Array]:
+        """Returns the mean square errors that the forward leaves in the LSE and in delta."""
+        recipe, p, v, out = self.recipe, strip.p, strip.v, strip.out
+        repeats = self.equal_keys[strip.keys]
+        v_cast, lost = self._cast(recipe.p_forward, "u", strip.u, strip.u, strip)
+        v_cast, lost = v_cast * (repeats / strip.total**2), lost / strip.total
+        v_moved = v_score * repeats
+
+        v_out = strip.dropped(v_cast, 2) @ v**2
+        v_lse = v_moved.sum(1, keepdims=True) + float32**2
+        out_bias = strip.dropped(lost) @ np.abs(v)
+        lse_bias = 2 * (row_dot(p, s_error) + float32)
+        if recipe.admits_rounded_sum:
+            v_out = np.maximum(v_out, _scatter(v_cast, strip))
+            v_lse += row_dot(v_cast, strip.u < 1)
+            all_lost = lost.sum(1, keepdims=True)
+            out_bias += all_lost * np.abs(out)
+            lse_bias += all_lost
+        v_sum, lean = self._over_keys(strip.dropped(p), strip.dropped(p), v)
+        v_out += _scatter(v_moved, strip) + v_sum
+        strip.add(self.variance, {"out": v_out, "lse": v_lse})
+        strip.add(self.bias, {"out": out_bias, "lse": lse_bias})
+        strip.add(self.lean, {"out": lean} if self.lean else {})
+        if not strip.unit.backward:
+            return v_lse + lse_bias**2, np.zeros_like(v_lse)
+
+        # Delta comes from the kernel's own O. Its error is shared by a whole row of dS.
+        g2, dout = strip.g**2, strip["dout_for_delta"]
+        v_delta = row_dot(v_cast, strip.dp**2)
+        if recipe.admits_rounded_sum:
+            v_delta = np.maximum(v_delta, row_dot(v_cast, g2))
+        v_delta += (DRIFT * row_dot(dout, out)) ** 2 / 3 + row_dot(lost, strip.dp) ** 2
+        if recipe.fast_accumulator:
+            v_delta += row_dot(dout**2, v_sum + lean**2)
+            v_delta += row_dot(dout, lean) ** 2
+        return v_lse + lse_bias**2, v_delta + row_dot(v_moved, g2)
+
+    def _stored_variance(self, strip: Strip) -> Array:
+        """What the rounding of O gives delta."""
+        if "delta" in strip.unit.given:
+            return (FLOAT32 * strip.delta) ** 2
+        v_stored = (FLOAT32 * strip.out) ** 2
+        if self.problem.rounds_out:
+            format, least_step = self.ranges.of_out(strip)
+            v_stored += (strip.out * 2.0**-format.mantissa_bits) ** 2 / 12
+            v_stored += np.minimum(np.abs(strip.out), least_step / 2) ** 2
+        return row_dot(strip["dout_for_delta"] ** 2, v_stored)
+
+    def _backward(self, strip: Strip, v_score: Array, v_lse: Array, v_delta: Array) -> None:
+        recipe, p, lever = self.recipe, strip.p, strip.lever
+        q, k, dout = strip["q_for_dk"], strip["k_for_dq"], strip["dout_for_dv"]
+        scale, lever2, ds2 = strip.unit.options.softmax_scale, lever**2, strip.ds**2
+        equal_keys = self.equal_keys[strip.keys]
+        equal_queries = self.equal_queries[strip.rows, strip.head, None]
+
+        dp_error = dot_error(strip["dout"], strip["v"], strip.undropped_dp, self.model)
+        v_dp = strip.dropped(dp_error) ** 2
+        v_delta = v_delta + row_dot(p, v_dp)
+        # An element's own error before the cast, and its part of the errors of its row.
+        v_own = lever2 * v_dp + self._lever_variance(strip, v_score) * strip.g**2
+        v_shared = lever2 * v_delta + v_lse * ds2
+        size = np.sqrt(ds2 + v_own + v_shared)
+        largest = np.sqrt(ds2 + 9 * (v_own + v_shared))
+        if self.amaxes:
+            self.amaxes.note("ds", scale * strip.ds, scale * np.sqrt(v_own + v_shared))
+
+        v_cast, lost = self._cast(recipe.ds_for_dq, "ds", size, largest, strip)
+        v_sum, lean = self._over_keys(strip.ds, size, k)
+        v_dq = ((v_cast + v_own) * equal_keys) @ k**2 + v_delta * (lever @ k) ** 2 + v_sum
+        variance = {"dq": scale**2 * v_dq + v_lse * strip.results["dq"] ** 2}
+        bias = {"dq": scale * (lost @ np.abs(k))}
+        strip.add(self.lean, {"dq": scale * lean} if self.lean else {})
+
+        if recipe.ds_for_dk != recipe.ds_for_dq:
+            v_cast, lost = self._cast(recipe.ds_for_dk, "ds", size, largest, strip)
+        variance["dk"] = scale**2 * (((v_cast + v_own + v_shared) * equal_queries).T @ q**2)
+        bias["dk"] = scale * (lost.T @ np.abs(q))
+
+        v_cast, lost = self._cast(recipe.p_backward, "p", p, p, strip)
+        v_p = strip.dropped(v_cast + v_score + p**2 * v_lse, 2)
+        variance["dv"] = (v_p * equal_queries).T @ dout**2
+        bias["dv"] = strip.dropped(lost).T @ np.abs(dout)
+        strip.add(self.variance, variance)
+        strip.add(self.bias, bias)
+        if self.over_queries:
+            self.over_queries["dk"].add(scale * strip.ds.T, q, strip.keys)
+            self.over_queries["dv"].add(strip.dropped(p).T, dout, strip.keys)
+
+    def _lever_variance(self, strip: Strip, v_score: Array) -> Array:
+        tanh, options = strip.tanh, strip.unit.options
+        if tanh is None:
+            return v_score
+        error = dot_error(strip.q, strip.k, strip.dots, self.model) * options.softmax_scale
+        of_tanh = error / options.softcap * (1 - tanh**2) + TANH_ERROR * np.abs(tanh)
+        return through_cap(np.sqrt(v_score), tanh) ** 2 + (2 * strip.p * tanh * of_tanh) ** 2
+
+    def _cast(
+        self, cast: Rounding, name: str, size: Array, largest: Array, strip: Strip
+    ) -> tuple[Array, Array]:
+        """The variance of casting values of this size, and what may flush to zero or be clipped."""
+        half = self.ranges.step(cast, name, largest, strip, self.key) / 2
+        variance = size**2 * (4.0**-cast.mantissa_bits / 12) + np.minimum(size, half) ** 2
+        lost, limit = size * (size <= half), self.ranges.limit(cast, name)
+        return variance, lost + np.maximum(
+            size - limit, 0
+        ) if limit < np.inf and size.max() > limit else lost
+
+    def _over_keys(self, a: Array, size: Array, b: Array) -> tuple[Array, Array]:
+        """The variance and the lean of summing `a @ b`. If promoted, it matters only in long sums,
+        where the casts average out."""
+        variance = (2.0 ** (1 - self.model.fraction_bits) * (size @ np.abs(b))) ** 2
+        if not self.recipe.fast_accumulator:
+            return variance, np.zeros_like(variance)
+        fast_variance, lean = fast_sum(a, b, self.model)
+        return variance + fast_variance, lean
+
+
+def drift(name: str, exact: Array) -> Array:
+    return np.zeros_like(exact) if name == "lse" else DRIFT * np.abs(exact)
+
+
+def _scatter(weights: Array, strip: Strip) -> Array:
+    """The sum over keys of `weights * (v - out) ** 2`, with each v as dropout leaves it."""
+    v, out = strip.v, strip.out
+    spread = strip.dropped(weights, 2) @ v**2 - 2 * out * (strip.dropped(weights) @ v)
+    return np.maximum(spread + out**2 * weights.sum(1, keepdims=True), 0)
+
+
+def _multiplicity(a: Array, b: Array) -> Array:
+    """For each row of `a` and `b` side by side, how many rows are equal to it."""
+    rows = np.concatenate([a, b], axis=-1)
+    fingerprint = (rows * np.sqrt(np.arange(rows.shape[-1], like=a) + np.pi)).sum(-1)
+    _, inverse, counts = np.unique(on_host(fingerprint), return_inverse=True, return_counts=True)
+    return np.asarray(counts[inverse].reshape(fingerprint.shape), like=a)

@@ -1,0 +1,217 @@
+"""Recipes: what an attention kernel rounds, where and how."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field, fields, replace
+from functools import lru_cache
+from typing import Any
+
+from ...cores.tensor_core import HOPPER, TensorCore
+from ...numerics.arrays import check_choice
+from ...numerics.formats import BF16, E4M3, E4M3FNUZ, E5M2, FP32, Format, as_format
+from ...numerics.rounding import InputCast, Rounding
+
+# Each place where a tensor may be cast, and the one whose cast it has unless it has its own.
+# "q", "k", "v" and "dout" feed the two matmuls that sum over channels, S and dP.
+USES = {
+    **dict.fromkeys(("q", "k", "v", "dout"), "inputs"),
+    "v_for_out": "v",
+    "q_for_dk": "q",
+    "k_for_dq": "k",
+    "dout_for_dv": "dout",
+    "out_for_delta": "out",
+    **dict.fromkeys(("out", "dq", "dk", "dv"), None),
+}
+OUTPUTS = ("out", "dq", "dk", "dv")
+ROUNDINGS = ("p_forward", "p_backward", "ds_for_dq", "ds_for_dk")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The roundings of one attention kernel, or of a family of them.
+
+    `inputs` casts q, k, v and dout; `casts` holds the exceptions, and is made by `with_casts`.
+    `p_forward` rounds `exp(S - running max)`, `p_backward` the normalised P for dV, and `ds_for_dq`
+    and `ds_for_dk` round dS, times the softmax scale if `ds_includes_scale`. The forward and dQ
+    promote their sums to float32 after each `key_tile`, dK and dV after each `query_tile`, or never
+    with `fast_accumulator`. Delta is taken from O in `o_format`, and from dout after its cast
+    unless `delta_from_uncast_dout`. With `admits_rounded_sum`, the softmax denominator may sum the
+    rounded P. `text` is all of this as JSON.
+    """
+
+    name: str
+    inputs: InputCast | None
+    p_forward: Rounding
+    p_backward: Rounding
+    ds_for_dq: Rounding
+    ds_for_dk: Rounding
+    accumulator: TensorCore = HOPPER
+    query_tile: int = 64
+    key_tile: int = 128
+    o_format: Format = BF16
+    admits_rounded_sum: bool = False
+    casts: tuple[tuple[str, InputCast], ...] = ()
+    ds_includes_scale: bool = False
+    fast_accumulator: bool = False
+    delta_from_uncast_dout: bool = False
+    forward_only: bool = False
+    # Made here, as torch.compile can read an attribute but cannot trace the making of it.
+    text: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        for name, tile in (("query_tile", self.query_tile), ("key_tile", self.key_tile)):
+            if not isinstance(tile, int) or tile < 1:
+                raise ValueError(f"{name} must be a positive integer, got {tile!r}")
+        for use, cast in self.casts:
+            check_choice(use, USES, "casts' names")
+            if not isinstance(cast, InputCast):
+                raise TypeError(f"the cast of {use} must be an InputCast, got {cast!r}")
+            if use in OUTPUTS and cast.block:
+                raise ValueError(f"the cast of {use} must have block=None, got {cast.block}")
+        if self.fast_accumulator and any(getattr(self, name).block for name in ROUNDINGS):
+            raise ValueError("fast_accumulator needs P and dS with no blocks: a sum has one scale")
+        object.__setattr__(self, "text", json.dumps(self, default=_as_json))
+
+    def cast_of(self, use: str) -> InputCast | None:
+        for name, cast in self.casts:
+            if name == use:
+                return cast
+        fallback = USES[use]
+        if fallback is None:
+            return None
+        return self.inputs if fallback == "inputs" else self.cast_of(fallback)
+
+    def with_inputs(self, inputs: InputCast | None) -> Recipe:
+        """This recipe, for a kernel that casts all its inputs in another way."""
+        kept = tuple(pair for pair in self.casts if pair[0] in (*OUTPUTS, "out_for_delta"))
+        return replace(self, inputs=inputs, casts=kept)
+
+    def with_casts(self, **casts: InputCast | None) -> Recipe:
+        """This recipe with casts for single uses, such as `v_for_out`. None removes one."""
+        for use in casts:
+            check_choice(use, USES, "with_casts' keywords")
+        merged = dict(self.casts) | casts
+        return replace(self, casts=tuple((use, c) for use in USES if (c := merged.get(use))))
+
+    def with_formats(
+        self, forward: Format | str | None = None, gradients: Format | str | None = None
+    ) -> Recipe:
+        """This recipe in other FP8 formats. `gradients`, which is `forward` unless given, is that
+        of dout, dS, dq, dk and dv."""
+        first = None if forward is None else as_format(forward, "forward")
+        second = first if gradients is None else as_format(gradients, "gradients")
+
+        def changed(part: Any, name: str) -> Any:
+            format = second if name.startswith("d") else first
+            return replace(part, format=format) if part and format else part
+
+        inputs = changed(self.inputs, "inputs")
+        casts = {use: changed(cast, use) for use, cast in self.casts}
+        if (dout := changed(self.cast_of("dout"), "dout")) != inputs:
+            casts["dout"] = dout
+        roundings = {name: changed(getattr(self, name), name) for name in ROUNDINGS}
+        return replace(self, inputs=inputs, **roundings).with_casts(**casts)
+
+
+def _as_json(part: Any) -> Any:
+    if hasattr(part, "item"):  # a numpy scalar
+        return part.item()
+    return {type(part).__name__: [getattr(part, f.name) for f in fields(part) if f.init]}
+
+
+@lru_cache(64)
+def from_text(text: str) -> Recipe:
+    kinds = {kind.__name__: kind for kind in (Recipe, InputCast, Rounding, Format, TensorCore)}
+
+    def built(value: Any) -> Any:
+        if isinstance(value, dict):
+            ((kind, arguments),) = value.items()
+            return kinds[kind](*built(arguments))
+        return tuple(map(built, value)) if isinstance(value, list) else value
+
+    return built(json.loads(text))
+
+
+_PER_HEAD = (-1, 1, -1)
+_ANY_P = Rounding(scale=256, headroom=2)
+_ANY_DS = Rounding(admits=(E5M2,), headroom=2)  # twice the amax, as delayed scaling leaves
+GENERIC = Recipe("generic", None, _ANY_P, _ANY_P, _ANY_DS, _ANY_DS, admits_rounded_sum=True)
+
+FP8LAB = Recipe(
+    "fp8lab",
+    inputs=InputCast(E4M3, _PER_HEAD, "pow2"),
+    p_forward=Rounding(scale=256),
+    p_backward=Rounding(block=(64, -1)),
+    ds_for_dq=Rounding(block=(1, 128)),
+    ds_for_dk=Rounding(block=(64, -1)),
+)
+
+# dK and dV are promoted half as often, which makes the backward faster on Hopper.
+_STRIP = Rounding(block=(128, -1))
+FP8LAB_128 = replace(FP8LAB, name="fp8lab_128", p_backward=_STRIP, ds_for_dk=_STRIP, query_tile=128)
+
+# ROCm autotunes the forward's tiles, and shifts the backward's on the causal diagonal.
+_ROCM_TILE = Rounding(E4M3FNUZ, amax_floor=1e-9, any_tiling=True)
+ROCM = Recipe(
+    "rocm",
+    inputs=InputCast(E4M3FNUZ, _PER_HEAD, amax_floor=1e-9),
+    p_forward=replace(_ROCM_TILE, block=(64, 64)),
+    p_backward=replace(_ROCM_TILE, block=(32, 128)),
+    ds_for_dq=replace(_ROCM_TILE, block=(128, 32)),
+    ds_for_dk=replace(_ROCM_TILE, block=(32, 128)),
+    o_format=FP32,
+)
+
+# cuDNN's caller gives every scale. These stand in for those that `fp8_params` leaves out.
+_PER_TENSOR = InputCast(rule="pow2")
+CUDNN = Recipe(
+    "cudnn",
+    inputs=_PER_TENSOR,
+    p_forward=Rounding(scale=256),
+    p_backward=Rounding(scale=256),
+    ds_for_dq=Rounding(rule="pow2"),
+    ds_for_dk=Rounding(rule="pow2"),
+    key_tile=256,
+    o_format=FP32,
+    ds_includes_scale=True,
+    fast_accumulator=True,
+).with_casts(**dict.fromkeys(OUTPUTS, _PER_TENSOR))
+
+FA3 = replace(
+    CUDNN,
+    name="fa3",
+    inputs=InputCast(E4M3, _PER_HEAD, per_kv_head=True),
+    casts=(),
+    key_tile=128,
+    o_format=BF16,
+    forward_only=True,
+)
+
+_MX_CHANNELS, _MX_TOKENS, _MX_SQUARE = (
+    InputCast(E4M3, block, "mx_rceil") for block in ((1, 1, 32), (32, 1, 1), (32, 1, 32))
+)
+_MX_KEYS, _MX_QUERIES = (Rounding(block=block, rule="mx_rceil") for block in ((1, 32), (32, 1)))
+MXFP8 = Recipe("mxfp8", _MX_SQUARE, _MX_KEYS, _MX_QUERIES, _MX_KEYS, _MX_QUERIES).with_casts(
+    v=_MX_CHANNELS, v_for_out=_MX_TOKENS, out_for_delta=_MX_CHANNELS
+)
+CUDNN_MXFP8 = Recipe(
+    "cudnn_mxfp8",
+    inputs=_MX_CHANNELS,
+    p_forward=Rounding(scale=16),
+    p_backward=Rounding(scale=256),
+    ds_for_dq=_MX_KEYS,
+    ds_for_dk=_MX_QUERIES,
+    ds_includes_scale=True,
+    delta_from_uncast_dout=True,
+).with_casts(**dict.fromkeys(("v_for_out", "q_for_dk", "k_for_dq", "dout_for_dv"), _MX_TOKENS))
+
+RECIPES = {r.name: r for r in (GENERIC, FP8LAB, FA3, ROCM, CUDNN, MXFP8, CUDNN_MXFP8)}
+
+
+def as_recipe(recipe: Recipe | str) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    if isinstance(recipe, str) and recipe in RECIPES:
+        return RECIPES[recipe]
+    raise ValueError(f"recipe must be a Recipe or one of {', '.join(RECIPES)}, got {recipe!r}")

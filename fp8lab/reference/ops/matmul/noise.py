@@ -1,0 +1,115 @@
+"""The exact product, and how far Hopper's tensor core may leave it.
+
+A step cuts each product toward zero to a multiple of a unit, 2^-13 of the accumulator's size. So
+the products' signs give the mean error, which is the bias, and the rest is noise.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...cores.tensor_core import HOPPER
+from ...numerics.arrays import Array
+from ...numerics.formats import E4M3
+from .operands import Operand, step_depth
+from .shapes import PROMOTE_EVERY
+
+_UNIT = 2.0**-HOPPER.fraction_bits
+_MARGIN, _SHORT = 1.5, 256  # on the variance: the errors of a short sum have heavy tails
+_TILE = (256, 256)  # outputs at a time: a step's arrays stay in the cache
+
+
+@dataclass(frozen=True)
+class Budgeted:
+    """Values, the standard deviation of their random error, and a bound on the one-sided one."""
+
+    exact: Array
+    noise: Array
+    bias: Array
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One operand's share of a step, with what the model needs of each row."""
+
+    codes: Array
+    squares: Array  # a subnormal counts as the least normal, whose exponent it has
+    signs: Array
+    count: Array  # of the codes that are not zero
+    fineness: Array  # 1 over the geometric mean of their last bits' values
+    descale: Array
+
+    @classmethod
+    def of(cls, x: Operand, at: int, depth: int) -> _Step:
+        codes = x.codes[:, at : at + depth]
+        there = (codes != 0) & np.isfinite(codes)
+        least = 2.0**x.format.min_exponent if x.format else 2.0**-20
+        sizes = np.where(there, np.maximum(np.abs(codes), least), 1).astype(np.float32)
+        count = there.sum(1, dtype=np.float32)
+        bits = (x.format or E4M3).mantissa_bits
+        return cls(
+            codes.astype(np.float64),
+            sizes * sizes * there,
+            np.copysign(there, codes).astype(np.float32),
+            count,
+            np.exp2(bits - np.log2(sizes).sum(1) / np.maximum(count, 1)),
+            x.descale_at(at),
+        )
+
+    def __getitem__(self, rows: slice) -> _Step:
+        return _Step(*(x[rows] for x in vars(self).values()))
+
+
+@np.errstate(all="ignore")
+def product(a: Operand, b: Operand, fast: bool) -> Budgeted:
+    """`a @ b.T`. A `fast` sum stays in the tensor core, unless a descale changes along K."""
+    depth, blockwise = step_depth(a, b), bool(a.deep or b.deep)
+    shape = (len(a.codes), len(b.codes))
+    exact, variance, drift = (np.zeros_like(a.codes, np.float64, shape=shape) for _ in range(3))
+    carried = np.zeros_like(exact, np.float32) if fast and not blockwise else None
+    for at in range(0, a.codes.shape[1], depth):
+        left, right = _Step.of(a, at, depth), _Step.of(b, at, depth)
+        for row in range(0, shape[0], _TILE[0]):
+            for column in range(0, shape[1], _TILE[1]):
+                tile = m, n = slice(row, row + _TILE[0]), slice(column, column + _TILE[1])
+                held = None if carried is None else (exact[tile], carried[tile])
+                part, spread, mean = _step(left[m], right[n], held)
+                if blockwise:
+                    factor = left.descale[m, None] * right.descale[n]
+                    part, spread, mean = part * factor, spread * factor**2, mean * factor
+                exact[tile] += part
+                variance[tile] += spread
+                drift[tile] += mean
+    variance *= _MARGIN + _SHORT / max(a.codes.shape[1], PROMOTE_EVERY)
+    noise, bias = np.sqrt(variance, out=variance), np.abs(drift, out=drift)
+    bias += _UNIT * np.abs(exact)  # each instruction's sum is cut too
+    if not blockwise:
+        for descale in (a.descale, b.descale.T):
+            exact *= descale
+            noise *= np.abs(descale)
+            bias *= np.abs(descale)
+    return Budgeted(exact, noise, bias)
+
+
+def _step(a: _Step, b: _Step, held: tuple[Array, Array] | None) -> tuple[Array, Array, Array]:
+    """The step's sum, and its error's variance and mean. If the sum is never promoted, `held` is
+    the sum so far and that of the squares of its products, which is updated."""
+    part, squares = a.codes @ b.codes.T, a.squares @ b.squares.T
+    instructions = -(-a.codes.shape[1] // HOPPER.products)
+    added = part.astype(np.float32)
+    level = added * np.float32(0.5 - 0.5 / instructions)  # the mean before each instruction
+    scatter = squares
+    if held:
+        level += held[0]
+        scatter = np.add(held[1], squares, out=held[1])
+    level *= level
+    unit = _UNIT * np.sqrt(level + squares / 4)
+    # A product is cut only if its last bit lies under the unit.
+    odds = unit * (a.fineness[:, None] / 2) * b.fineness
+    cut = odds / (1 + odds)
+    mean = (unit * cut) * (a.signs @ b.signs.T) / 2
+    # Another order of the same products has partial sums of their usual size, not of this one's.
+    terms = cut * np.minimum(a.count[:, None], b.count) / 4 + instructions / 2
+    return part, _UNIT**2 * (level + scatter / 2) * terms, mean

@@ -1,0 +1,78 @@
+"""A matmul as the products of its groups, and where each one's rows lie in the output."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ...contract.expected import Segments
+from ...numerics.arrays import Array
+from .epilogue import Epilogue
+from .operands import Operand
+
+AXES = ("row", "column")
+
+
+@dataclass(frozen=True)
+class Group:
+    number: int
+    a: Operand
+    b: Operand
+    rows: Any  # an index into the output
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Rows of the output that no group has are padding."""
+
+    groups: Sequence[Group]
+    shape: tuple[int, ...]
+    axes: tuple[str, ...] = AXES
+    segments: Segments | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """With `pinned`, a sample of the outputs must have the emulation's own values."""
+
+    layout: Layout
+    epilogue: Epilogue
+    fast: bool
+    zero_padding: bool = False
+    pinned: bool = False
+
+
+def dense(a: Operand, b: Operand, number: int | None = None) -> Layout:
+    """With a `number`, the output is that group's of a list, and findings say so."""
+    rows = len(a.codes)
+    segments = None if number is None else Segments("row", (0,) * (number + 1) + (rows,), "group")
+    return Layout([Group(number or 0, a, b, slice(None))], (rows, len(b.codes)), AXES, segments)
+
+
+def grouped(a: Operand, b: Operand, form: str, index: Array) -> Layout:
+    count, columns, _ = b.codes.shape
+    shape = (*a.codes.shape[:-1], columns)
+    rows: list[Any]
+    if form == "valid_rows":
+        rows = [(g, slice(n)) for g, n in enumerate(index.tolist())]
+        return Layout(_groups(a, b, rows), shape, ("group", *AXES))
+    if form == "group_sizes":
+        offsets = (0, *index.cumsum().tolist())
+        rows = [slice(*span) for span in pairwise(offsets)]
+        return Layout(_groups(a, b, rows), shape, AXES, Segments("row", offsets, "group"))
+    rows = [np.flatnonzero(index == g) for g in range(count)]
+    # Padding belongs to the segment before it. Ids that are not in order make no segments.
+    reached = np.maximum.accumulate(index)
+    segments = None
+    if (index == reached)[index >= 0].all():
+        starts = np.searchsorted(reached, np.arange(1, count)).tolist()
+        segments = Segments("row", (0, *starts, len(index)), "group")
+    return Layout(_groups(a, b, rows), shape, AXES, segments)
+
+
+def _groups(a: Operand, b: Operand, rows: Sequence[Any]) -> list[Group]:
+    return [Group(g, a[at], b[g], at) for g, at in enumerate(rows)]

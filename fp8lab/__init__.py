@@ -27,12 +27,16 @@ if TYPE_CHECKING:
     from .diff import Finding
     from .interop.files import load
     from .models.capture import Capture, capture
+    from .reference import Fault, Operation, Output
 
 __version__ = "0.1.0"
 __all__ = [
     "Capture",
     "Case",
+    "Fault",
     "Finding",
+    "Operation",
+    "Output",
     "Report",
     "capture",
     "compare",
@@ -51,7 +55,10 @@ _PACKAGES = ("check", "diff", "interop", "kernels", "reference", "vis")
 # The other names in __all__ are those of fp8lab.check.
 _HOMES = {
     "Capture": "models.capture",
+    "Fault": "reference",
     "Finding": "diff",
+    "Operation": "reference",
+    "Output": "reference",
     "capture": "models.capture",
     "load": "interop.files",
     "vis_tensors": "check.viewing",

@@ -7,8 +7,9 @@ from os import PathLike
 from typing import Any, Literal
 
 from ..diff import Actual, diff
+from ..reference.contract.casting import with_descales
 from ..reference.contract.expected import Expected
-from .naming import named
+from .naming import named, named_like
 from .pairing import Options, pairs
 from .report import Report
 from .writing import MAX_TENSORS
@@ -26,7 +27,7 @@ def compare(
     """Say whether `actual` differs from `expected` by rounding alone.
 
     Each is one array or `Quantized`, a sequence of them, or a mapping by name; one array stands for
-    `out`. An `Expected` brings its own noise budget. Two `Quantized`, or two FP8 arrays, are
+    `out`. A reference's result brings its own budget. Two `Quantized`, or two FP8 arrays, are
     compared code for code. Against any other array the budget is the coarser dtype's rounding at
     the size of each row. `atol` and `rtol` replace all of these. `cu_seqlens` and `layout` name the
     axes of plain arrays, so that places and images go by sequence and head.
@@ -38,7 +39,7 @@ def compare(
 def compare_each(actual: Any, expected: Any, options: Callable[[str], Options]) -> Report:
     """`compare`, with options for each tensor by its name."""
     wanted = named(expected, None, "expected")
-    got = named(actual, list(wanted), "actual")
+    got = named_like(actual, wanted, "actual")
     unknown = [name for name in got if name not in wanted]
     if unknown or not got:
         raise ValueError(
@@ -51,7 +52,9 @@ def compare_each(actual: Any, expected: Any, options: Callable[[str], Options]) 
         if name in got:
             for part, pair in pairs(name, got[name], wanted[name], options(name)).items():
                 values[part], budgets[part] = pair
-    return Report.of(diff(values, budgets), [n for n in wanted if n not in got], values)
+    all_names = with_descales({n: x for n, x in wanted.items() if isinstance(x, Expected)})
+    unchecked = [name for name in wanted | all_names if name not in values]
+    return Report.of(diff(values, budgets), unchecked, values)
 
 
 def vis_close(

@@ -34,14 +34,13 @@ def compare_emulated(actual: Any, expected: Any) -> Report:
     for name in (name for name in wanted if name in got):
         if not isinstance(wanted[name], Expected):
             raise TypeError(
-                f"expected[{name!r}] must be an Expected, got {type(wanted[name]).__name__}"
+                f"expected[{name!r}] must be a result of one of fp8lab's references, "
+                f"got {type(wanted[name]).__name__}"
             )
         stored, frame = pairs(name, got[name], wanted[name], Options(None, None, None, None))[name]
         target, steps = _rounded(frame.emulated, stored)
         values[name] = Actual(stored.values)
-        targets[name] = Expected(
-            target, axes=frame.axes, segments=frame.segments, valid=frame.valid
-        )
+        targets[name] = frame.with_values(target)
         notes.append(f"{name}: {_agreement(stored.values, targets[name], steps)}")
     report = Report.of(diff(values, targets), [name for name in wanted if name not in got])
     return replace(report, notes=tuple(notes))

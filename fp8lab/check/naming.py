@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
+
+from ..reference.numerics.arrays import dtype_name
+from ..reference.numerics.quantized import Quantized
 
 
 def is_sequence_of_tensors(result: Any) -> bool:
@@ -11,6 +17,34 @@ def is_sequence_of_tensors(result: Any) -> bool:
     return isinstance(result, list | tuple) and (
         not result or any(getattr(part, "shape", ()) or part is None for part in result)
     )
+
+
+def named_like(result: Any, wanted: Mapping[str, Any], argument: str) -> dict[str, Any]:
+    """A kernel's result by the names of the reference's.
+
+    Where that expects a quantized output, the kernel may give codes followed by their descales, or
+    a mapping that has "NAME.descale". They become one `Quantized`.
+    """
+    casts = {n: x.storage for n, x in wanted.items() if getattr(x, "storage", None)}
+    casts = {name: storage for name, storage in casts.items() if storage.descales}
+    names = list(wanted)
+    if casts and is_sequence_of_tensors(result):
+        for name in casts:
+            at = names.index(name)
+            if at + 1 < len(result) and _is_codes(result[at]):
+                names.insert(at + 1, f"{name}.descale")
+    parts = named(result, names, argument)
+    for name, storage in casts.items():
+        if f"{name}.descale" in parts and _is_codes(parts.get(name)):
+            descale, shape = parts.pop(f"{name}.descale"), storage.descales.shape
+            if math.prod(np.shape(descale)) == math.prod(shape) and np.ndim(descale) < len(shape):
+                descale = descale.reshape(shape)  # such as one for each row, with no second axis
+            parts[name] = Quantized(parts[name], descale, storage.format, storage.block)
+    return parts
+
+
+def _is_codes(x: Any) -> bool:
+    return hasattr(x, "dtype") and dtype_name(x).startswith(("float8", "uint8"))
 
 
 def named(result: Any, names: Sequence[str | None] | None, argument: str) -> dict[str, Any]:

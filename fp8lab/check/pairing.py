@@ -10,24 +10,26 @@ import numpy as np
 from ..diff import Actual
 from ..diff.plain import row_noise, tolerance
 from ..interop import values_and_format
+from ..reference.contract.axes import LAYOUT_AXES, ROW_STATISTICS
+from ..reference.contract.casting import code_for_code, with_descales
 from ..reference.contract.expected import Expected, Segments
 from ..reference.numerics.arrays import Array, as_offsets, check_choice, on_host
+from ..reference.numerics.blocks import Blocks
 from ..reference.numerics.quantized import Quantized
-from ..reference.numerics.scaling import source_of
-from ..reference.ops.attention.shapes import LAYOUT_AXES
-from ..reference.ops.quantize.faults import CastSuspects
 from .storage import as_stored
 
 Pairs = dict[str, tuple[Actual, Expected]]
 
 _PLAIN_HINT = (
-    "expected is a plain array, so only one rounding of the dtype was allowed for; for more, "
-    "compare with one of fp8lab's references or an Expected, or pass atol and rtol"
+    "expected is a plain array, so only one rounding to its dtype was allowed for. If the kernel "
+    "rounds more often, compare with one of fp8lab's references or with an Operation of your own"
 )
 
 
 @dataclass(frozen=True)
 class Options:
+    """The keywords of `compare`."""
+
     atol: float | None
     rtol: float | None
     cu_seqlens: Any
@@ -46,10 +48,10 @@ class Options:
 
 
 def pairs(name: str, actual: Any, expected: Any, options: Options) -> Pairs:
-    """One pair, or for two `Quantized`, one for the codes and one for the descales."""
+    """One pair, and a second, "NAME.descale", if the descales are judged too."""
     if isinstance(actual, Expected):
         raise TypeError(
-            f"actual must be the kernel's result, got an Expected for {name!r}: "
+            f"actual must be the kernel's result, got the reference's for {name!r}: "
             "the order is (actual, expected)"
         )
     got = _read(actual, f"actual[{name!r}]")
@@ -61,7 +63,9 @@ def pairs(name: str, actual: Any, expected: Any, options: Options) -> Pairs:
 
     if options.tolerant:
         bias = tolerance(frame.exact, options.atol, options.rtol)
-        return {name: (Actual(got.values), _like(frame, frame.exact, bias=bias))}
+        return {name: (Actual(got.values), frame.with_values(frame.exact, bias=bias))}
+    if frame.storage and frame.storage.descales:
+        return _with_descales(name, actual, got, frame)
     if plain is None:
         return {name: (as_stored(got, frame.storage, not isinstance(actual, Quantized)), frame)}
     if isinstance(actual, Quantized) and isinstance(expected, Quantized):
@@ -70,17 +74,13 @@ def pairs(name: str, actual: Any, expected: Any, options: Options) -> Pairs:
     if got.format and got.format.bits <= 8 and got.format == plain.format and not scaled:
         return {name: (Actual(got.values), frame)}
     noise = np.maximum(row_noise(frame.exact, got), row_noise(frame.exact, plain))
-    return {name: (got, _like(frame, frame.exact, noise=noise, hint=_PLAIN_HINT))}
+    return {name: (got, frame.with_values(frame.exact, noise=noise, hint=_PLAIN_HINT))}
 
 
 def _read(x: Any, name: str) -> Actual:
     if isinstance(x, Quantized):
         return Actual(x.dequantize(np.float64), x.format, x.blocks.spread(x.descales()))
     return Actual(*values_and_format(x, name))
-
-
-def _like(frame: Expected, exact: Array, **budget: Any) -> Expected:
-    return Expected(exact, axes=frame.axes, segments=frame.segments, valid=frame.valid, **budget)
 
 
 def _code_for_code(name: str, actual: Quantized, expected: Quantized, frame: Expected) -> Pairs:
@@ -94,18 +94,41 @@ def _code_for_code(name: str, actual: Quantized, expected: Quantized, frame: Exp
                 f"actual[{name!r}] must have {what} {wanted} to be compared code for code, "
                 f"got {got}. To compare values, dequantize one side"
             )
-    source = source_of(expected)
-    suspects = CastSuspects(source[0], expected, source[1]) if source else None
-    codes = _like(frame, expected.decoded(), name="codes", suspects=suspects)
-    descales = Expected(expected.descales(), name="descale", suspects=suspects)
+    codes, descales = code_for_code(expected).values()
+    codes = codes.changed(axes=frame.axes, segments=frame.segments)
     return {
         name: (Actual(actual.decoded()), codes),
         f"{name}.descale": (Actual(actual.descales()), descales),
     }
 
 
+def _with_descales(name: str, actual: Any, got: Actual, expected: Expected) -> Pairs:
+    """For an output that its operation says is quantized."""
+    descales, storage = with_descales({name: expected})[f"{name}.descale"], expected.storage
+    assert storage is not None
+    blocks = Blocks(expected.shape, storage.block)
+    if not isinstance(actual, Quantized):
+        if got.format and got.format.bits <= 8:
+            raise TypeError(
+                f"actual[{name!r}] must come with its descales: return Quantized(codes, descale, "
+                "format, block), or the pair (codes, descale)"
+            )
+        # The kernel has dequantized it, so its descales are unknown: allow for the largest.
+        largest = np.nan_to_num(descales.exact + descales.bias)
+        return {name: (Actual(got.values, storage.format, blocks.spread(largest)), expected)}
+    if actual.format != storage.format or actual.blocks.scale_shape != descales.shape:
+        raise ValueError(
+            f"actual[{name!r}] must have format {storage.format.name} and block={storage.block}, "
+            f"got {actual.format.name} and block={actual.block}"
+        )
+    return {name: (got, expected), f"{name}.descale": (Actual(actual.descales()), descales)}
+
+
 def framed(name: str, exact: Array, options: Options) -> Expected:
-    """A plain array with the axes that the options give it. One axis fewer is taken for an LSE."""
+    """A plain array with the axes that the options give it.
+
+    An array with one axis fewer than the layout is taken to hold one value for each row.
+    """
     layout, packed = options.layout, options.cu_seqlens is not None
     if not packed and layout is None:
         return Expected(exact)
@@ -125,7 +148,8 @@ def framed(name: str, exact: Array, options: Options) -> Expected:
     if not packed:
         return Expected(exact, axes=axes)
     ends = on_host(options.cu_seqlens).ravel()[-1:]
-    if exact.ndim == 2 and (name == "lse" or len(exact) not in ends) and exact.shape[1] in ends:
+    heads_first = name in ROW_STATISTICS or (exact.ndim and len(exact) not in ends)
+    if exact.ndim == 2 and heads_first and exact.shape[1] in ends:
         axes = ("head", "token")
     offsets = as_offsets(options.cu_seqlens, exact.shape[axes.index("token")])
     return Expected(exact, axes=axes, segments=Segments("token", offsets))
@@ -141,7 +165,7 @@ def agreeing(name: str, expected: Expected, options: Options) -> Expected:
                 f"cu_seqlens must be left out or equal expected[{name!r}]'s own, {own}, got {given}"
             )
     axes = LAYOUT_AXES.get(options.layout or "")
-    if axes and name != "lse" and expected.axes != axes:
+    if axes and name not in ROW_STATISTICS and expected.axes != axes:
         raise ValueError(
             f"layout must be left out or match expected[{name!r}]'s axes {expected.axes}, "
             f"got {options.layout!r}"

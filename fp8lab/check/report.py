@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -13,18 +13,15 @@ from ..diff import Actual, Outcome
 from ..vis import page, text
 from . import folders
 from .serialise import to_json
-from .writing import MAX_SEQUENCES, MAX_TENSORS, check_drawing, write_report
+from .writing import MAX_SEQUENCES, MAX_TENSORS, Judged, check_drawing, write_report
 
 _NOTEBOOK_TENSORS = 3
 _LARGE, _SEQUENCES_IF_LARGE = 1 << 22, 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Report(Outcome):
+class Report(Judged):
     """A verdict with its `findings`, likeliest cause first, and each tensor's own result."""
-
-    not_checked: tuple[str, ...] = ()
-    _stored: Mapping[str, Actual] = field(default_factory=dict)  # with their last rounding
 
     @classmethod
     def of(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ..interop.autograd import gradients, with_leaves
-from .naming import is_sequence_of_tensors, named
+from ..reference.contract.operation import Operation
+from .naming import is_sequence_of_tensors, named, named_like
 
 
 def run_kernel(
@@ -17,6 +18,7 @@ def run_kernel(
     grad: str,
     outputs: Sequence[str | None] | None,
     expected: Any,
+    operation: Operation | None,
     wrapper: type[Exception] | None = None,
 ) -> Any:
     """With a `wrapper`, an exception from the kernel is raised as the cause of one of those."""
@@ -29,32 +31,33 @@ def run_kernel(
                 raise
             raise wrapper from error
 
-    wanted = list(named(expected, None, "ref's result"))
+    results = named(expected, None, "ref's result")
+    wanted = list(results)
     if dout is None:
         return labelled(guarded(impl, *inputs, **options), outputs)
     if grad == "returned":
         result = labelled(guarded(impl, *inputs, **options, dout=dout), outputs)
-        _check_has_gradients(result, expected, wanted)
+        if isinstance(expected, Mapping):
+            _check_has_gradients(result, results, _gradients(results, operation))
         return result
 
     with with_leaves(inputs) as (arguments, leaves):
         is_leaf = [any(x is leaf for leaf in leaves) for x in arguments]
-        names = _gradient_names(expected, wanted, is_leaf)
+        names = _gradients_of_leaves(expected, results, operation, is_leaf)
         result = labelled(guarded(impl, *arguments, **options), outputs)
-        actual = named(result, [name for name in wanted if name not in names], "impl's result")
+        forward = {name: x for name, x in results.items() if name not in names}
+        actual = named_like(result, forward, "impl's result")
         if wanted[0] not in actual:
             raise ValueError(
                 f"impl must return {wanted[0]!r} for its gradients, got {list(actual)}"
             )
         found = guarded(gradients, actual[wanted[0]], leaves, dout)
-    return actual | dict(zip(names, found, strict=True))
+    return actual | {name: x for name, x in zip(names, found, strict=True) if name}
 
 
-def _check_has_gradients(result: Any, expected: Any, names: list[str]) -> None:
-    """Else a check of the backward pass could pass on the forward's results alone."""
-    if not isinstance(expected, Mapping):
-        return
-    given = named(result, names, "impl's result")
+def _check_has_gradients(result: Any, results: Mapping[str, Any], wanted: Collection[str]) -> None:
+    """Without this, a check of the backward pass could pass on the forward's results alone."""
+    given, names = named_like(result, results, "impl's result"), list(results)
     if (
         isinstance(result, list | tuple)
         and not hasattr(result, "_fields")
@@ -64,7 +67,6 @@ def _check_has_gradients(result: Any, expected: Any, names: list[str]) -> None:
             f"outputs must name impl's {len(result)} parts, "
             f"as they are not all of {', '.join(names)}"
         )
-    wanted = [name for name in names[1:] if name.startswith("d")]
     if wanted and not given.keys() & set(wanted):
         raise ValueError(
             f"impl must return one or more of {', '.join(wanted)} with grad='returned', "
@@ -85,15 +87,26 @@ def labelled(result: Any, outputs: Sequence[str | None] | None) -> Any:
     return {name: part for name, part in zip(outputs, parts, strict=True) if name}
 
 
-def _gradient_names(expected: Any, names: list[str], is_leaf: list[bool]) -> list[str]:
-    """A mapping's names that start with "d", or a sequence's last parts, in the inputs' order."""
-    count = sum(is_leaf)
-    if isinstance(expected, Mapping):
-        found = [name for name in names[1:] if name.startswith("d")]
-        if len(found) == len(is_leaf):  # inputs that are quantized already get none
-            found = [name for name, leaf in zip(found, is_leaf, strict=True) if leaf]
-    else:
-        found = names[1:][-count:]
+def _gradients(results: Mapping[str, Any], operation: Operation | None) -> list[str]:
+    """The names of the gradients. A plain function marks them by starting their names with "d"."""
+    if operation:
+        return [name for name, x in results.items() if getattr(x, "gradient_of", None)]
+    return [name for name in list(results)[1:] if name.startswith("d")]
+
+
+def _gradients_of_leaves(
+    expected: Any, results: Mapping[str, Any], operation: Operation | None, is_leaf: list[bool]
+) -> list[str]:
+    """The name of each float input's gradient, or "" if the operation has none for it."""
+    count, found = sum(is_leaf), _gradients(results, operation)
+    if operation and found:
+        by_input = {results[name].gradient_of: name for name in found}
+        pairs = zip(operation.parameters, is_leaf, strict=False)
+        found = [by_input.get(parameter, "") for parameter, leaf in pairs if leaf]
+    elif not isinstance(expected, Mapping):  # a sequence ends with them
+        found = list(results)[1:][-count:]
+    elif len(found) == len(is_leaf):  # inputs that are quantized already get none
+        found = [name for name, leaf in zip(found, is_leaf, strict=True) if leaf]
     if len(found) != count:
         raise ValueError(
             f"ref must return a gradient for each of the {count} float tensors in inputs, "

@@ -11,12 +11,13 @@ from ..diff import Outcome, TensorResult
 
 FORMAT = "fp8lab-report"
 VERSION = 1  # later versions add keys; none changes its meaning
+_OF_FINDINGS = ("kind", "tensors", "where", "place", "cause", "factor", "message", "fix", "ties")
 
 
 def to_json(
     outcome: Outcome, not_checked: Sequence[str], images: Sequence[str], files: Sequence[str] = ()
 ) -> str:
-    findings = [vars(finding) | {"message": finding.message} for finding in outcome.findings]
+    findings = [{key: getattr(x, key) for key in _OF_FINDINGS} for x in outcome.findings]
     document = {
         "format": FORMAT,
         "version": VERSION,

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from ..diff import Actual
+from ..diff import Actual, Outcome
 from ..reference.numerics.casts import encode
 from ..reference.numerics.formats import DTYPE_FORMATS
 from ..reference.numerics.quantized import Quantized
@@ -18,12 +19,17 @@ from ..vis import page, text
 from . import folders
 from .serialise import to_json
 
-if TYPE_CHECKING:
-    from .report import Report
-
 MAX_SEQUENCES, MAX_TENSORS = 30, 8
 TENSORS = "fp8lab-tensors"
 _TEXTS = "report.txt", "report.json", "report.html"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Judged(Outcome):
+    """An outcome with all that its files need. `Report` adds the methods that users call."""
+
+    not_checked: tuple[str, ...] = ()
+    _stored: Mapping[str, Actual] = field(default_factory=dict)  # with the format of each
 
 
 def check_count(value: Any, name: str, least: int = 0) -> None:
@@ -38,7 +44,7 @@ def check_drawing(max_sequences: Any, max_tensors: Any, tile: Any) -> None:
 
 
 def write_report(
-    report: Report,
+    report: Judged,
     folder: Path,
     max_sequences: int | None = MAX_SEQUENCES,
     max_tensors: int | None = MAX_TENSORS,
@@ -82,7 +88,7 @@ def write_report(
     return [folder / name for name in (*files, *images)], [*added, ("images", str(folder))]
 
 
-def _failing_tensors(report: Report) -> Mapping[str, Mapping[str, Any]]:
+def _failing_tensors(report: Judged) -> Mapping[str, Mapping[str, Any]]:
     failed = [result for result in report.tensors.values() if not result.ok]
     sides = {
         "actual": {r.name: _as_given(report._stored.get(r.name, Actual(r.actual))) for r in failed},
@@ -92,7 +98,7 @@ def _failing_tensors(report: Report) -> Mapping[str, Mapping[str, Any]]:
 
 
 def _as_given(actual: Actual) -> Any:
-    """An array or a `Quantized` for which `compare` allows the same last rounding."""
+    """An array or a `Quantized` for which `compare` allows the same rounding of the output."""
     from ..interop.files.dtypes import as_dtype
 
     format, descale = actual.format, np.asarray(actual.descale, np.float64)

@@ -5,36 +5,22 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable
 
-_TENSORS = {
-    "q": ("query",),
-    "k": ("key",),
-    "v": ("value",),
-    "out": ("o", "output", "attnout", "attnoutput"),
-}
-_OTHERS = {
-    "lse": ("softmaxlse", "logsumexp", "softmaxstats"),
-    "delta": ("softmaxd",),
-    "cu_seqlens": ("cuseqlen",),
-    "cu_seqlens_q": ("cuseqlenq", "cuseqq"),
-    "cu_seqlens_k": ("cuseqlenk", "cuseqk", "cuseqlenskv"),
-    "causal": ("iscausal",),
-    "softmax_scale": ("smscale", "attnscale", "scale", "scaling"),
-    "window": ("windowsize",),
-    "layout": ("qkvlayout", "qkvformat"),
-}
-OPTIONS = (
-    "recipe", "causal", "causal_align", "softmax_scale", "window", "softcap", "layout",
-    "alibi_slopes", "dropout_p", "dropout_seed", "dropout_mask",
-    "lse_base", "lse_layout", "empty_lse",
-)  # fmt: skip
-OFFSETS = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k")
+from ..reference import attention
 
-_USUAL = {name.replace("_", ""): name for name in (*OPTIONS, *_OTHERS)}
-_USUAL |= {alias: name for name, aliases in _OTHERS.items() for alias in aliases}
-for _name, _aliases in _TENSORS.items():
-    for _alias in (_name, *_aliases):
+_TENSORS = ("q", "k", "v", "out")  # those that may have a gradient
+OFFSETS = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k")
+# The reference's keywords that a dump may hold under their own name.
+_NOT_IN_DUMPS = (*_TENSORS, *OFFSETS, "dout", "fp8_params", "return_amax", "sample_heads", "like")
+OPTIONS = tuple(name for name in attention.parameters if name not in _NOT_IN_DUMPS)
+
+# fp8lab's name for each spelling, which is in lower case and has no underscores.
+_USUAL = {}
+for _name in (*OPTIONS, *attention.aliases):
+    for _alias in (_name, *attention.aliases.get(_name, ())):
+        _alias = _alias.replace("_", "")
         _USUAL[_alias] = _name
-        _USUAL |= dict.fromkeys((f"d{_alias}", f"grad{_alias}", f"{_alias}grad"), f"d{_name}")
+        if _name in _TENSORS:
+            _USUAL |= dict.fromkeys((f"d{_alias}", f"grad{_alias}", f"{_alias}grad"), f"d{_name}")
 _PARTS = {
     "descale": r"descale_?(.+)|(.+?)_?(?:descale|scale_inv)",
     "scale": r"scale_(.+)|(.+)_scales?",

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..reference.contract import limits
 from ..reference.numerics.arrays import Array
 from . import moves, patterns
 from .gains import Scored, gain_text, gains, varying_gain
@@ -14,13 +15,14 @@ from .patterns import Cause
 from .score import Score
 from .slices import Slice
 
-_MOSTLY = 0.9
-
 
 def causes(judge: Judge, brief: bool = False, patterned: bool = True) -> Iterator[Cause]:
-    """Every failing element goes to the first cause that covers it. `brief` is for a tensor whose
-    errors follow from another's, and so are not worth a search. Unless `patterned`, what is left
-    after the gains is not searched either."""
+    """Try tails, NaN, unwritten rows, gains and other patterns, in that order. Each failing element
+    goes to the first cause that covers it.
+
+    `brief` leaves out the costly searches, for a tensor whose errors follow from another's.
+    `patterned=False` leaves out only those after the gains.
+    """
     if judge.ok:
         return
     wrong, nothing = marked(judge, judge.failing), np.zeros(judge.actual.shape, bool)
@@ -39,7 +41,7 @@ def causes(judge: Judge, brief: bool = False, patterned: bool = True) -> Iterato
     for piece, found in rest:
         judge.mark(blank, piece, _blank(judge, piece, found))
     if blank.any():
-        flushed = patterns.of_the_last_cast(judge, wrong, nothing)
+        flushed = patterns.of_the_output_cast(judge, wrong, nothing)
         if cause := next((c for c in flushed if c.kind == "underflow"), None):
             yield cause
             return
@@ -61,10 +63,10 @@ def causes(judge: Judge, brief: bool = False, patterned: bool = True) -> Iterato
 
 
 def _pattern(judge: Judge, rest: Scored, wrong: Array, ignore: Array) -> Cause | None:
-    cause = next(patterns.of_the_last_cast(judge, wrong, ignore), None)
+    cause = next(patterns.of_the_output_cast(judge, wrong, ignore), None)
     cause = cause or moves.misplaced(judge, wrong)
     varying = None if cause else varying_gain(judge, rest, ignore)
-    return Cause("gain", wrong, varying) if varying else cause
+    return Cause("gain", wrong, varying, params={"variety": "varying"}) if varying else cause
 
 
 def nonfinite(judge: Judge, mask: Array) -> Cause:
@@ -105,7 +107,7 @@ def _blank(judge: Judge, piece: Slice, found: Score) -> Array:
     filled = level & ((actual[:, 0] == 0) | (exact != exact[:, :1]).any(1))
     blank = finite & filled[:, None] & found.rows_standing_out()
     over &= ~blank
-    if over.any() and np.count_nonzero(over & zero) >= _MOSTLY * np.count_nonzero(over):
+    if over.any() and np.count_nonzero(over & zero) >= limits.NEARLY_ALL * np.count_nonzero(over):
         blank |= zero & over.any(0) & found.rows_standing_out()
     return blank
 
@@ -118,7 +120,7 @@ def _blank_text(values: Array) -> str:
 
 
 def _unexplained(judge: Judge, rest: Scored, wrong: Array) -> Cause:
-    text = "no one error is too large, but together they are"
+    text = "each error alone could be rounding, but together they are too large"
     if any(found.error.max() > found.limit for _, found in rest):
-        text = "more error than is allowed for, of no known cause"
+        text = "more error than rounding explains, of no known cause"
     return Cause("unexplained", wrong, f"{text}: {patterns.description(judge, wrong)}")

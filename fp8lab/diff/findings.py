@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from ..reference.contract import limits
+from ..reference.contract.common_values import likely_sources
 from ..reference.contract.expected import Expected
-from ..reference.contract.suspects import likely_sources
 from .gains import gain_text
 from .outcome import Finding
 from .patterns import Cause
@@ -24,50 +25,63 @@ _KIND_ORDER = (
     "gain",
     "unexplained",
 )
-_SAME_GAIN = 0.005
 
 
 def findings_of(
     causes: Mapping[str, Sequence[Cause]],
     expected: Mapping[str, Expected],
-    effects: Collection[str],
+    consequences: Collection[str],
     alone: bool,
 ) -> tuple[Finding, ...]:
-    """`alone` says that no mistake has been named, from which these might follow. The
-    tensors in `effects` are computed from one that fails, so their findings come last."""
+    """`alone` says that no known fault has been named, from which these might follow. The
+    tensors in `consequences` are computed from one that fails, so their findings come last."""
     merged: list[tuple[Finding, list[str]]] = []
     pairs = [(name, cause) for name, found in causes.items() for cause in found]
-    pairs.sort(key=lambda pair: (pair[0] in effects, _KIND_ORDER.index(pair[1].kind)))
+    pairs.sort(key=lambda pair: (pair[0] in consequences, _KIND_ORDER.index(pair[1].kind)))
     for name, cause in pairs:
         place = locate(cause.mask, expected[name])
-        new = Finding(cause.kind, (name,), *place, cause.text, cause.factor)
+        new = Finding(cause.kind, (name,), *place, cause.text, cause.factor, cause.params)
         twin = next((i for i, (old, _) in enumerate(merged) if _alike(old, new)), None)
         if twin is None:
             merged.append((new, _sources(cause, expected[name])))
         else:
             merged[twin] = _joined(merged[twin][0], new), merged[twin][1]
     alone &= all(finding.kind == "gain" for finding, _ in merged)
-    return tuple(
-        f if f.factor is None else replace(f, cause=gain_text(f.factor, alone, sources))
-        for f, sources in merged
-    )
+    findings = []
+    for finding, sources in merged:
+        if finding.factor is not None:
+            text = gain_text(finding.factor, alone, sources)
+            finding = replace(finding, cause=text, params={"sources": tuple(sources)})
+        findings.append(finding)
+    return tuple(findings)
+
+
+def merged_matches(findings: Sequence[Finding]) -> tuple[Finding, ...]:
+    """One finding for a known fault that several calls share, as the matmuls of a list may."""
+    merged: dict[str, Finding] = {}
+    for new in findings:
+        old = merged.get(new.cause)
+        if old and old.place != new.place:
+            old = replace(old, place=f"{old.place}; {new.place}")
+        merged[new.cause] = _joined(old, new) if old else new
+    return tuple(merged.values())
 
 
 def _sources(cause: Cause, expected: Expected) -> list[str]:
     """What a gain may come from, in each of the first slices that have it."""
     if cause.factor is None:
         return []
-    if not (expected.suspects and expected.name):
+    if not (expected.catalogue and expected.name):
         return likely_sources(cause.factor, {})
     places = [piece.place for piece in slices_of(expected) if cause.mask[piece.index].any()][:4]
     each = [
-        likely_sources(cause.factor, expected.suspects.factors(expected.name, p)) for p in places
+        likely_sources(cause.factor, expected.catalogue.factors(expected.name, p)) for p in places
     ]
     return [words for words in (each or [[]])[0] if all(words in others for others in each)]
 
 
 def _joined(old: Finding, new: Finding) -> Finding:
-    """One finding for tensors that have the same thing wrong in the same place."""
+    """One finding for tensors that have the same thing wrong."""
     where = {
         axis: sorted({*old.where.get(axis, ()), *new.where.get(axis, ())})
         for axis in {**old.where, **new.where}
@@ -82,5 +96,5 @@ def _alike(a: Finding, b: Finding) -> bool:
     if (a.kind, a.place) != (b.kind, b.place) or b.tensors[0] in a.tensors:
         return False
     if a.factor is not None and b.factor is not None:
-        return abs(a.factor - b.factor) <= _SAME_GAIN * abs(a.factor)
+        return abs(a.factor - b.factor) <= limits.SAME_GAIN * abs(a.factor)
     return a.cause == b.cause or a.kind == "unexplained"

@@ -8,20 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from ..reference.contract import limits
 from ..reference.numerics.arrays import Array
-
-GAIN_ERRORS = 5
-PART_ERRORS = 7  # a slice has many parts, and few rows in each to estimate their scatter from
-# A column may be the difference of two nearly equal terms in every row. Those round apart at few
-# scales, which replays miss, so a column may be off by this many deviations as a whole.
-_COLUMN_ERRORS = 3
-_TILE = 32
-_FEWEST_ROWS = 8
 
 
 @dataclass(frozen=True)
 class Gain:
-    """The sums of a weighted fit: numbers, or arrays with one for each pool. They add up."""
+    """The sums of a weighted least-squares fit, whose factor is `1 + error / weight`.
+
+    Each field is a number, or an array with one for each part. The sums of two fits add up to those
+    of their joint fit.
+    """
 
     count: Any = 0
     weight: Any = 0.0
@@ -46,13 +43,13 @@ class Gain:
 
     @property
     def ok(self) -> bool:
-        return not self.beyond(GAIN_ERRORS)
+        return not self.beyond(limits.GAIN_ERRORS)
 
     @property
     def least_visible(self) -> float:
         """How far from 1 the factor must be to fail, on the side where that is further."""
-        reach = max(self.highest, -self.lowest) + self._slack(GAIN_ERRORS)
-        return float(reach / self.weight) if self.measurable else np.inf
+        furthest = max(self.highest, -self.lowest) + self._slack(limits.GAIN_ERRORS)
+        return float(furthest / self.weight) if self.measurable else np.inf
 
     def beyond(self, errors: float, shared: Array | float = 0.0) -> Any:
         """Whether the factor lies this many standard errors outside what is allowed."""
@@ -68,44 +65,44 @@ class Gain:
 
 @dataclass(frozen=True)
 class Terms:
-    """Each element's part in the sums, as (row, column). `reaches` and `replayed` are stacks."""
+    """Each element's term in the sums of a `Gain`, as (row, column)."""
 
     weight: Array
     error: Array
     shifted: Array  # the `error` of an element that is one deviation too high
-    reaches: Array
-    replayed: Array | None
+    extremes: Array  # a stack: the `error` of an element at each end of its bias
+    replayed: Array | None  # a stack: its `error` in each replay
 
     def whole(self) -> Gain:
         return self._pooled(lambda x: x.sum(-1))
 
-    def parts_off(self) -> Array:
+    def parts_with_wrong_gain(self) -> Array:
         """Marks the tiles of rows whose own gain is wrong, or if none is, such columns."""
         rows, columns = self.weight.shape
         off = np.zeros((rows, columns), bool)
-        if rows > _TILE:
+        if rows > limits.PART_ROWS:
             tiles = self._pooled(_by_tile)
-            wrong = tiles.beyond(PART_ERRORS) & (
-                _by_tile(np.ones((rows, 1))).sum(1) >= _FEWEST_ROWS
+            wrong = tiles.beyond(limits.PART_ERRORS) & (
+                _by_tile(np.ones((rows, 1))).sum(1) >= limits.FEWEST_ELEMENTS
             )
-            off |= np.repeat(wrong, _TILE)[:rows, None]
-        if columns > 1 and rows >= _TILE and not off.any():
-            shared = _COLUMN_ERRORS * np.abs(self.shifted.sum(0))
-            off |= self._pooled(lambda x: x.swapaxes(-1, -2)).beyond(PART_ERRORS, shared)
+            off |= np.repeat(wrong, limits.PART_ROWS)[:rows, None]
+        if columns > 1 and rows >= limits.PART_ROWS and not off.any():
+            shared = limits.COLUMN_ERRORS * np.abs(self.shifted.sum(0))
+            off |= self._pooled(lambda x: x.swapaxes(-1, -2)).beyond(limits.PART_ERRORS, shared)
         return off
 
     def _pooled(self, arrange: Callable[[Array], Array]) -> Gain:
-        """`arrange` turns (..., row, column) into (..., pools, the independent rows of a pool)."""
+        """`arrange` turns (..., row, column) into (..., part, the independent rows of a part)."""
         weights, errors = arrange(self.weight), arrange(self.error)
         weight, error = weights.sum(-1), errors.sum(-1)
         explained = weights * (error / np.where(weight > 0, weight, 1))[..., None]
-        reaches = arrange(self.reaches).sum(-1)
+        extremes = arrange(self.extremes).sum(-1)
         return Gain(
             arrange(self.weight > 0).sum(-1),
             weight,
             error,
-            reaches.min(0),
-            reaches.max(0),
+            extremes.min(0),
+            extremes.max(0),
             np.sum((errors - explained) ** 2, axis=-1),
             0.0 if self.replayed is None else arrange(self.replayed).sum(-1),
         )
@@ -113,5 +110,5 @@ class Terms:
 
 def _by_tile(x: Array) -> Array:
     sums = x.sum(-1)
-    padding = [(0, 0)] * (sums.ndim - 1) + [(0, -sums.shape[-1] % _TILE)]
-    return np.pad(sums, padding).reshape(*sums.shape[:-1], -1, _TILE)
+    padding = [(0, 0)] * (sums.ndim - 1) + [(0, -sums.shape[-1] % limits.PART_ROWS)]
+    return np.pad(sums, padding).reshape(*sums.shape[:-1], -1, limits.PART_ROWS)

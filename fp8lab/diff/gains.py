@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..reference.contract import limits
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.blocks import Blocks
 from .fit import Gain
@@ -15,9 +16,6 @@ from .slices import Slice, column_axis
 
 Scored = list[tuple[Slice, Score]]
 
-_FEWEST = 8  # any one value is some multiple of the right one
-# Many faults look like a gain this close to 1, so it is claimed only if it explains everything.
-_SLIGHT = 0.1
 _BLOCKS = (
     ("block of 128 x 128", (128, 128)),
     ("row", (1, -1)),
@@ -40,23 +38,24 @@ def gains(
             found, left = [*found, of_parts], []
     # A slight gain of one value for each row, such as an LSE, cannot be told from an offset.
     doubtful = left or (column_axis(judge.expected) is None and judge.expected.replay)
-    if doubtful and any(abs(factor - 1) < _SLIGHT for factor, _ in found):
+    if doubtful and any(abs(factor - 1) < limits.SLIGHT_GAIN for factor, _ in found):
         return [], failing
     return [(factor, mask & judge.finite & ~ignore) for factor, mask in found], left
 
 
 def gain_text(factor: float, alone: bool = True, sources: Sequence[str] = ()) -> str:
-    """Beside other faults a gain is often their effect: dropped keys raise the others' weights."""
+    """Unless it is `alone`, a gain is often the effect of other faults: when terms are dropped from
+    a normalised sum, the others weigh more."""
     if sources:
         advice = f"that is {', or '.join(sources[:3])}; check where it is applied"
     elif not alone:
         advice = "this may follow from the other findings"
-    elif abs(factor - 1) < _SLIGHT:
-        advice = "a scale, one-sided rounding, or a few terms too many or too few"
+    elif abs(factor - 1) < limits.SLIGHT_GAIN:
+        advice = "look for a wrong scale, rounding in one direction, or a few terms too many or few"
     else:
         advice = "check the scales"
     digits = max(3, 3 - int(np.log10(abs(factor - 1) or 1)))
-    return f"{factor:.{digits}g} times the reference, and otherwise within noise: {advice}"
+    return f"{factor:.{digits}g} times the reference, and otherwise right: {advice}"
 
 
 def _of_slices(
@@ -72,7 +71,7 @@ def _of_slices(
         # First one factor for all; failing that, the clearest slice's.
         fitting: Scored = []
         for fit in (_pooled(left), left[0][1].gain)[len(left) == 1 :]:
-            if _can_tell(fit) and fits(left[0], fit.factor):
+            if _is_significant(fit) and fits(left[0], fit.factor):
                 fitting = [left[0], *(pair for pair in left[1:] if fits(pair, fit.factor))]
                 break
         if not fitting:
@@ -109,19 +108,21 @@ def _of_parts(judge: Judge, failing: Scored, ignore: Array) -> tuple[float, Arra
     ):
         mask, fit = np.zeros_like(ignore), Gain()
         parts = [np.broadcast_to(part(found), found.error.shape) for _, found in failing]
-        if not all(map(_may_mend, parts, (found for _, found in failing))):
+        if not all(map(_may_explain, parts, (found for _, found in failing))):
             continue
         for (piece, _), marks in zip(failing, parts, strict=True):
             judge.mark(mask, piece, marks)
         for piece, _ in failing:
             fit += judge.score(piece, ignore=ignore | ~mask).gain
         factors = np.where(mask, fit.factor, 1)
-        if _can_tell(fit) and all(_fits(judge, piece, ignore, factors) for piece, _ in failing):
+        if _is_significant(fit) and all(
+            _fits(judge, piece, ignore, factors) for piece, _ in failing
+        ):
             return fit.factor, mask
     return None
 
 
-def _may_mend(part: Array, found: Score) -> bool:
+def _may_explain(part: Array, found: Score) -> bool:
     """Whether a factor on this part could bring a slice within noise."""
     return bool(part.any()) and not (found.error[~part] > 2 * found.limit).any()
 
@@ -133,7 +134,7 @@ def _block_standing_out(found: Score) -> Array:
 
 @np.errstate(all="ignore")
 def varying_gain(judge: Judge, failing: Scored, ignore: Array) -> str | None:
-    """Words for it, if each row, column or block is right but for a factor of its own."""
+    """The finding's text, if each row, column or block is right but for a factor of its own."""
     if column_axis(judge.expected) is None:
         return None
     for words, block in _BLOCKS:
@@ -149,15 +150,15 @@ def varying_gain(judge: Judge, failing: Scored, ignore: Array) -> str | None:
             own = blocks.spread(np.where(squares > 0, products / squares, 1))
             judge.mark(factors, piece, np.broadcast_to(own, exact.shape))
             left = np.linalg.norm(actual - judge.rows(factors, piece) * exact)
-            few = exact.size < 2 * _FEWEST * squares.size
+            few = exact.size < 2 * limits.FEWEST_ELEMENTS * squares.size
             if few or not left < 0.3 * np.linalg.norm(actual - exact):
                 break
             if not _fits(judge, piece, ignore, factors):
                 break
         else:
-            if np.abs(factors - 1).max() > _SLIGHT:
+            if np.abs(factors - 1).max() > limits.SLIGHT_GAIN:
                 return (
-                    f"each {words} is within noise of the reference times a factor of its own, "
+                    f"each {words} is right but for a factor of its own, "
                     f"from {factors.min():.3g} to {factors.max():.3g}: check which scale it gets"
                 )
     return None
@@ -174,7 +175,7 @@ def _block_sums(x: Array, block: tuple[int, int]) -> Array:
 def _fits(
     judge: Judge, piece: Slice, ignore: Array, gain: Array | float, replay: bool = True
 ) -> bool:
-    """Replays have a say only where the plain budget nearly passes, as they are costly."""
+    """Whether a slice passes with this gain. Replays are costly, so only near misses get them."""
     plain = judge.score(piece, ignore=ignore, gain=gain, brief=True)
     if plain.ok or plain.severity > 2 or not replay:
         return plain.ok
@@ -185,5 +186,5 @@ def _pooled(scored: Scored) -> Gain:
     return sum((found.gain for _, found in scored), Gain())
 
 
-def _can_tell(fit: Gain) -> bool:
-    return bool(fit.measurable and fit.count >= _FEWEST and not fit.ok)
+def _is_significant(fit: Gain) -> bool:
+    return bool(fit.measurable and fit.count >= limits.FEWEST_ELEMENTS and not fit.ok)

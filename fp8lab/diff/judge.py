@@ -7,38 +7,36 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from ..reference.contract import limits
 from ..reference.contract.expected import Expected, Place
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.casts import step_at
-from ..reference.numerics.working import each
+from ..reference.numerics.working import parallel_map
 from .fit import Gain
 from .outcome import Actual
-from .score import ELEMENT_LIMIT, Score, score
+from .score import Score, score
 from .slices import Slice, column_axis, slices_of
-
-# Once a slice fails in spite of its replays, the verdict is settled. The rest are judged without:
-# at once where replays change little, and after this many where they have saved none.
-_ENOUGH_REPLAYS = 6
-_UNCHANGED = 0.8  # of the rms error without replays
-# Zeros that fail by this factor are taken to fail without a replay.
-_PLAINLY = 4
 
 
 @dataclass
 class Shared:
-    """Between the tensors of one result: for each stage, the places whose replays cost nothing
-    more, and whether one of the tensors is known to fail."""
+    """What the tensors of one call share. The forward pass is replayed as one, and so is the
+    backward, so each lists the places whose replays cost nothing more. `settled` says that some
+    tensor is known to fail."""
 
-    replayed: dict[str, list[Place]] = field(default_factory=dict)
+    forward: list[Place] = field(default_factory=list)
+    backward: list[Place] = field(default_factory=list)
     settled: bool = False
 
 
 class Judge:
+    """One tensor against its `Expected`. `finite` marks the valid elements that are finite on both
+    sides, and `nonfinite` those that fail because one side is NaN or Inf."""
+
     def __init__(self, stored: Actual, expected: Expected, shared: Shared | None = None) -> None:
         self.stored, self.actual, self.expected = stored, stored.values, expected
         self.shared = shared or Shared()
-        stage = expected.suspects.stage(expected.name or "") if expected.suspects else ""
-        self.replayed = self.shared.replayed.setdefault(stage, [])
+        self.replayed = self.shared.backward if expected.gradient_of else self.shared.forward
         actual, exact = stored.values, expected.exact
         valid = np.ones(exact.shape, bool) if expected.valid is None else expected.valid
         self.finite: Array = np.asarray(valid & np.isfinite(actual) & np.isfinite(exact))
@@ -55,8 +53,8 @@ class Judge:
         gain: Array | float = 1.0,
         brief: bool = False,
     ) -> Score:
-        """Its finite elements, less those to `ignore`, against `gain` times the reference.
-        `brief` is for a caller that asks no more of a failure than its `severity`."""
+        """Score a slice's finite elements, less those to `ignore`, against `gain` times the
+        reference. With `brief`, a failing score may have no more than its `severity`."""
         expected = self.expected
 
         def rows(values: Array | float) -> Array:
@@ -77,20 +75,23 @@ class Judge:
             np.zeros(()) if expected.bias is None else scaled(rows(expected.bias), signed=False),
             judged if ignore is None else judged & ~rows(ignore),
             replays,
-            None if expected.lean is None else scaled(rows(expected.lean)),
+            None if expected.signed_bias is None else scaled(rows(expected.signed_bias)),
             brief,
         )
 
     def final_scores(
         self, pieces: list[Slice], ignore: Array | None = None
     ) -> list[tuple[Slice, Score]]:
-        """The mildest failures are replayed first, as the likeliest to be saved. If replays save
-        them but change little, the worst follows, as the likeliest to settle the verdict."""
-        scores = each(partial(self.score, ignore=ignore), pieces, self.actual.size)
+        """Score these slices, with replays for as many failing ones as the verdict needs.
+
+        The mildest failures are replayed first, as the likeliest to be saved. If replays save them
+        but change little, the worst follows, as the likeliest to settle the verdict.
+        """
+        scores = parallel_map(partial(self.score, ignore=ignore), pieces, self.actual.size)
         failing = [i for i, found in enumerate(scores) if self._worth_replay(pieces[i], found)]
         worst = max((float(scores[i].error.max()) for i in failing), default=0)
-        if worst > self.expected.reach or (
-            self.shared.settled and worst > _PLAINLY * ELEMENT_LIMIT
+        if worst > self.expected.replay_limit or (
+            self.shared.settled and worst > limits.BEYOND_REPLAYS * limits.ELEMENT_LIMIT
         ):
             failing = [i for i in failing if pieces[i].place in self.replayed]
         failing.sort(key=lambda i: (pieces[i].place not in self.replayed, scores[i].severity))
@@ -100,8 +101,8 @@ class Judge:
             plain, scores[i] = scores[i], self.score(pieces[i], replay=True, ignore=ignore)
             self.replayed.append(pieces[i].place)
             saved |= scores[i].ok
-            widened |= scores[i].rms < _UNCHANGED * plain.rms
-            if not scores[i].ok and (not widened or (done >= _ENOUGH_REPLAYS and not saved)):
+            widened |= scores[i].rms < limits.REPLAYS_CHANGE_LITTLE * plain.rms
+            if not scores[i].ok and (not widened or (done >= limits.ENOUGH_REPLAYS and not saved)):
                 break
         self.shared.settled |= not all(found.ok for found in scores)
         return list(zip(pieces, scores, strict=True))
@@ -111,7 +112,7 @@ class Judge:
         if found.ok or not self.expected.replay:
             return False
         zeros = found.error[~self.rows(self.actual, piece).any(1)]
-        return zeros.shape[1] == 1 or not (zeros > _PLAINLY * found.limit).any()
+        return zeros.shape[1] == 1 or not (zeros > limits.BEYOND_REPLAYS * found.limit).any()
 
     @cached_property
     def scored(self) -> list[tuple[Slice, Score]]:
@@ -130,12 +131,47 @@ class Judge:
     def ok(self) -> bool:
         return not self.nonfinite.any() and not self.failing
 
+    @property
+    def failing_slices(self) -> list[Slice]:
+        """Those that fail by their finite elements, or by NaN or Inf."""
+        finite = {id(piece) for piece, _ in self.failing}
+        return [x for x in self.slices if id(x) in finite or self.nonfinite[x.index].any()]
+
+    @property
+    def expects_values(self) -> bool:
+        """False if the right answer is all zeros."""
+        return bool(np.any(self.expected.exact, where=self.finite))
+
+    @np.errstate(all="ignore")
+    def largest_passing_error(self, index: tuple[int, ...], error: float) -> float:
+        """How far one element may be off, on the side where it is. `error` is its score."""
+
+        def at(values: Array | float | None) -> float:
+            return float(
+                np.broadcast_to(0.0 if values is None else values, self.actual.shape)[index]
+            )
+
+        expected, format, descale = self.expected, self.stored.format, abs(at(self.stored.descale))
+        off, signed = at(self.actual) - at(expected.exact), at(expected.signed_bias)
+        allowed = at(expected.bias) - (abs(signed) if signed * off < 0 else 0)
+        if format and descale:
+            allowed += float(step_at(np.asarray(at(self.actual) / descale), format)) * descale / 2
+        noise = at(expected.noise)
+        if noise and 0 < error < np.inf:  # replays may have widened the noise
+            noise = (abs(off) - allowed) / error
+        return allowed + limits.ELEMENT_LIMIT * noise
+
     def nearly_passes(self, replay: bool = True) -> bool:
-        """Whether the finite elements pass, with replays at most where they nearly do without."""
+        """Whether the finite elements pass. Only slices that fail mildly are replayed."""
         scores = []
         for piece in self.slices:
             found = self.score(piece, brief=True)
-            if not found.ok and replay and self.expected.replay and found.severity <= _PLAINLY:
+            if (
+                not found.ok
+                and replay
+                and self.expected.replay
+                and found.severity <= limits.BEYOND_REPLAYS
+            ):
                 found = self.score(piece, replay=True, brief=True)
             if not found.ok:
                 return False
@@ -164,7 +200,9 @@ class Judge:
         zeros.finite = self.finite
         for piece in self.slices:
             found = zeros.score(piece, brief=True)
-            if found.severity > _PLAINLY or not (found.ok or zeros.score(piece, replay=True).ok):
+            if found.severity > limits.BEYOND_REPLAYS or not (
+                found.ok or zeros.score(piece, replay=True).ok
+            ):
                 return False
         return True
 

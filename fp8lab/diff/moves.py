@@ -6,6 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
+from ..reference.contract import limits
 from ..reference.contract.expected import Expected
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.casts import step_at
@@ -13,15 +14,12 @@ from .judge import Judge
 from .patterns import Cause
 from .slices import column_axis
 
-_FEWEST = 8
-_PROBED, _SEARCHED = 16, 512  # failing rows or columns whose source is looked for
-
 
 @np.errstate(all="ignore")
 def swapped_axes(judge: Judge, wrong: Array) -> Cause | None:
     """The tensor was stored with two of its axes in the other order."""
     expected = judge.expected
-    if np.count_nonzero(wrong) < _FEWEST or expected.valid is not None:
+    if np.count_nonzero(wrong) < limits.FEWEST_ELEMENTS or expected.valid is not None:
         return None
     some = np.flatnonzero(wrong)[:: max(np.count_nonzero(wrong) // 256, 1)]
     for a, b in combinations(range(wrong.ndim), 2):
@@ -42,13 +40,14 @@ def swapped_axes(judge: Judge, wrong: Array) -> Cause | None:
                 f"the right values, stored with the axes {expected.axes[a]} and "
                 f"{expected.axes[b]} swapped: check the strides"
             )
-            return Cause("misplaced", wrong, text)
+            return Cause("misplaced", wrong, text, params={"variety": "axes"})
     return None
 
 
 @np.errstate(all="ignore")
 def misplaced(judge: Judge, wrong: Array) -> Cause | None:
-    """Rows, or columns, hold the values of others: all that fail, or many that moved together."""
+    """Find rows, or columns, that hold the values of others. Either all failing ones must, or many
+    that have moved by the same offset. Below, a line is a row or a column."""
     expected = judge.expected
     if column_axis(expected) is None:
         return None
@@ -61,13 +60,13 @@ def misplaced(judge: Judge, wrong: Array) -> Cause | None:
         np.nan_to_num(x.reshape(-1, x.shape[-1]))
         for x in (judge.actual, expected.exact, unit, wrong)
     ]
-    for turned in (False, True):
-        actual, exact, unit, marks = (x.T if turned else x for x in tables)
+    for by_columns in (False, True):
+        actual, exact, unit, marks = (x.T if by_columns else x for x in tables)
         failing = np.flatnonzero(marks.any(1))
-        if actual.shape[1] < _FEWEST or not len(failing):
+        if actual.shape[1] < limits.FEWEST_ELEMENTS or not len(failing):
             continue
         lengths = np.einsum("ij,ij->i", exact, exact)
-        for count in (_PROBED, _SEARCHED):
+        for count in limits.ROWS_TRACED:
             lines = failing[:: -(-len(failing) // count)]
             sources = (2 * actual[lines] @ exact.T - lengths).argmax(1)
             found = _holds(actual[lines], exact[lines], exact[sources], unit[sources])
@@ -76,14 +75,14 @@ def misplaced(judge: Judge, wrong: Array) -> Cause | None:
                 break
         else:
             if found.all():
-                return Cause("misplaced", wrong, _words(expected, lines[0], sources[0], turned))
+                return Cause("misplaced", wrong, _words(expected, lines[0], sources[0], by_columns))
             shifts, counts = np.unique((sources - lines)[found], return_counts=True)
             sources = np.clip(failing + shifts[counts.argmax()], 0, len(exact) - 1)
             found = _holds(actual[failing], exact[failing], exact[sources], unit[sources])
-            if np.count_nonzero(found) >= max(2 * _FEWEST, len(failing) / 10):
+            if np.count_nonzero(found) >= max(2 * limits.FEWEST_ELEMENTS, len(failing) / 10):
                 moved = np.isin(np.arange(len(exact)), failing[found])
-                mask = wrong & (moved if turned else moved.reshape(*wrong.shape[:-1], 1))
-                words = _words(expected, failing[found][0], sources[found][0], turned)
+                mask = wrong & (moved if by_columns else moved.reshape(*wrong.shape[:-1], 1))
+                words = _words(expected, failing[found][0], sources[found][0], by_columns)
                 return Cause("misplaced", mask, words)
     return None
 
@@ -93,13 +92,13 @@ def _holds(actual: Array, own: Array, other: Array, unit: Array) -> Array:
     errors = actual - other
     far = np.sqrt(np.mean(np.where(errors == 0, 0, errors / unit) ** 2, 1))
     nearer = np.linalg.norm(actual - own, axis=1) > 2 * np.linalg.norm(errors, axis=1)
-    return (far < 1.5) & nearer & actual.any(1)
+    return (far < limits.SAME_ROW) & nearer & actual.any(1)
 
 
-def _words(expected: Expected, line: int, source: int, turned: bool) -> str:
+def _words(expected: Expected, line: int, source: int, by_columns: bool) -> str:
     def place(flat: int) -> str:
-        index = (flat,) if turned else np.unravel_index(flat, expected.shape[:-1])
-        axes = expected.axes[-1:] if turned else expected.axes[:-1]
+        index = (flat,) if by_columns else np.unravel_index(flat, expected.shape[:-1])
+        axes = expected.axes[-1:] if by_columns else expected.axes[:-1]
         return ", ".join(f"{axis} {i}" for axis, i in zip(axes, index, strict=True))
 
     return (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..reference.contract.expected import Expected
 from ..reference.numerics.arrays import Array
@@ -12,8 +13,8 @@ from ..reference.numerics.formats import Format
 
 @dataclass(frozen=True, eq=False)
 class Actual:
-    """A kernel's tensor. If its last rounding is to be allowed for, `values / descale` are values
-    of `format`."""
+    """A kernel's tensor. With a `format`, `values / descale` are values of that format, and the
+    rounding to it is allowed for."""
 
     values: Array
     format: Format | None = None
@@ -27,6 +28,7 @@ class Finding:
     `where` maps axis names to the indices affected. In a packed tensor it also has the segments'
     name ("sequence") and "offset", the rows counted from the start of their segment. `place` says
     the same in words, and `cause` what was found there. `factor` is that of a gain.
+    `params` and `fix` are those of the `Fault`, and `ties` the other kinds that fit as well.
     """
 
     kind: str
@@ -35,6 +37,9 @@ class Finding:
     place: str
     cause: str
     factor: float | None = None
+    params: Mapping[str, Any] = field(default_factory=dict)
+    fix: str | None = None
+    ties: tuple[str, ...] = ()
 
     @property
     def message(self) -> str:
@@ -50,6 +55,7 @@ class TensorResult:
     noise. An element fails above `limit`, and smaller errors fail together if they are too many.
     `failing` marks both. `zeros_pass` says that zeros would have passed too, wrongly. If it is
     `ok`, `sensitivity` is the smallest gain that would have failed: 0.01 for 1%, None for none.
+    `explained` is the largest absolute error that would pass at `worst_index`.
     """
 
     name: str
@@ -63,6 +69,7 @@ class TensorResult:
     failing: Array = field(repr=False)
     worst_index: tuple[int, ...] | None
     sensitivity: float | None = None
+    explained: float = 0.0
 
     @property
     def worst(self) -> float:

@@ -3,37 +3,35 @@ passes against the reference changed in that way."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ..reference.contract.expected import Expected
-from ..reference.contract.suspects import TILES, tile_words
+from ..reference.contract import limits
+from ..reference.contract.common_values import TILES, tile_words
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.casts import step_at
 from .judge import Judge
 
-_FEWEST = 8
-
 
 @dataclass(frozen=True)
 class Cause:
+    """What is wrong with the elements in `mask`. The other fields go into the `Finding`."""
+
     kind: str
     mask: Array
     text: str
     factor: float | None = None
+    params: Mapping[str, Any] = field(default_factory=dict)
 
 
 def passes_as(judge: Judge, ignore: Array, **changes: Any) -> bool:
     """Whether the finite elements pass if the reference's `exact`, `noise` or `bias` were these."""
     old = judge.expected
     parts: dict[str, Any] = {"exact": old.exact, "noise": old.noise, "bias": old.bias} | changes
-    valid = judge.finite & ~ignore
-    changed = Expected(
-        **parts, axes=old.axes, segments=old.segments, valid=valid, replay=old.replay
-    )
+    changed = old.with_values(**parts, valid=judge.finite & ~ignore, replay=old.replay)
     return Judge(judge.stored, changed).nearly_passes()
 
 
@@ -50,11 +48,11 @@ def tail(judge: Judge, wrong: Array) -> Cause | None:
         for piece in judge.slices:
             judged = judge.rows(valid, piece).any(1 - axis)
             lines = np.asarray(judge.rows(wrong, piece).any(1 - axis))
-            telling = judged & judge.rows(exact, piece).any(1 - axis)
+            nonzero = judged & judge.rows(exact, piece).any(1 - axis)
             length = int(np.flatnonzero(judged).max(initial=-1)) + 1
             past = {n: np.arange(len(lines)) >= length // n * n for n in tiles}
-            tiles = [n for n in tiles if not ((lines != past[n]) & (telling | lines)).any()]
-            spared |= bool((telling & ~lines).any())
+            tiles = [n for n in tiles if not ((lines != past[n]) & (nonzero | lines)).any()]
+            spared |= bool((nonzero & ~lines).any())
             if not tiles:
                 break
         if tiles and spared:
@@ -62,7 +60,7 @@ def tail(judge: Judge, wrong: Array) -> Cause | None:
                 f"the last partial tile of {noun} holds no result ({tile_words(tiles)}): "
                 "round the count of tiles up, and mask the last"
             )
-            return Cause("tail", wrong, text)
+            return Cause("tail", wrong, text, params={"variety": noun, "tiles": tuple(tiles)})
     return None
 
 
@@ -75,11 +73,11 @@ def overflow(judge: Judge) -> Cause | None:
     if not (np.abs(exact[wrong]) >= 0.9 * top[wrong]).all():
         return None
     text = f"values beyond {format.name}'s range became NaN or Inf: clamp before the cast"
-    return Cause("saturation", wrong, text)
+    return Cause("saturation", wrong, text, params={"variety": "overflow"})
 
 
 @np.errstate(all="ignore")
-def of_the_last_cast(judge: Judge, wrong: Array, ignore: Array) -> Iterator[Cause]:
+def of_the_output_cast(judge: Judge, wrong: Array, ignore: Array) -> Iterator[Cause]:
     """The result was clipped, flushed or truncated."""
     expected, judged = judge.expected, judge.finite & ~ignore
     sizes, exact = np.where(judged, np.abs(judge.actual), 0), expected.exact
@@ -89,12 +87,12 @@ def of_the_last_cast(judge: Judge, wrong: Array, ignore: Array) -> Iterator[Caus
         if (sizes[judged] < top).any() and passes_as(judge, ignore, exact=clipped):
             text = f"values are clipped at {top:.4g}: lower the scale, or raise the amax"
             yield Cause("saturation", wrong, text)
-    if np.count_nonzero(wrong) < _FEWEST:
+    if np.count_nonzero(wrong) < limits.FEWEST_ELEMENTS:
         return
-    if top and np.count_nonzero(wrong & (sizes == 0)) >= _FEWEST / 2:
-        small = np.abs(exact) < _FEWEST * least
+    if top and np.count_nonzero(wrong & (sizes == 0)) >= limits.FEWEST_ELEMENTS / 2:
+        small = np.abs(exact) < 8 * least
         widened = (0 if expected.bias is None else expected.bias) + least * small
-        survivors = np.count_nonzero(small & (sizes > 0)) >= _FEWEST
+        survivors = np.count_nonzero(small & (sizes > 0)) >= limits.FEWEST_ELEMENTS
         if (
             survivors
             and small[judged & (sizes == 0)].all()
@@ -116,15 +114,21 @@ def description(judge: Judge, wrong: Array) -> str:
     """What the errors look like, where nothing explains them."""
     actual, exact = judge.actual[wrong].astype(np.float64), judge.expected.exact[wrong]
     errors, size = actual - exact, np.linalg.norm(exact)
-    if len(errors) < _FEWEST or not size:
-        return "a few elements" if len(errors) < _FEWEST else "the reference is zero there"
-    words = [f"the error is {np.linalg.norm(errors) / size:.2g} times the values' size"]
+    if len(errors) < limits.FEWEST_ELEMENTS or not size:
+        return (
+            "a few elements"
+            if len(errors) < limits.FEWEST_ELEMENTS
+            else "the reference is zero there"
+        )
+    words = [f"the errors are {np.linalg.norm(errors) / size:.2g} times as large as the values"]
     if abs(np.vdot(actual, exact)) < 0.3 * size * np.linalg.norm(actual):
         words.append("the values are unrelated to the reference's")
     elif np.ptp(errors) < 0.2 * np.abs(errors).mean():
         words.append(f"all are off by about {errors.mean():.3g}")
     else:
-        leans = {"toward zero": errors * exact < 0, "away from zero": errors * exact > 0}
-        leans |= {"up": errors > 0, "down": errors < 0}
-        words += [f"nearly all lean {way}" for way, x in leans.items() if x.mean() > 0.9]
+        ways = {"too small in size": errors * exact < 0, "too large in size": errors * exact > 0}
+        ways |= {"too high": errors > 0, "too low": errors < 0}
+        words += [
+            f"nearly all are {way}" for way, x in ways.items() if x.mean() > limits.NEARLY_ALL
+        ]
     return ", and ".join(words[:2])

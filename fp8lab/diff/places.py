@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..reference.contract import limits
+from ..reference.contract.axes import ROW_AXES
 from ..reference.contract.expected import Expected
 from ..reference.numerics.arrays import Array
-from .slices import ROW_AXES, Slice, slices_of
+from .slices import Slice, slices_of
 
-_NEARLY_ALL = 0.9
 _MOST_RUNS = 4
 _MOST_SEGMENTS = 3
 _NOUNS = dict.fromkeys(ROW_AXES, "row") | {"dim": "channel"}
@@ -40,9 +41,9 @@ def locate(mask: Array, expected: Expected) -> tuple[dict[str, list[int]], str]:
             words.insert(0, _name_segments(name, owners, within, np.diff(offsets)))
     hit = [mask[piece.index].any() for piece in slices_of(expected) if _within(piece, where)]
     if not all(hit):
-        words.append(f"in {sum(hit)} of those {len(hit)} slices")
+        words.append(f"in {sum(hit)} of those {len(hit)} combinations")
     elif all(len(where[axis]) == size for axis, size in sizes.items()):
-        words = ["everywhere" if mask.mean() > _NEARLY_ALL else "scattered throughout"]
+        words = ["everywhere" if mask.mean() > limits.NEARLY_ALL else "scattered throughout"]
     return where, "; ".join(words) or "scattered throughout"
 
 
@@ -66,13 +67,13 @@ def _name(axis: str, indices: Sequence[int], size: int) -> str:
     """Such as "head 2", "rows 0-3, 7" or "every row"."""
     noun = _NOUNS.get(axis, axis)
     nouns = _PLURALS.get(noun, f"{noun}s")
-    if noun[-1:].isdigit():
-        noun = nouns = f"{noun} at"
+    if noun[-1:].isdigit():  # an axis with no name, such as "axis 2"
+        noun, nouns = f"{noun} index", f"{noun} indices"
     elif len(indices) == size > 1:
         return f"every {noun}"
     if len(indices) == 1:
         return f"{noun} {indices[0]}"
     runs = np.split(np.array(indices), np.flatnonzero(np.diff(indices) > 1) + 1)
     if len(runs) > _MOST_RUNS:
-        return f"{nouns} {indices[0]}-{indices[-1]} ({len(indices)} of them)"
+        return f"{len(indices)} {nouns} between {indices[0]} and {indices[-1]}"
     return f"{nouns} " + ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 1 else f"{r[0]}" for r in runs)

@@ -1,4 +1,4 @@
-"""Budgets for a plain array, which comes with no recipe."""
+"""Budgets for a plain array, which comes with no budget of its own."""
 
 from __future__ import annotations
 

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import Any
 
+from ..reference.contract.axes import ROW_AXES, SLICED_AXES
 from ..reference.contract.expected import Expected, Place
-
-POOL_AXES = ("batch", "group", "head")
-ROW_AXES = ("seq", "token")
 
 
 @dataclass(frozen=True)
@@ -20,14 +18,14 @@ class Slice:
 
 
 def slices_of(expected: Expected) -> Iterator[Slice]:
-    """One for each segment and each index on the pooled axes, leaving out the empty ones."""
+    """One for each segment and each index on the sliced axes, leaving out the empty ones."""
     choices: list[list[tuple[dict[str, int], Any]]] = []
     segments = expected.segments
     for axis, size in zip(expected.axes, expected.shape, strict=True):
         if segments and axis == segments.axis:
             spans = enumerate(pairwise(segments.offsets))
             choices.append([({segments.name: i}, slice(*span)) for i, span in spans])
-        elif axis in POOL_AXES:
+        elif axis in SLICED_AXES:
             choices.append([({axis: i}, i) for i in range(size)])
         else:
             choices.append([({}, slice(None))])
@@ -38,11 +36,11 @@ def slices_of(expected: Expected) -> Iterator[Slice]:
 
 
 def column_axis(expected: Expected) -> int | None:
-    """The last axis, if it runs along rows. The elements of a row may share an error."""
+    """The last axis if it counts the columns of a row, or None if each row has one value."""
     axes, segments = expected.axes, expected.segments
     if (
         len(axes) < 2
-        or axes[-1] in POOL_AXES + ROW_AXES
+        or axes[-1] in SLICED_AXES + ROW_AXES
         or (segments and segments.axis == axes[-1])
     ):
         return None

@@ -3,147 +3,120 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from ..reference.contract import limits
 from ..reference.contract.expected import Expected
 from ..reference.numerics.arrays import Array
-from ..reference.numerics.working import each
+from ..reference.numerics.working import parallel_map
 from .causes import causes, marked, nonfinite
-from .clues import sample_of
-from .conventions import convention
-from .culprits import Culprit, culprit, lead_on_nan
-from .families import Family, families_of
-from .findings import findings_of
+from .findings import findings_of, merged_matches
 from .judge import Judge, Shared
 from .outcome import Actual, Finding, Outcome, TensorResult
 from .patterns import Cause, overflow
 from .places import locate
-from .score import ELEMENT_LIMIT
+from .search import Match, Search, searches
 
-_NEAR = 0.5
+_SHOWS_NOTHING = (
+    "all zeros would pass too, so this run shows nothing: use inputs whose results stand out from "
+    "their rounding errors, such as Gaussian ones, or a smaller tolerance"
+)
 
 
 def diff(actual: Mapping[str, Actual], expected: Mapping[str, Expected]) -> Outcome:
     shared: dict[object, Shared] = defaultdict(Shared)
-    parts = [(actual[name], x, shared[x.suspects or name]) for name, x in expected.items()]
+    parts = [(actual[name], x, shared[x.catalogue or name]) for name, x in expected.items()]
     size = sum(x.exact.size for x in expected.values())
-    judges = dict(zip(expected, each(lambda part: Judge(*part), parts, size), strict=True))
-    outcome = _outcome(judges, expected)
+    judges = dict(zip(expected, parallel_map(lambda x: Judge(*x), parts, size), strict=True))
+    outcome = _passed(judges) if all(x.ok for x in judges.values()) else _failed(judges)
     coverage = dict.fromkeys(filter(None, (x.coverage for x in expected.values())))
     return replace(outcome, notes=(*coverage, *outcome.notes))
 
 
-def _outcome(judges: Mapping[str, Judge], expected: Mapping[str, Expected]) -> Outcome:
-    if all(judge.ok for judge in judges.values()):
-        return _passed(judges)
-
-    wrong = {name: marked(j, j.failing) | j.nonfinite for name, j in judges.items() if not j.ok}
-    families = list(families_of(judges))
-    lead = families[0].labels[families[0].sample.clue.name] if families else next(iter(wrong))
-    if expected[lead].variants:
-        sample = families[0].sample if families else sample_of(judges, lead)
-        if variant := convention(judges, judges[lead], sample):
-            place = locate(wrong[lead], expected[lead])
-            finding = Finding(variant.kind, tuple(wrong), *place, variant.message)
-            return Outcome("convention", (finding,), _results(judges, wrong), ())
-    return _diagnosed(judges, expected, wrong, families)
+def _passed(judges: Mapping[str, Judge]) -> Outcome:
+    tensors = _results(judges, {})
+    with_values = [name for name, judge in judges.items() if judge.expects_values]
+    if with_values and all(tensors[name].zeros_pass for name in with_values):
+        return Outcome("inconclusive", (), tensors, (_SHOWS_NOTHING,))
+    notes = [judge.expected.caveat for judge in judges.values() if judge.expected.caveat]
+    if least := [f"{n} {100 * x.sensitivity:.2g}%" for n, x in tensors.items() if x.sensitivity]:
+        notes.append(f"the smallest scale error that would have been caught: {', '.join(least)}")
+    return Outcome("noise", (), tensors, tuple(dict.fromkeys(notes)))
 
 
-def _diagnosed(
-    judges: Mapping[str, Judge],
-    expected: Mapping[str, Expected],
-    wrong: dict[str, Array],
-    families: Sequence[Family],
-) -> Outcome:
-    """A named mistake comes first. What it leaves goes to the causes of single tensors."""
-    effects = [family.labels[name] for family in families for name in family.effects]
-    named: list[Finding] = []
-    left: dict[str, list[Cause]] = {}
+def _failed(judges: Mapping[str, Judge]) -> Outcome:
+    """Known faults come first. What they leave goes to the causes that show in single tensors."""
+    expected = {name: judge.expected for name, judge in judges.items()}
+    wrong = {name: marked(x, x.failing) | x.nonfinite for name, x in judges.items() if not x.ok}
+    matches: list[Finding] = []
+    left: dict[str, list[Cause]] = {}  # for each tensor, what no known fault accounts for
     notes: list[str | None] = []
-    legitimate = True
-    for family in families:
-        found = culprit(family)
-        if found and not found.beats_gain() and (plain := _only_gains(family)):
-            left |= plain
-            notes.append(f"this fits as well: {found.fault.kind}: {found.fault.message}")
-        elif found:
-            named.append(_finding(found, family.labels, wrong, expected))
-            legitimate &= found.fault.legitimate
-            for name, mask in found.explained.items():
-                judge = family.judges[name]
+    consequences: list[str] = []
+    for search in searches(judges):
+        match = search.match()
+        is_convention = match is not None and match.fault.fix is not None
+        if not is_convention:
+            consequences += [search.labels[name] for name in search.consequences]
+        if match and not (is_convention or search.beats_gain(match)) and (gains := _gains(search)):
+            left |= gains
+            notes.append(f"this fits as well: {match.fault.kind}: {match.fault.message}")
+        elif match:
+            matches.append(_finding(search, match, wrong))
+            for name, mask in match.explained.items():
+                judge = search.judges[name]
                 rest = [overflow(judge) or nonfinite(judge, mask)] if mask.any() else []
-                left[family.labels[name]] = rest
-        notes += [lead_on_nan(family), family.blame]
+                left[search.labels[name]] = rest
+        notes += [] if is_convention else search.notes()
     left = {
-        name: left[name] if name in left else list(causes(judges[name], brief=name in effects))
+        name: left[name] if name in left else list(causes(judges[name], name in consequences))
         for name in wrong
     }
-    for name in wrong.keys() - {label for finding in named for label in finding.tensors}:
+    for name in wrong.keys() - {name for finding in matches for name in finding.tensors}:
         wrong[name] = np.any([cause.mask for cause in left[name]], axis=0)
-    tensors = _results(judges, wrong)
+    tensors, named = _results(judges, wrong), merged_matches(matches)
 
-    others = findings_of(left, expected, effects, alone=not named)
-    if named and legitimate and not others:
-        return Outcome("convention", tuple(named), tensors, ())
-    unexplained = [name for f in others if f.kind == "unexplained" for name in f.tensors]
-    notes += [expected[name].hint for name in unexplained if not named and _is_near(tensors[name])]
+    others = findings_of(left, expected, consequences, alone=not named)
+    if not others and all(finding.fix is not None for finding in named):
+        return Outcome("convention", named, tensors, ())
+    if not named:
+        unexplained = [name for x in others if x.kind == "unexplained" for name in x.tensors]
+        notes += [expected[name].hint for name in unexplained if _is_like_rounding(tensors[name])]
     return Outcome("fault", (*named, *others), tensors, tuple(dict.fromkeys(filter(None, notes))))
 
 
-def _only_gains(family: Family) -> dict[str, list[Cause]]:
-    """Each failing tensor's causes, if all are gains."""
+def _gains(search: Search) -> dict[str, list[Cause]]:
+    """Each failing tensor's causes if all of them are gains, and otherwise nothing."""
     found: dict[str, list[Cause]] = {}
-    for name in family.failing:
-        own = found[family.labels[name]] = []
-        for cause in causes(family.judges[name], brief=name in family.effects, patterned=False):
+    for name in search.failing:
+        own = found[search.labels[name]] = []
+        for cause in causes(search.judges[name], name in search.consequences, patterned=False):
             if cause.kind != "gain":
                 return {}
             own.append(cause)
     return found
 
 
-def _passed(judges: Mapping[str, Judge]) -> Outcome:
-    tensors = _results(judges, {})
-    telling = [name for name, judge in judges.items() if _holds_values(judge)]
-    if telling and all(tensors[name].zeros_pass for name in telling):
-        advice = (
-            "all zeros would pass too, so this run shows nothing: use inputs whose results "
-            "stand out from their noise, such as Gaussian ones, or a smaller tolerance"
-        )
-        return Outcome("inconclusive", (), tensors, (advice,))
-    seen = [f"{name} {100 * x.sensitivity:.2g}%" for name, x in tensors.items() if x.sensitivity]
-    notes = [x for judge in judges.values() if (x := judge.expected.caveat)]
-    notes += [f"the smallest gain that would have failed: {', '.join(seen)}"] * bool(seen)
-    return Outcome("noise", (), tensors, tuple(dict.fromkeys(notes)))
-
-
-def _finding(
-    found: Culprit,
-    labels: Mapping[str, str],
-    wrong: Mapping[str, Array],
-    expected: Mapping[str, Expected],
-) -> Finding:
-    """Its place is in the first of its tensors."""
-    names = tuple(label for name, label in labels.items() if name in found.explained)
-    text = found.fault.message
-    if not found.fault.legitimate:
-        text += " (done that way, the reference matches the kernel)"
-    text += "".join(f". This fits as well: {tie.kind}: {tie.message}" for tie in found.ties)
-    return Finding(found.fault.kind, names, *locate(wrong[names[0]], expected[names[0]]), text)
+def _finding(search: Search, match: Match, wrong: Mapping[str, Array]) -> Finding:
+    """A convention's place is that in the sampled tensor, and a fault's that in its first one."""
+    fault, names = match.fault, [name for name in search.labels if name in match.explained]
+    text, shown = fault.advice, search.sample.name
+    if fault.fix is None:
+        text, shown = f"{text} (done that way, the reference matches the kernel)", names[0]
+    text += "".join(f". This fits as well: {tie.kind}: {tie.message}" for tie in match.ties)
+    where, place = locate(wrong[search.labels[shown]], search.judges[shown].expected)
+    tensors, ties = tuple(search.labels[n] for n in names), tuple(x.kind for x in match.ties)
+    return Finding(
+        fault.kind, tensors, where, place, text, params=fault.params, fix=fault.argument, ties=ties
+    )
 
 
 def _results(judges: Mapping[str, Judge], wrong: Mapping[str, Array]) -> dict[str, TensorResult]:
     size = sum(judge.actual.size for judge in judges.values())
-    results = each(lambda name: _result(name, judges[name], wrong.get(name)), judges, size)
+    results = parallel_map(lambda name: _result(name, judges[name], wrong.get(name)), judges, size)
     return dict(zip(judges, results, strict=True))
-
-
-def _holds_values(judge: Judge) -> bool:
-    """False if the right answer is all zeros."""
-    return bool(np.any(judge.expected.exact, where=judge.finite))
 
 
 def _result(name: str, judge: Judge, wrong: Array | None) -> TensorResult:
@@ -153,29 +126,31 @@ def _result(name: str, judge: Judge, wrong: Array | None) -> TensorResult:
             judge.mark(error, piece, score.error)
     error[judge.nonfinite] = np.inf
     failing = np.zeros(error.shape, bool) if wrong is None else np.asarray(wrong)
-    worst_index = None
+    worst_index, explained = None, 0.0
     if error.size:
         among = np.where(failing, error, -1) if wrong is not None else error
         worst_index = tuple(map(int, np.unravel_index(among.argmax(), error.shape)))
+        explained = judge.largest_passing_error(worst_index, float(error[worst_index]))
     noisy = judge.expected.noise is not None
     return TensorResult(
         name,
         ok=judge.ok,
         unit="noise" if noisy else "allowance",
-        limit=ELEMENT_LIMIT if noisy else 1.0,
-        zeros_pass=judge.ok and _holds_values(judge) and judge.zeros_pass(),
+        limit=limits.ELEMENT_LIMIT if noisy else 1.0,
+        zeros_pass=judge.ok and judge.expects_values and judge.zeros_pass(),
         actual=judge.actual,
         expected=judge.expected,
         error=error,
         failing=failing,
         worst_index=worst_index,
         sensitivity=judge.sensitivity() if judge.ok else None,
+        explained=explained,
     )
 
 
-def _is_near(result: TensorResult) -> bool:
-    """Whether a tensor fails widely, by errors of a size that another rounding could give."""
+@np.errstate(all="ignore")
+def _is_like_rounding(result: TensorResult) -> bool:
+    """Whether several elements fail, by errors of a size that another rounding could give."""
     exact = result.expected.exact[result.failing]
-    errors = result.actual[result.failing] - exact
-    with np.errstate(all="ignore"):
-        return exact.size > 1 and bool(np.linalg.norm(errors) < _NEAR * np.linalg.norm(exact))
+    error, size = (np.linalg.norm(x) for x in (result.actual[result.failing] - exact, exact))
+    return exact.size > 1 and bool(error < limits.LIKE_ROUNDING * size)

@@ -1,5 +1,5 @@
 """Other libraries' arrays to numpy. None of those libraries is imported for it."""
 
-from .arrays import copy_of, to_numpy, values_and_format
+from .arrays import copy_of, values_and_format
 
-__all__ = ["copy_of", "to_numpy", "values_and_format"]
+__all__ = ["copy_of", "values_and_format"]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from copy import deepcopy
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from ..reference.numerics.arrays import Array, as_floats, dtype_name, on_host
+from ..reference.contract.arguments import map_leaves
+from ..reference.numerics.arrays import Array, as_floats, dtype_name
 from ..reference.numerics.formats import DTYPE_FORMATS, Format
 from ..reference.numerics.layouts import unpack_fp4
 from ..reference.numerics.quantized import Quantized
@@ -49,20 +49,6 @@ def values_and_format(x: Any, name: str) -> tuple[Array, Format]:
     return values, DTYPE_FORMATS.get(dtype_name(x), DTYPE_FORMATS[values.dtype.name])
 
 
-def to_numpy(argument: Any) -> Any:
-    """A copy for fp8lab's references: arrays become numpy, and FP8 ones `Quantized`."""
-
-    def convert(x: Any) -> Any:
-        format = DTYPE_FORMATS.get(dtype_name(x)) if hasattr(x, "dtype") else None
-        if format and format.bits <= 8:
-            x = Quantized(x, 1.0, format)
-        if isinstance(x, Quantized):
-            return x.to_numpy()
-        return np.array(on_host(x)) if hasattr(x, "dtype") and not np.isscalar(x) else x
-
-    return _each(argument, convert)
-
-
 def copy_of(argument: Any) -> Any:
     """A copy, of the same type, that a kernel writing into its inputs cannot reach."""
 
@@ -71,12 +57,4 @@ def copy_of(argument: Any) -> Any:
             return x.detach().clone().requires_grad_(x.requires_grad)
         return deepcopy(x) if isinstance(x, np.ndarray | Quantized) else x
 
-    return _each(argument, copy)
-
-
-def _each(argument: Any, convert: Callable[[Any], Any]) -> Any:
-    if type(argument) in (list, tuple):
-        return type(argument)(_each(item, convert) for item in argument)
-    if type(argument) is dict:
-        return {key: _each(item, convert) for key, item in argument.items()}
-    return convert(argument)
+    return map_leaves(argument, copy)

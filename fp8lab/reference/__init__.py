@@ -1,6 +1,8 @@
 """What the numbers should be. Needs numpy and nothing else."""
 
 from .contract.expected import Expected, Segments, Storage, Variant
+from .contract.fault import Fault
+from .contract.operation import BUILT_IN, Operation, Output
 from .cores.tensor_core import ADA, BLACKWELL, HOPPER, TensorCore, tensor_core_dot
 from .numerics.casts import code_distance, decode, encode
 from .numerics.delayed import DelayedScaling
@@ -8,11 +10,10 @@ from .numerics.formats import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, 
 from .numerics.layouts import pack_fp4, swizzle_scales, unpack_fp4, unswizzle_scales
 from .numerics.quantized import Quantized
 from .numerics.rounding import InputCast, Rounding
-from .numerics.scaling import quantize
 from .numerics.statistics import CastStatistics, cast_statistics
-from .ops.attention.api import attention, attention_backward
 from .ops.attention.costs import Cost, RecipeCosts, recipe_costs
 from .ops.attention.dropout import dropout_mask
+from .ops.attention.operation import ATTENTION, ATTENTION_BACKWARD
 from .ops.attention.recipes import (
     CUDNN,
     CUDNN_MXFP8,
@@ -24,7 +25,13 @@ from .ops.attention.recipes import (
     ROCM,
     Recipe,
 )
-from .ops.matmul.api import grouped_matmul, scaled_matmul
+from .ops.matmul.operation import GROUPED_MATMUL, SCALED_MATMUL
+from .ops.quantize.operation import QUANTIZE
+
+attention, attention_backward = ATTENTION, ATTENTION_BACKWARD
+scaled_matmul, grouped_matmul, quantize = SCALED_MATMUL, GROUPED_MATMUL, QUANTIZE
+for _operation in (attention, attention_backward, scaled_matmul, grouped_matmul, quantize):
+    BUILT_IN[_operation.name] = _operation
 
 __all__ = [
     "ADA",
@@ -50,8 +57,11 @@ __all__ = [
     "Cost",
     "DelayedScaling",
     "Expected",
+    "Fault",
     "Format",
     "InputCast",
+    "Operation",
+    "Output",
     "Quantized",
     "Recipe",
     "RecipeCosts",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..diff import TensorResult
-from ..diff.slices import POOL_AXES
+from ..reference.contract.axes import SLICED_AXES
 from ..reference.contract.expected import Expected
 from ..reference.numerics.arrays import Array
 from .canvas import label
@@ -71,7 +71,7 @@ def _sides(expected: Expected, tile: int | None) -> tuple[_Side, _Side]:
     """Down and across. Axes that cut the tensor into slices come first, then the last ones."""
     names, segments = expected.axes, expected.segments
     order = [segments.axis] if segments else []
-    order += [a for a in POOL_AXES if a in names and expected.shape[names.index(a)] > 1]
+    order += [a for a in SLICED_AXES if a in names and expected.shape[names.index(a)] > 1]
     spare = [a for a, n in zip(names, expected.shape, strict=True) if a not in order and n > 1]
     chosen = [*order, *(spare if order else spare[::-1]), None, None][:2]
     if chosen[0] == "head" and chosen[1]:
@@ -87,7 +87,7 @@ def _side(expected: Expected, name: str | None, tile: int | None, which: int) ->
     if segments and name == segments.axis:
         names = np.flatnonzero(np.diff(segments.offsets))
         starts, name = np.array(segments.offsets)[names], segments.name
-    elif name not in POOL_AXES:
+    elif name not in SLICED_AXES:
         size = tile_for(len(starts), tile, _MOST_TILES * (4 if tile else 1))
         title = f"{name}, in tiles of {size}" if size > 1 else name
         return _Side(axis, starts[::size], starts[::size], title)

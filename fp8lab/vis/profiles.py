@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..diff import TensorResult
-from ..diff.slices import POOL_AXES
+from ..reference.contract.axes import SLICED_AXES
 from ..reference.numerics.arrays import Array
 from .canvas import label
 from .colours import BLUE, ORANGE, RED, SHADE_TICKS, error_shade, shade_labels
@@ -52,7 +52,7 @@ def profiles(result: TensorResult) -> Iterator[Profile]:
         top = result.error.max(others)
         sums = squares.sum(others).astype(np.float64), count, np.sum(failing, others)
         if not segments or name != segments.axis:
-            yield Profile(name, top, *sums, tiled=name not in POOL_AXES)
+            yield Profile(name, top, *sums, tiled=name not in SLICED_AXES)
             continue
         title = name + f" (lines between {segments.name}s)" * _few(segments.offsets)
         yield Profile(title, top, *sums, tiled=False, edges=segments.offsets)

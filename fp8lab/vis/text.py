@@ -12,7 +12,7 @@ from .heat import heat_map
 Line = tuple[str, str]  # label, text
 
 _MOST_FINDINGS = 4
-_UNITS = {"noise": "the rounding noise", "allowance": "the allowance"}
+_LIMITS = {"noise": "what rounding explains", "allowance": "what is allowed"}
 _COLOURS = {"FAULT": "bold red", "NOISE": "bold green", "ok": "green"}
 
 
@@ -36,18 +36,16 @@ def lines(outcome: Outcome, not_checked: Sequence[str]) -> list[Line]:
     if failed:
         found.append(("worst", _worst_element(failed_results(outcome)[0])))
         counts = (f"{r.name} {int(r.failing.sum()):,} of {r.failing.size:,}" for r in failed)
-        found.append(("failing", ", ".join(counts)))
+        found.append(("failing", f"{', '.join(counts)} elements"))
     passed = [result for result in results if result.ok]
     if passed:
         label = "ok" if failed else outcome.verdict.upper()
         worst = max(passed, key=lambda result: result.worst / result.limit)
-        size = (
-            f"errors up to {times(worst)}" if worst.worst else "no error beyond the last rounding"
-        )
+        size = f"the largest error is {times(worst)}" if worst.worst else _no_error(passed)
         found.append((label, f"{', '.join(result.name for result in passed)}: {size}"))
     weak = [result.name for result in passed if result.zeros_pass]
     if weak and outcome.verdict != "inconclusive":
-        found.append(("note", f"zeros would pass too for {', '.join(weak)}"))
+        found.append(("note", f"all zeros would pass too for {', '.join(weak)}"))
     if not_checked:
         found.append(("note", f"not checked, as the kernel gave none: {', '.join(not_checked)}"))
     found += [("note", note) for note in outcome.notes]
@@ -104,10 +102,18 @@ def columns(rows: Sequence[Sequence[str]], left: int = 1) -> str:
 
 
 def times(result: TensorResult) -> str:
+    """The worst error, beside the largest one that would pass there."""
     if not math.isfinite(result.worst):
         return "without bound"
-    size = f"{result.worst:,.0f}" if 100 <= result.worst < 1e6 else f"{result.worst:.3g}"
-    return f"{size} x {_UNITS[result.unit]} (limit {result.limit:g})"
+    ratio, limit = result.worst / result.limit, _LIMITS[result.unit]
+    if ratio <= 1:
+        return f"{ratio:.0%} of {limit}" if ratio >= 0.01 else f"under 1% of {limit}"
+    return f"{ratio:,.0f} times {limit}" if 100 <= ratio < 1e6 else f"{ratio:.3g} times {limit}"
+
+
+def _no_error(results: Sequence[TensorResult]) -> str:
+    exactly = all(result.unit == "allowance" for result in results)
+    return "no error" if exactly else "no error but that of rounding the result"
 
 
 def _worst_element(result: TensorResult) -> str:
@@ -115,6 +121,12 @@ def _worst_element(result: TensorResult) -> str:
     got, wanted = float(result.actual[index]), float(result.expected.exact[index])
     digits = next((n for n in range(4, 17) if f"{got:.{n}g}" != f"{wanted:.{n}g}"), 17)
     words = f"{result.name}{list(index) or ''} is {got:.{digits}g}, expected {wanted:.{digits}g}"
-    if math.isfinite(result.worst):
-        return f"{words}: {times(result)}"
-    return f"{words} exactly" if math.isfinite(got) and math.isfinite(wanted) else words
+    if not (math.isfinite(got) and math.isfinite(wanted)):
+        return words
+    if not result.explained:
+        return f"{words} exactly"
+    words += f": off by {abs(got - wanted):.3g}"
+    if result.unit == "allowance":
+        return f"{words}, where up to {result.explained:.3g} is allowed"
+    words += f", where rounding explains up to {result.explained:.3g}"
+    return words if result.worst > result.limit else f"{words}, but not in so many elements"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,11 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ...reference.contract.cases import Limits, Spec
+from ...reference.contract.cases import Spec, SweepLimits
 from ...reference.numerics.working import status
-from ...reference.ops.attention import cases as attention
-from ...reference.ops.matmul import cases as matmul
-from ...reference.ops.quantize import cases as casts
 from .. import folders
 from ..report import Report
 from .case import Case
@@ -26,6 +22,7 @@ from .reproducer import write_reproducer
 
 # After a failure: seconds for finding a case that names its cause, and then for shrinking.
 _NAMING_TIME, _SHRINKING_TIME = 8, 12
+# These kinds say that something is wrong, but not what.
 _SYMPTOMS = ("unexplained", "nonfinite")
 
 
@@ -53,8 +50,8 @@ def sweep(
 ) -> SweepReport:
     """Check `impl` on seeded inputs that are built to reveal faults, and stop at the first.
 
-    `ref` is one of fp8lab's references, or a `functools.partial` of one; `impl` is called with
-    its keyword names. A failing case is shrunk, and written to `out_dir` as a pytest file.
+    `ref` is an `Operation`, such as one of fp8lab's references, or a `functools.partial` of one.
+    `impl` is called with its keyword names. A failing case is shrunk, and written to `out_dir` as a pytest file.
     `progress` is shown on a terminal unless it is False. The limits:
 
     skip, also: features to leave out, and optional ones to add. A feature whose keyword `impl`
@@ -76,8 +73,9 @@ def sweep(
         limits["skip"] = [*skip, *skipped]
         cases, bounds = plan(ref, **limits)
         done = list(_until_explained(cases, impl, show))
-        keyword = _unknown_keyword(done[-1][1])
-        feature = (attention.KEYWORDS | matmul.KEYWORDS).get(keyword)
+        last = done[-1][1].findings
+        keyword = last[0].params.get("unknown_keyword", "") if last else ""
+        feature = cases[0].reference.sweep_cases.keywords.get(keyword)
         if feature not in bounds.features or keyword in bounds.fixed:
             break
         skipped[str(feature)] = keyword
@@ -118,12 +116,6 @@ def _until_explained(
             return
 
 
-def _unknown_keyword(report: Report) -> str:
-    causes = [finding.cause for finding in report.findings if finding.kind == "exception"]
-    found = re.match(r"TypeError: .*unexpected keyword argument '(\w+)'", "".join(causes))
-    return found[1] if found else ""
-
-
 def _nearness(report: Report) -> float:
     return max((x.worst / x.limit for x in report.tensors.values()), default=0)
 
@@ -132,24 +124,13 @@ def _shrunk(
     case: Case,
     report: Report,
     impl: Callable[..., Any],
-    limits: Limits,
+    limits: SweepLimits,
     show: Callable[[str], None],
 ) -> tuple[Case, Report]:
-    """Take each smaller case that fails in the same way, with no more doubt, while time lasts."""
-
-    def signature(report: Report) -> Any:
-        if not report.findings:
-            return None
-        first = report.findings[0]
-        words = re.sub(r"\(.*?\)|[\d.]+", "", first.cause).partition(":")[0]
-        return first.kind, "" if first.kind == "unexplained" else words
-
-    family = (
-        attention if "attention" in case.operation else casts if "shape" in case.spec else matmul
-    )
+    """Take each smaller case that fails in the same way, and leaves no more open, while time lasts."""
     deadline, tried = time.monotonic() + _SHRINKING_TIME, list[Spec]()
     while True:
-        for spec in family.smaller(case.spec, limits):
+        for spec in case.reference.sweep_cases.smaller(case.spec, limits):
             if time.monotonic() > deadline:
                 return case, report
             if spec in tried:
@@ -157,16 +138,26 @@ def _shrunk(
             tried.append(spec)
             show(f"shrinking: {(smaller := replace(case, spec=spec))}")
             found = smaller.run(impl)
-            if signature(found) == signature(report) and _doubt(found) <= _doubt(report):
+            if _identity(found) == _identity(report) and _doubt(found) <= _doubt(report):
                 case, report = smaller, found
                 break
         else:
             return case, report
 
 
+def _identity(report: Report) -> tuple[str, dict[str, str]] | None:
+    """What two reports have in common if they show the same fault."""
+    if not report.findings:
+        return None
+    first = report.findings[0]
+    return first.kind, {name: x for name, x in first.params.items() if isinstance(x, str)}
+
+
 def _doubt(report: Report) -> int:
-    """How many other causes, tile sizes or sources of a gain the first finding allows."""
-    return len(re.findall(r"fits as well|\d, \d| or ", report.findings[0].cause))
+    """How many other faults, tile sizes or sources of a gain fit as well as the first finding."""
+    first = report.findings[0]
+    choices = [len(x) - 1 for x in first.params.values() if isinstance(x, tuple) and x]
+    return len(first.ties) + sum(choices)
 
 
 def _saved(case: Case, impl: Any, out_dir: Any, notes: list[str]) -> Path | None:
@@ -176,5 +167,7 @@ def _saved(case: Case, impl: Any, out_dir: Any, notes: list[str]) -> Path | None
     except OSError as error:  # the verdict matters more than its file
         notes.append(f"no test was written to {folder}: {error!r}")
         return None
-    notes.append(f"to run it again: pytest {path}" + ", once it names your kernel" * (not complete))
+    notes.append(
+        f"to run it again: pytest {path}" + ", once it can import your code" * (not complete)
+    )
     return path

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -12,30 +13,31 @@ from typing import Any
 
 import numpy as np
 
-from ... import reference
 from ...diff import Finding
-from ...interop import to_numpy
-from ...reference.contract.cases import Spec
+from ...reference.contract.arguments import to_numpy
+from ...reference.contract.cases import Spec, SweepLimits, without
+from ...reference.contract.operation import BUILT_IN, Operation, operation_of
 from ...reference.numerics.formats import as_format
-from ...reference.ops.attention import cases as attention
-from ...reference.ops.matmul import cases as matmul
-from ...reference.ops.quantize import cases as casts
+from ...reference.numerics.quantized import Quantized
 from ..arrays import compare
-from ..naming import named
+from ..naming import named, named_like
 from ..report import Report
 from ..running import run_kernel
 from .memory import default_device, fresh_buffers, placed, torch_module
 
 _MORE_RUNS = 4  # of a failing case, to see whether its fault moves
-_SAME_PLACE = 0.5
+_SAME_PLACE = 0.5  # two runs fail in the same place if they share this much of their failures
 
 
 @dataclass(frozen=True)
 class Case:
-    """`spec` and `seed` decide the inputs. `options` go to the kernel and the reference, and
-    `for_ref` to the reference alone. The rest are `sweep`'s arguments of the same names."""
+    """One test of a kernel of `operation`, which is an `Operation` or the name of a built-in one.
 
-    operation: str
+    `spec` and `seed` decide the inputs. `options` go to the kernel and the reference, and `for_ref`
+    to the reference alone. The rest are `sweep`'s arguments of the same names.
+    """
+
+    operation: str | Operation
     spec: Spec
     seed: int
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -55,50 +57,32 @@ class Case:
         def words(name: str, x: Any) -> str:
             if isinstance(x, list | tuple):
                 x = f"{len(x)}x{x[0]}" if len(x) > 6 else ",".join(map(str, x))
-            return (
-                name
-                if x is True
-                else x
-                if name in ("pattern", "scaling", "form")
-                else f"{name}={x}"
-            )
+            if name in ("pattern", "scaling", "form"):  # whose values speak for themselves
+                return str(x)
+            return name if x is True else f"{name}={x}"
 
-        parts = {**self.spec, **self.spec["options"], "seed": self.seed}
-        return " ".join(words(name, x) for name, x in parts.items() if name != "options")
+        parts = {**without(self.spec, "options"), **self.spec.get("options", {}), "seed": self.seed}
+        return " ".join(words(name, x) for name, x in parts.items())
+
+    @property
+    def reference(self) -> Operation:
+        if operation := operation_of(self.operation):
+            return operation
+        raise ValueError(
+            f"operation must be an Operation or one of {', '.join(BUILT_IN)}, got {self.operation!r}"
+        )
 
     def arguments(self, padding: float = math.nan) -> tuple[list[Any], dict[str, Any]]:
-        """The kernel's inputs and options, made anew. For attention the last input is `dout`."""
-        rng, format = np.random.default_rng(self.seed), as_format(self.input_format)
-        half, everything = self.dtype == "float16", {**self.for_ref, **self.options}
-        inputs: list[Any]
-        options: dict[str, Any]
-        if self.operation == "quantize":
-            inputs, options = (
-                [casts.values(self.spec, rng, as_format(everything["format"]), half)],
-                {},
-            )
-        elif self.operation.endswith("matmul"):
-            inputs, options = matmul.arguments(self.spec, rng, format, padding)
-        else:
-            scale = everything.get("softmax_scale")
-            inputs, options = attention.arguments(self.spec, rng, format, half, scale)
-            if everything.get("layout") == "bhsd":
-                inputs = [x.swapaxes(1, 2) for x in inputs]
-            if self.quantized:  # with descales that differ, and are no powers of two
-                sizes = (0.7, 1.3, 3.1, 0.11)
-                inputs = [
-                    reference.quantize(x * n, format) for x, n in zip(inputs, sizes, strict=True)
-                ]
-        device, strided = self.device or default_device(), bool(self.spec.get("strided"))
-        options = {**options, **self.options}
-        if self.operation == "attention_backward":
-            forward = reference.attention(*inputs[:3], **{**options, **self.for_ref})
-            options["out"] = placed(forward["out"].exact, device, self.dtype)
-            options["lse"] = placed(forward["lse"].exact.astype(np.float32), device, "")
+        """The kernel's inputs and options, made anew. If the operation has a backward pass, the
+        last input is `dout`."""
+        fixed, format = {**self.for_ref, **self.options}, as_format(self.input_format)
+        limits = SweepLimits((), fixed, self.dtype, format, self.quantized)
+        rng, device = np.random.default_rng(self.seed), self.device or default_device()
+        inputs, drawn = self.reference.sweep_cases.arguments(self.spec, rng, limits, padding)
+        strided = bool(self.spec.get("strided"))
         inputs = [placed(x, device, self.dtype, strided, padding) for x in inputs]
-        return inputs, {
-            k: x if k in ("out", "lse") else placed(x, device, "") for k, x in options.items()
-        }
+        options = {name: placed(x, device, self.dtype) for name, x in drawn.items()}
+        return inputs, options | {name: placed(x, device, "") for name, x in self.options.items()}
 
     def check(self, impl: Callable[..., Any], out_dir: str | PathLike[str] | None = None) -> None:
         """Silent if `run` passes or shows nothing. Otherwise as `Report.check`."""
@@ -110,9 +94,9 @@ class Case:
     def run(self, impl: Callable[..., Any]) -> Report:
         """Run the kernel `repeats` times, and judge each result that is new. An exception from it
         is a finding."""
-        inputs, options = to_numpy(self.arguments())
-        used = inputs[:3] if self.operation == "attention" and not self.backward else inputs
-        expected = getattr(reference, self.operation)(*used, **{**options, **self.for_ref})
+        inputs, options, dout = self.reference.copied(self._split_arguments())
+        for_ref = {**self.for_ref} if dout is None else {**self.for_ref, "dout": dout}
+        expected = self.reference(*inputs, **(options | for_ref))
         runs = _Runs(self, impl, expected)
         try:
             reports = [runs.report()]
@@ -124,19 +108,27 @@ class Case:
             reports = [_crash_report(wrapper.__cause__ or wrapper)]
         return replace(reports[0], notes=(*reports[0].notes, f"the case: {self}"))
 
+    def _split_arguments(self, padding: float = math.nan) -> tuple[list[Any], dict[str, Any], Any]:
+        """The inputs, the options, and the `dout` from which to take gradients, if any."""
+        (inputs, options), cases = self.arguments(padding), self.reference.sweep_cases
+        dout = inputs.pop() if "backward" in cases.features and not cases.dout_is_an_input else None
+        return inputs, options, dout if self.backward else None
+
 
 class _KernelError(Exception):
     """Its cause came from the kernel, and not from the way it was checked."""
 
 
 class _Runs:
+    """Runs of a kernel on one case. Results that it has given before are not judged again."""
+
     def __init__(self, case: Case, impl: Callable[..., Any], expected: Any) -> None:
         self.case, self.impl, self.expected = case, impl, expected
         self.seen: dict[bytes, Report] = {}
 
     def report(self, padding: float = math.nan, buffers: float = math.nan) -> Report:
-        case, (inputs, options) = self.case, self.case.arguments(padding)
-        dout = inputs.pop() if case.operation == "attention" else None
+        """`padding` fills the memory round the inputs, and `buffers` those that it allocates."""
+        case, (inputs, options, dout) = self.case, self.case._split_arguments(padding)
         device = case.device or default_device()
         on_gpu = device.startswith("cuda")
         with (
@@ -144,11 +136,11 @@ class _Runs:
             torch_module().cuda.device(device) if on_gpu else nullcontext(),
         ):
             actual = run_kernel(
-                self.impl, inputs, options, dout if case.backward else None, case.grad,
-                case.outputs, self.expected, _KernelError,
+                self.impl, inputs, options, dout, case.grad, case.outputs,
+                self.expected, case.reference, _KernelError,
             )  # fmt: skip
         wanted = named(self.expected, None, "ref's result")
-        actual = named(actual, list(wanted), "impl's result")
+        actual = named_like(actual, wanted, "impl's result")
         try:
             content = b"".join(map(_bytes_of, to_numpy(list(actual.values()))))
         except RuntimeError as error:  # a GPU reports a kernel's fault when it is next waited for
@@ -162,7 +154,9 @@ class _Runs:
         report, first = reports[-1], reports[-1].findings[0]
 
         def found(kind: str, cause: str) -> Report:
-            finding = replace(first, kind=kind, cause=cause, factor=None)
+            finding = replace(
+                first, kind=kind, cause=cause, factor=None, params={}, fix=None, ties=()
+            )
             return replace(report, verdict="fault", findings=(finding, *report.findings))
 
         others = [
@@ -192,7 +186,7 @@ class _Runs:
 
 
 def _bytes_of(x: Any) -> bytes:
-    if isinstance(x, reference.Quantized):
+    if isinstance(x, Quantized):
         return bytes(x.codes.tobytes() + x.descale.tobytes())
     return np.asarray(x).tobytes()
 
@@ -206,5 +200,9 @@ def _same_place(a: Report, b: Report) -> bool:
 def _crash_report(error: BaseException) -> Report:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     cause = f"{type(error).__name__}: {error} (at {frame.filename}:{frame.lineno})"
-    finding = Finding("exception", ("impl",), {}, "raised", cause)
+    params = {"variety": type(error).__name__}
+    unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))  # Python's own message
+    if unknown and isinstance(error, TypeError):
+        params["unknown_keyword"] = unknown[1]
+    finding = Finding("exception", ("impl",), {}, "raised", cause, params=params)
     return Report("fault", (finding,), {}, ())

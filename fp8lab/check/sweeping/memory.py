@@ -41,14 +41,14 @@ def default_device() -> str:
 
 
 def placed(x: Any, device: str, dtype: str, strided: bool = False, padding: float = np.nan) -> Any:
-    """An argument on the device. Floats of rank 2 or more take `dtype`."""
+    """An argument on the device. float64 arrays take `dtype`, if there is one."""
     if isinstance(x, Quantized):
         code = x.format.nan_code if padding else 0
         codes = _within(x.codes, device, _DTYPE_NAMES[x.format], strided, code)
         return replace(x, codes=codes, descale=placed(np.asarray(x.descale), device, ""))
     if not isinstance(x, np.ndarray):
         return x
-    if x.dtype.kind == "f" and x.ndim > 1 and dtype:
+    if x.dtype == np.float64 and x.ndim and dtype:
         return _within(x, device, dtype, strided, padding)
     return x.copy() if device == "numpy" else torch_module().tensor(x, device=device)
 

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from ... import reference
-from ...reference.contract.cases import Limits, check_count, read_limits
+from ...reference.contract.cases import Cases, SweepLimits
+from ...reference.contract.operation import BUILT_IN, Operation
 from ...reference.numerics.arrays import check_choice
 from ...reference.numerics.casts import coded_format
-from ...reference.ops.attention import cases as attention
-from ...reference.ops.matmul import cases as matmul
-from ...reference.ops.quantize import cases as casts
 from .case import Case
-
-_OPERATIONS = ("attention", "attention_backward", "scaled_matmul", "grouped_matmul", "quantize")
 
 
 def plan(
@@ -27,9 +22,9 @@ def plan(
     *,
     skip: Collection[str] = (),
     also: Collection[str] = (),
-    max_length: int = 8192,
+    max_length: int | None = None,
     multiple_of: int = 1,
-    dims: Sequence[int] | int | None = None,
+    dims: Any = None,
     device: Any = None,
     dtype: Any = None,
     input_format: Any = "e4m3",
@@ -41,52 +36,72 @@ def plan(
     outputs: Sequence[str | None] | None = None,
     recipe: Any = None,
     **options: Any,
-) -> tuple[list[Case], Limits]:
+) -> tuple[list[Case], SweepLimits]:
     for_ref = {} if recipe is None else {"recipe": recipe}
     while isinstance(ref, partial) and not ref.args:
         ref, for_ref = ref.func, ref.keywords | for_ref
-    operation = next((name for name in _OPERATIONS if getattr(reference, name) is ref), None)
-    if operation is None:
+    if not isinstance(ref, Operation):
         raise TypeError(
-            f"ref must be one of fp8lab's references ({', '.join(_OPERATIONS)}), or a partial of "
-            f"one with keywords, got {ref!r}. For a reference of your own, give inputs"
+            f"ref must be one of fp8lab's references ({', '.join(BUILT_IN)}), an Operation, or a "
+            f"partial of one with keywords, got {ref!r}. For a plain function, give inputs"
         )
-    is_attention, fixed = operation.startswith("attention"), for_ref | options
-    if not is_attention and (dims is not None or quantized):
-        raise ValueError(f"dims and quantized are for attention, got them for {operation}")
-    if operation == "quantize" and "format" not in fixed:
-        raise TypeError('format must be given to sweep a cast, as in format="e4m3"')
-    for name, value, least in (("seed", seed, 0), ("count", count, 0), ("repeats", repeats, 1)):
-        check_count(value, name, least)
+    cases = ref.sweep_cases
+    max_length = cases.max_length if max_length is None else max_length
+    dims = (int(dims),) if isinstance(dims, Integral) else dims
+    counts = [("seed", seed, 0), ("count", count, 0), ("repeats", repeats, 1)]
+    counts += [("multiple_of", multiple_of, 1), ("max_length", max_length, multiple_of)]
+    counts += [] if dims is None else [("dims", dim, 1) for dim in tuple(dims) or [None]]
+    for name, value, least in counts:
+        if not isinstance(value, Integral) or int(value) < least:
+            raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
     check_choice(grad, ("autograd", "returned"), "grad")
     dtypes = ("float32", "float16") if device == "numpy" else ("bfloat16", "float16", "float32")
-    dtype = str(dtype or ("float32" if operation == "quantize" else dtypes[0])).removeprefix(
+    dtype = str(dtype or (cases.dtype if cases.dtype in dtypes else dtypes[0])).removeprefix(
         "torch."
     )
     check_choice(dtype, dtypes, "dtype")
 
-    usual = attention.USUAL if is_attention else matmul.USUAL.get(operation, casts.USUAL)
-    optional = attention.OPTIONAL if is_attention else matmul.OPTIONAL * (operation != "quantize")
-    dims = (64, 128) if dims is None else dims
-    limits = read_limits(usual, optional, skip, also, max_length, multiple_of, dims, fixed)
-    if "layout" in fixed:
-        check_choice(fixed["layout"], ("bshd", "bhsd"), "layout")
-        limits = replace(limits, features=set(limits.features) - {"packed"})
-    backward = operation == "attention" and "backward" in limits
+    limits = SweepLimits(
+        features=_features(cases, skip, also),
+        fixed=for_ref | options,
+        dtype=dtype,
+        input_format=coded_format(input_format, "input_format"),
+        quantized=quantized,
+        max_length=int(max_length),
+        multiple_of=int(multiple_of),
+        dims=None if dims is None else tuple(map(int, dims)),
+    )
+    limits = cases.checked(limits)
+    backward = "backward" in limits and not cases.dout_is_an_input
     if backward and grad == "autograd" and (quantized or device == "numpy"):
         raise ValueError(
             'grad must be "returned", or skip must hold "backward": autograd needs torch tensors'
         )
-    rng = np.random.default_rng(seed)
-    specs = (
-        attention.specs(limits, rng, count)
-        if is_attention
-        else casts.specs(limits, rng, count)
-        if operation == "quantize"
-        else matmul.specs(operation, limits, rng, count)
+    case = partial(
+        Case,
+        operation=ref.name if BUILT_IN.get(ref.name) is ref else ref,
+        options=options,
+        for_ref=for_ref,
+        backward=backward,
+        device=device and str(device),
+        dtype=dtype,
+        input_format=limits.input_format.name,
+        quantized=quantized,
+        grad=grad,
+        outputs=outputs,
+        repeats=repeats,
     )
-    common = options, for_ref, backward, device and str(device), dtype
-    rest = coded_format(input_format, "input_format").name, quantized, grad, outputs, repeats
-    return [
-        Case(operation, x, 1000 * seed + i, *common, *rest) for i, x in enumerate(specs)
-    ], limits
+    specs = cases.specs(limits, np.random.default_rng(seed), count)
+    return [case(spec=spec, seed=1000 * seed + i) for i, spec in enumerate(specs)], limits
+
+
+def _features(cases: Cases, skip: Collection[str], also: Collection[str]) -> set[str]:
+    known, chosen = (*cases.features, *cases.optional), {}
+    for name, given in (("skip", skip), ("also", also)):
+        chosen[name] = {given} if isinstance(given, str) else set(given)
+        if unknown := chosen[name] - set(known):
+            raise ValueError(
+                f"{name} must hold features among {', '.join(known) or 'none'}, "
+                f"got {', '.join(sorted(map(repr, unknown)))}"
+            )
+    return (set(cases.features) | chosen["also"]) - chosen["skip"]

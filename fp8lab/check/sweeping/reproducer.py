@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import zlib
 from dataclasses import fields
@@ -9,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...reference.contract.operation import Operation
 from .case import Case
 
 _TEMPLATE = '''"""A case on which fp8lab's sweep found a fault. Run it with pytest."""
@@ -25,7 +27,7 @@ import pytest
 from fp8lab import Case, simulate
 from fp8lab.reference import Format, InputCast, Recipe, Rounding, TensorCore
 
-CASE = Case(
+{paths}CASE = Case(
 {case})
 
 
@@ -40,25 +42,32 @@ def test_case():
 
 
 def write_reproducer(case: Case, impl: Any, folder: Path) -> tuple[Path, bool]:
-    """The file, and whether it can import the kernel. Its name is a hash of its text, and a file
+    """The file, and whether it can import the kernel and the operation. Its name is a hash of its text, and a file
     that is there already is left as it is."""
     paths: list[str] = []
+    values = {field.name: repr(getattr(case, field.name)) for field in fields(case)}
+    operation = values["operation"] = _source_of(case.operation, paths) or ""
     source = _source_of(impl, paths)
-    body = [f"sys.path.insert(0, {path!r})" for path in dict.fromkeys(paths)] + [f"return {source}"]
-    if source is None:
-        body = ['pytest.fail("return your kernel here: sweep could not import it by name")']
+    body = f"return {source}"
+    if not operation:
+        values["operation"] = "None"
+        body = 'pytest.fail("put your Operation into CASE, and return your kernel here")'
+    elif source is None:
+        body = 'pytest.fail("return your kernel here: sweep could not import it by name")'
     triton = sys.modules.get("triton")
     simulated = triton and getattr(triton.JITFunction, "fp8lab_needs_no_gpu", False)
     text = _TEMPLATE.format(
-        case="".join(f"    {f.name}={getattr(case, f.name)!r},\n" for f in fields(case)),
-        kernel="\n".join(f"    {line}" for line in body),
+        paths="".join(f"sys.path.insert(0, {path!r})\n" for path in dict.fromkeys(paths)),
+        case="".join(f"    {name}={value},\n" for name, value in values.items()),
+        kernel=f"    {body}",
         context="simulate" if simulated else "nullcontext",
     )
-    path = folder / f"test_{case.operation}_{zlib.crc32(text.encode()):08x}.py"
+    name = re.sub(r"\W+", "_", case.reference.name, flags=re.ASCII)
+    path = folder / f"test_{name}_{zlib.crc32(text.encode()):08x}.py"
     folder.mkdir(parents=True, exist_ok=True)
     if not path.exists():
         path.write_text(text, encoding="utf-8")
-    return path, source is not None
+    return path, bool(source and operation)
 
 
 def _source_of(x: Any, paths: list[str]) -> str | None:
@@ -75,6 +84,8 @@ def _source_of(x: Any, paths: list[str]) -> str | None:
         plain = x is None or isinstance(x, bool | int | float | str)
         return repr(x) if plain or type(x).__name__ in ("Recipe", "Format") else None
     name, module = getattr(x, "__qualname__", "<"), sys.modules.get(getattr(x, "__module__", ""))
+    if isinstance(x, Operation):
+        name, module = _home_of(x)
     file = getattr(module, "__file__", None)
     # Importing a script again would run its sweep again.
     if "<" in name or not module or not file or module.__name__ == "__main__":
@@ -87,3 +98,12 @@ def _source_of(x: Any, paths: list[str]) -> str | None:
     depth = module.__name__.count(".") + (Path(file).name == "__init__.py")
     paths += [str(Path(file).resolve().parents[depth])] * (not module.__name__.startswith("fp8lab"))
     return f"attrgetter({name!r})(import_module({module.__name__!r}))"
+
+
+def _home_of(operation: Operation) -> tuple[str, Any]:
+    """An instance does not know where it was defined, so look for it, beside its `exact` first."""
+    for module in (sys.modules.get(operation.exact.__module__), *list(sys.modules.values())):
+        for name, value in list(getattr(module, "__dict__", {}).items()):
+            if value is operation and getattr(module, "__name__", "") != "__main__":
+                return name, module
+    return "<", None

@@ -19,7 +19,7 @@ from .safetensors_file import read_header, write_safetensors
 KEY = "fp8lab"
 VERSION = 1  # a later version that an older reader would misread gets a higher number
 _BROADCAST = ("noise", "bias", "valid")
-_BUDGET = (*_BROADCAST, "lean")
+_BUDGET = (*_BROADCAST, "lean")  # files use the other names of `signed_bias` and `replay_limit`
 
 
 def save(path: Path, entries: Mapping[str, Any], kind: str) -> None:

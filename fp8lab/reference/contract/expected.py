@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,6 @@ import numpy as np
 from ..numerics.arrays import Array, as_floats, as_offsets, on_host
 from ..numerics.formats import Format
 from .rounded import as_formats, budget, replayed
-from .suspects import Clue, Suspects
 
 # One slice of a tensor, such as {"sequence": 2, "head": 0}.
 Place = Mapping[str, int]
@@ -21,7 +21,7 @@ Place = Mapping[str, int]
 
 @dataclass(frozen=True)
 class Segments:
-    """An axis cut at `offsets` into parts, each called a `name`."""
+    """An axis cut at `offsets` into parts, such as packed sequences. `name` says what they are."""
 
     axis: str
     offsets: tuple[int, ...]
@@ -30,48 +30,53 @@ class Segments:
 
 @dataclass(frozen=True)
 class Storage:
-    """The kernel rounds this result to `format`, with one descale, which may be unknown. It may
-    hand over the codes, or their values in a wider dtype."""
+    """The kernel rounds this result to `format`. It may hand over the codes, or their values in a
+    wider dtype. There is one `descale`, which may be unknown, unless `block` says which elements
+    share one: the descales are then judged too, against `descales`."""
 
     format: Format
     descale: float | None = None
+    block: tuple[int, ...] | None = None
+    descales: Expected | None = None
 
 
 @dataclass(frozen=True)
 class Variant:
-    """The same tensor under another legitimate convention.
+    """A convention for one tensor. An `Operation` gives a `Fault` with a `fix` instead.
 
-    `result(place)` computes it for one slice, marking the rest as not valid; `result(None)`
-    computes all of it. `message` gives the argument that selects it, and is the same for all
-    the tensors of one result. `glance` gives just a clue's sample, cheaply.
+    `result(place)` computes the tensor for one slice, marking the rest as not valid, and
+    `result(None)` computes all of it. `message` gives the argument that selects the convention,
+    and is the same for all tensors of one result. `glance(sample)` is as `Rerun.preview`.
     """
 
     kind: str
     message: str
     result: Callable[[Place | None], Expected]
-    glance: Callable[[Clue], Array] | None = None
+    glance: Callable[[Any], Array] | None = None
 
 
 class Expected:
     """The exact value of a tensor, with a budget for the roundings on the way to it.
 
-    `noise` is the standard deviation of the random error and `bias` a bound on the one-sided
-    error; the last rounding, to the output's dtype, is part of neither. `axes` names the axes.
-    `segments` cuts one of them, as `Segments` or as `cu_seqlens`. Elements that are not `valid`
-    are not judged.
+    `noise` is the standard deviation of the random error, and `bias` a bound on the one-sided
+    error. Neither includes the rounding to the output's dtype. `axes` names the axes. `segments`
+    cuts one of them, as `Segments` or as `cu_seqlens`. Elements that are not `valid` are not judged.
 
     A reference may add:
 
-    emulate: gives `.emulated`.
-    replay: draws a stack of errors for one slice, so that roundings that fall alike are not taken
-        for a fault. They cannot excuse an error of more than `reach` deviations.
-    variants: itself under other conventions.
-    hint: for a moderate mismatch that nothing explains.
-    storage: that of an FP8 result.
-    coverage: says how much was solved, if not all.
-    caveat: says what a passing verdict does not show.
-    lean: the part of the bias that can only have this array's sign.
-    suspects: know its kernels' mistakes, and know this tensor by its `name`.
+    signed_bias: the part of the bias that can go only one way, with the sign of that way.
+    emulate: computes `.emulated`.
+    replay: draws a stack of errors for one slice, so that equal values, which round alike, are not
+        taken for a fault. Replays cannot excuse an error of more than `replay_limit` deviations.
+    storage: the narrow format in which the kernel stores the result.
+    hint: advice for a moderate mismatch that nothing explains.
+    coverage: a note on how much was computed, if not all.
+    caveat: a note on what a passing verdict does not show.
+    catalogue: the known faults to try if this tensor fails. It knows the tensor by its `name`.
+    variants: conventions to try, for a tensor that has no catalogue.
+    gradient_of: the input of which this is the gradient.
+
+    `lean`, `reach` and `suspects` are other names for `signed_bias`, `replay_limit` and `catalogue`.
     """
 
     def __init__(
@@ -90,21 +95,31 @@ class Expected:
         storage: Storage | None = None,
         coverage: str | None = None,
         caveat: str | None = None,
+        signed_bias: Array | None = None,
+        replay_limit: float = math.inf,
+        name: str | None = None,
+        catalogue: Any = None,
+        gradient_of: str | None = None,
         lean: Array | None = None,
         reach: float = math.inf,
-        name: str | None = None,
-        suspects: Suspects | None = None,
+        suspects: Any = None,
     ) -> None:
         self.exact: Array = as_floats(exact, "exact", integers=True).astype(np.float64, copy=False)
         self.valid = None if valid is None else self._spread(on_host(valid).astype(bool), "valid")
         self.noise = None if noise is None else self._budget(noise, "noise")
         self.bias = None if bias is None else self._budget(bias, "bias")
-        self.axes = _axis_names(axes, self.exact.ndim, segments is not None)
+        self.axes = axis_names(axes, self.exact.ndim, segments is not None)
         self.segments = None if segments is None else self._segments(segments)
-        self.replay, self.variants, self.hint = replay, tuple(variants), hint
+        self.replay, self.replay_limit = replay, min(replay_limit, reach)
+        self.signed_bias = lean if signed_bias is None else signed_bias
         self.storage, self._emulate = storage, emulate
-        self.coverage, self.caveat = coverage, caveat
-        self.lean, self.reach, self.name, self.suspects = lean, reach, name, suspects
+        self.hint, self.coverage, self.caveat = hint, coverage, caveat
+        self.name, self.gradient_of = name, gradient_of
+        self.catalogue, self._variants = catalogue or suspects, tuple(variants)
+
+    lean = property(lambda self: self.signed_bias)
+    reach = property(lambda self: self.replay_limit)
+    suspects = property(lambda self: self.catalogue)
 
     @classmethod
     def rounded(cls, y: Any, via: Sequence[Format | str] = (), **frame: Any) -> Expected:
@@ -122,12 +137,32 @@ class Expected:
         return made
 
     def index(self, place: Place) -> tuple[Any, ...]:
-        """Where a slice lies."""
+        """The numpy index of the slice at `place`."""
         index: list[Any] = [place.get(axis, slice(None)) for axis in self.axes]
         if (segments := self.segments) and segments.name in place:
             span = segments.offsets[place[segments.name] :][:2]
             index[self.axes.index(segments.axis)] = slice(*span)
         return (*index, ...)
+
+    def changed(self, **attributes: Any) -> Expected:
+        """A copy with other attributes. It shares the arrays that stay the same."""
+        other = copy(self)
+        vars(other).update(attributes)
+        return other
+
+    def with_values(self, exact: Any, **budget: Any) -> Expected:
+        """Other values and another budget, on the same axes and segments."""
+        frame = {"axes": self.axes, "segments": self.segments, "valid": self.valid}
+        return Expected(exact, **(frame | budget))
+
+    @property
+    def variants(self) -> tuple[Variant, ...]:
+        """This tensor under each other convention."""
+        return self._variants or (self.catalogue.variants(self.name) if self.catalogue else ())
+
+    @variants.setter
+    def variants(self, variants: Sequence[Variant]) -> None:
+        self._variants = tuple(variants)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -172,7 +207,7 @@ class Expected:
         return Segments(given.axis, as_offsets(given.offsets, total, "segments"), given.name)
 
 
-def _axis_names(axes: Sequence[str] | None, rank: int, segmented: bool) -> tuple[str, ...]:
+def axis_names(axes: Sequence[str] | None, rank: int, segmented: bool) -> tuple[str, ...]:
     if axes is None:
         if segmented and rank == 3:
             return ("token", "head", "dim")

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..numerics.arrays import Array
 from ..numerics.formats import Format, as_format
+from .limits import REPLAYS
 
 _FLOAT32 = 2.0**-22  # of the row's rms: small elements are often differences of larger ones
 _SHARED = 2.0**-18  # a row's float32 statistic, or a GPU's fast rsqrt or exp, moves all of it
-_DRAWS = 16
 
 
 def as_formats(via: Any) -> list[Format]:
@@ -24,7 +24,11 @@ def as_formats(via: Any) -> list[Format]:
 
 
 def budget(y: Array, via: Sequence[Format]) -> tuple[Array, Array]:
-    """The noise and the bias. A rounding may come at any scale, as before a weight is applied."""
+    """The noise and the bias of `y`.
+
+    A rounding may happen at any scale, for instance before a weight is applied, so its error is
+    taken relative to the value and not to the format's grid at `y`.
+    """
     size = np.where(np.isfinite(y), np.abs(y), 0)
     largest = size.max(initial=0) or 1
     squares = np.atleast_1d(size / largest) ** 2
@@ -41,10 +45,10 @@ def budget(y: Array, via: Sequence[Format]) -> tuple[Array, Array]:
 
 
 def replayed(y: Array, via: Sequence[Format]) -> Array:
-    """The errors of the narrow formats at scales spread over a binade."""
-    y, errors = np.where(np.isfinite(y), y, 0), np.zeros((_DRAWS, *y.shape))
+    """The errors that the FP8 formats give `y`, at scales spread between 1 and 2."""
+    y, errors = np.where(np.isfinite(y), y, 0), np.zeros((REPLAYS, *y.shape))
     for site, format in enumerate(via):
-        for draw in range(_DRAWS if format.bits <= 8 else 0):
+        for draw in range(REPLAYS if format.bits <= 8 else 0):
             scale, steps = 2.0 ** ((draw + 1) * (2 + site) ** 0.51 % 1), 2 << format.mantissa_bits
             half, exponent = np.frexp(y * scale)
             errors[draw] += np.ldexp(np.rint(half * steps) / steps - half, exponent) / scale

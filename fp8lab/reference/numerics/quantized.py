@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -33,6 +33,8 @@ class Quantized:
     scale_format: Format | None
     scale_layout: str | None
     tensor_descale: float | None
+    # A result of `reference.quantize` keeps its input here, with the known faults of that cast.
+    catalogue: ClassVar[Any] = None
 
     def __init__(
         self,
@@ -112,6 +114,10 @@ class Quantized:
             self, codes=_bits(self.codes, self.format).copy(), descale=on_host(descale).copy()
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle leaves the cast's input behind."""
+        return {name: x for name, x in vars(self).items() if name != "catalogue"}
+
     def _check_descale_shape(self) -> None:
         wanted, got = self.blocks.scale_shape, tuple(self.descale.shape)
         if self.scale_layout:
@@ -121,6 +127,12 @@ class Quantized:
                 f"descale must have shape {wanted} for codes of shape {self.shape} "
                 f"and block={self.block}, got {got}"
             )
+
+
+def as_quantized_if_fp8(x: Any) -> Any:
+    """An array of an FP8 or FP4 dtype as `Quantized` with a descale of 1; anything else as it is."""
+    format = DTYPE_FORMATS.get(dtype_name(x)) if hasattr(x, "dtype") else None
+    return Quantized(x, 1.0, format) if format and format.bits <= 8 else x
 
 
 def _own_scale_format(descale: Any) -> Format | None:

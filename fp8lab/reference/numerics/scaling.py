@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,8 +18,6 @@ RULES = ("amax", "pow2", "mx_floor", "mx_ceil", "mx_even", "mx_rceil", "nvfp4")
 CASTS = ("multiply", "divide")
 # A float32 scale and its descale both stay normal numbers, so that no GPU flushes either.
 _EXPONENT_LIMIT = 126
-# A failing comparison replays the cast from these. They keep no tensor alive.
-_SOURCES: Any = weakref.WeakKeyDictionary()
 
 
 def quantize(
@@ -43,7 +39,7 @@ def quantize(
     `block` holds sizes on the last axes, -1 for a whole axis; None is one scale for the tensor.
     With `cu_seqlens`, axis 0 holds packed sequences and no block spans two of them. Each block's
     amax is clamped between `amax_floor` and `amax_cap` before `rule` makes a scale of it.
-    `cast` says whether to round `x * scale` or `x / descale`, which part at a few ties.
+    `cast` says whether to round `x * scale` or `x / descale`, which differ at a few ties.
     """
     format = coded_format(format)
     check_choice(rule, RULES, "rule")
@@ -72,7 +68,7 @@ def quantize(
         scaled = np.where(blocks.spread(np.isnan(descale)), 0, scaled)
     codes = encode(scaled, format, rounding=rounding, saturate=saturate, seed=seed)
     scale_format = scale_format_of(rule)
-    made = Quantized(
+    return Quantized(
         codes,
         encode(stored, scale_format) if scale_format else stored,
         format,
@@ -81,11 +77,6 @@ def quantize(
         scale_format=scale_format,
         tensor_descale=None if tensor_descale is None else float(tensor_descale),
     )
-    with suppress(TypeError):  # a list has no weak reference
-        options = {"block": block, "rule": rule, "cu_seqlens": cu_seqlens, "cast": cast}
-        options |= {"amax_floor": amax_floor, "amax_cap": amax_cap, "rounding": rounding}
-        _SOURCES[made] = weakref.ref(x), options | {"saturate": saturate, "seed": seed}
-    return made
 
 
 @np.errstate(all="ignore")
@@ -95,12 +86,6 @@ def descales_for(amax: Array, format: Format, rule: str) -> Array:
         return _scales(amax, format, rule)[1]
     stored, tensor_descale = _nvfp4_scales(amax, format)
     return stored * np.float64(tensor_descale)
-
-
-def source_of(made: Quantized) -> tuple[Any, dict[str, Any]] | None:
-    """The input and the options of the `quantize` that gave this, while that input is alive."""
-    reference, options = _SOURCES.get(made, (lambda: None, {}))
-    return None if (x := reference()) is None else (x, options)
 
 
 def scale_format_of(rule: str) -> Format | None:

@@ -17,7 +17,7 @@ _MOST_THREADS = 16
 _PATIENCE = 2  # seconds
 
 
-def each(function: Callable[[T], R], items: Iterable[T], elements: int) -> list[R]:
+def parallel_map(function: Callable[[T], R], items: Iterable[T], elements: int) -> list[R]:
     """`map`, in threads if the work covers many `elements`. numpy lets them run side by side."""
     if elements < _LARGE:
         return list(map(function, items))
@@ -25,8 +25,8 @@ def each(function: Callable[[T], R], items: Iterable[T], elements: int) -> list[
         return list(pool.map(function, items))
 
 
-def ahead(results: Iterable[T], elements: int) -> Iterator[T]:
-    """If each covers many `elements`, a thread works out the next while the caller has this one."""
+def prefetched(results: Iterable[T], elements: int) -> Iterator[T]:
+    """If a result covers many `elements`, a thread computes the next while the caller uses it."""
     if elements < _LARGE:
         yield from results
         return

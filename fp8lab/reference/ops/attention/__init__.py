@@ -1,1 +1,2 @@
-"""The attention reference: exact values, their noise, replays and emulation."""
+"""Attention. Start at `operation.py`: it checks the arguments into a `Problem`, and `solve.py`
+computes that with `exact.py` and `noise.py`. `faults/` and `cases.py` serve failures and sweeps."""

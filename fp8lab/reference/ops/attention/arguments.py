@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from itertools import product
 from numbers import Integral
@@ -26,31 +25,28 @@ def attention_problem(
     forward: Mapping[str, Any],
     /,
     *,
-    causal: bool = False,
-    softmax_scale: float | None = None,
-    window: tuple[int, int] | None = None,
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
     layout: str | None = None,
-    causal_align: str = "bottom_right",
-    softcap: float | None = None,
     alibi_slopes: Any = None,
-    dropout_p: float = 0.0,
     dropout_seed: Any = None,
     dropout_mask: Any = None,
-    lse_base: str | int = "e",
-    lse_layout: str | None = None,
-    empty_lse: float = -math.inf,
     recipe: Recipe | str = "generic",
     fp8_params: Mapping[str, Any] | None = None,
     return_amax: bool = False,
     sample_heads: int | None = None,
     like: Any = None,
+    **shared: Any,
 ) -> Problem:
-    """`tensors` has q, k, v and dout. For a backward alone, `forward` has out, lse and delta."""
+    """`tensors` has q, k, v and dout. For a backward alone, `forward` has out, lse and delta.
+
+    The `shared` keywords are those of `attention_options`.
+    """
     recipe = as_recipe(recipe)
     if like is not None and not is_cupy(like):
         raise TypeError(f"like must be a CuPy array or None, got {type(like).__name__}")
+    if like is None and is_cupy(tensors["q"]):
+        like = tensors["q"][:0].copy()
     descales = read_descales(fp8_params, recipe)
     inputs = {
         use: read_input(copy, name, descales.get(name))
@@ -62,10 +58,7 @@ def attention_problem(
         raise ValueError(f"dout must be None, as the recipe {recipe.name!r} has no backward pass")
     q, k, v = (inputs[name] for name in "qkv")
     shape = attention_shape(q, k, v, inputs.get("dout"), cu_seqlens_q, cu_seqlens_k, layout)
-    options = attention_options(
-        shape, softmax_scale, causal, window, causal_align, softcap, dropout_p,
-        lse_base, lse_layout, empty_lse,
-    )  # fmt: skip
+    options = attention_options(shape, **shared)
     given = {name: _read_given(x, name, descales) for name, x in forward.items() if x is not None}
     if forward:
         check_given(shape, options, given.get("out"), given.get("lse"), given.get("delta"))
@@ -76,27 +69,23 @@ def attention_problem(
         int(np.diff(offsets_k or (0, shape.k_tokens)).max()),
     )
     return Problem(
-        inputs,
-        given,
-        shape,
-        offsets_q,
-        offsets_k,
-        options,
-        None if alibi_slopes is None else _read_slopes(alibi_slopes, shape),
-        _read_dropout(options.dropout_p, dropout_seed, dropout_mask, shape, longest),
-        with_descales(recipe, descales),
+        inputs=inputs,
+        given=given,
+        shape=shape,
+        offsets_q=offsets_q,
+        offsets_k=offsets_k,
+        options=options,
+        slopes=None if alibi_slopes is None else _read_slopes(alibi_slopes, shape),
+        dropout=_read_dropout(options.dropout_p, dropout_seed, dropout_mask, shape, longest),
+        recipe=with_descales(recipe, descales),
         half=hasattr(tensors["v"], "dtype") and dtype_name(tensors["v"]) == "float16",
         return_amax=bool(return_amax),
-        like=like
-        if like is not None
-        else tensors["q"][:0].copy()
-        if is_cupy(tensors["q"])
-        else None,
-        sample=_sample(sample_heads, shape, offsets_q, offsets_k, return_amax),
+        like=like,
+        sampled=_sampled_units(sample_heads, shape, offsets_q, offsets_k, return_amax),
     )
 
 
-def _sample(
+def _sampled_units(
     count: Any,
     shape: AttentionShape,
     offsets_q: tuple[int, ...] | None,

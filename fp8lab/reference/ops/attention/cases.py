@@ -1,36 +1,25 @@
-"""Attention's cases."""
+"""The cases of a sweep of attention, with inputs that are built to reveal faults."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ...contract.cases import Limits, Spec, offsets_of, pick, shorter
-from ...numerics.arrays import Array
+from ...contract.cases import Cases, Spec, SweepLimits, pick, without
+from ...numerics.arrays import Array, check_choice
 from ...numerics.casts import round_to
 from ...numerics.formats import Format
+from ...numerics.scaling import quantize
 
-USUAL = (
-    "backward",
-    "causal",
-    "window",
-    "softmax_scale",
-    "packed",
-    "batch",
-    "gqa",
-    "unequal",
-    "empty",
-    "strided",
-)
-OPTIONAL = ("softcap", "alibi", "dropout", "v_dim")
-# The feature to skip when a kernel does not know a keyword.
-KEYWORDS = {"cu_seqlens_q": "packed", "cu_seqlens_k": "packed", "alibi_slopes": "alibi"}
-KEYWORDS |= {"dropout_p": "dropout", "dropout_seed": "dropout"}
-KEYWORDS |= {name: name for name in ("causal", "window", "softmax_scale", "softcap")}
-
+# Lengths at and beside the edges of tiles.
 _EDGES = (1, 2, 15, 17, 31, 33, 63, 64, 65, 97, 127, 128, 129, 191, 255, 256, 257, 300)
+_DIMS = (64, 128)
+_KEYWORDS = {name: name for name in ("causal", "window", "softmax_scale", "softcap")}
+_KEYWORDS |= {"cu_seqlens_q": "packed", "cu_seqlens_k": "packed", "alibi_slopes": "alibi"}
+_KEYWORDS |= {"dropout_p": "dropout", "dropout_seed": "dropout"}
 _PATTERNS = ("gaussian", "uneven", "v_mean", "negative", "tiny_gradients", "rising", "peaked")
 # Each is (pattern, queries, keys, features). They come first, as the likeliest to name a cause.
 _PLANNED: tuple[tuple[str, list[int], list[int], str], ...] = (
@@ -51,28 +40,94 @@ _PLANNED: tuple[tuple[str, list[int], list[int], str], ...] = (
 )
 
 
-def specs(limits: Limits, rng: np.random.Generator, count: int) -> Iterator[Spec]:
-    for pattern, queries, keys, features in _PLANNED:
-        yield _spec(limits, rng, pattern, queries, keys, set(features.split()))
-    for _ in range(count):
-        drawn = {name for name in (*USUAL, *OPTIONAL) if rng.random() < 0.4}
-        sequences = int(rng.integers(2, 6)) if "packed" in drawn else 1 + ("batch" in drawn)
-        edges = (0, 0, *_EDGES) if {"empty", "packed"} <= drawn else _EDGES
-        queries, keys = ([pick(rng, edges) for _ in range(sequences)] for _ in range(2))
-        keys = keys if "unequal" in drawn else queries
-        yield _spec(limits, rng, pick(rng, _PATTERNS), queries, keys, drawn)
-    if "packed" in limits:  # offsets that do not fit 16 bits
-        yield _spec(limits, rng, "gaussian", [128] * 260, [128] * 260, {"packed", "small"})
+class AttentionCases(Cases):
+    features = (
+        "backward", "causal", "window", "softmax_scale", "packed",
+        "batch", "gqa", "unequal", "empty", "strided",
+    )  # fmt: skip
+    optional = ("softcap", "alibi", "dropout", "v_dim")
+    keywords = _KEYWORDS
+
+    def checked(self, limits: SweepLimits) -> SweepLimits:
+        if "layout" not in limits.fixed:
+            return limits
+        check_choice(limits.fixed["layout"], ("bshd", "bhsd"), "layout")
+        return replace(limits, features=set(limits.features) - {"packed"})
+
+    def specs(self, limits: SweepLimits, rng: np.random.Generator, count: int) -> Iterator[Spec]:
+        for pattern, queries, keys, features in _PLANNED:
+            yield _spec(limits, rng, pattern, queries, keys, set(features.split()))
+        for _ in range(count):
+            drawn = {name for name in (*self.features, *self.optional) if rng.random() < 0.4}
+            sequences = int(rng.integers(2, 6)) if "packed" in drawn else 1 + ("batch" in drawn)
+            edges = (0, 0, *_EDGES) if {"empty", "packed"} <= drawn else _EDGES
+            queries, keys = ([pick(rng, edges) for _ in range(sequences)] for _ in range(2))
+            keys = keys if "unequal" in drawn else queries
+            yield _spec(limits, rng, pick(rng, _PATTERNS), queries, keys, drawn)
+        if "packed" in limits:  # offsets that do not fit 16 bits
+            yield _spec(limits, rng, "gaussian", [128] * 260, [128] * 260, {"packed", "small"})
+
+    def smaller(self, spec: Spec, limits: SweepLimits) -> Iterator[Spec]:
+        queries, keys, (heads, kv_heads) = spec["queries"], spec["keys"], spec["heads"]
+        count, half, least_dim = len(queries), len(queries) // 2, min(limits.dims or _DIMS)
+        for part in (slice(1), slice(half), slice(half, None), slice(1, None), slice(-1)):
+            if 0 < len(queries[part]) < count and sum(queries[part]) and sum(keys[part]):
+                yield spec | {"queries": queries[part], "keys": keys[part]}
+        for fewer, fewer_kv in ((1, 1), (2, 1), (2, 2), (4, 2)):
+            if fewer < heads and fewer_kv <= kv_heads and (fewer == fewer_kv or heads > kv_heads):
+                yield spec | {"heads": [fewer, fewer_kv]}
+        for flag in ("strided", "alibi", "packed"):
+            if flag in spec and (flag != "packed" or count == 1):
+                yield without(spec, flag)
+        for name in spec["options"]:
+            yield self.without_option(spec, name)
+        if max(spec["dims"]) > least_dim:
+            yield spec | {"dims": [least_dim] * 2}
+        alone = [("queries",), ("keys",)] if "unequal" in limits else []
+        for sides in (("queries", "keys"), *alone):
+            for length in limits.shorter(max(max(spec[side]) for side in sides)):
+                yield spec | {side: [min(n, length) for n in spec[side]] for side in sides}
+
+    def arguments(
+        self, spec: Spec, rng: np.random.Generator, limits: SweepLimits, padding: float
+    ) -> tuple[list[Any], dict[str, Any]]:
+        format, half = limits.input_format, limits.dtype == "float16"
+        inputs, options = _drawn(spec, rng, format, half, limits.fixed.get("softmax_scale"))
+        if limits.fixed.get("layout") == "bhsd":
+            inputs = [x.swapaxes(1, 2) for x in inputs]
+        if not limits.quantized:
+            return inputs, options
+        sizes = (0.7, 1.3, 3.1, 0.11)  # so that the descales differ, and are no powers of two
+        return [quantize(x * n, format) for x, n in zip(inputs, sizes, strict=True)], options
+
+
+class BackwardCases(AttentionCases):
+    """The same cases for a backward pass alone, which is handed the right `out` and `lse`."""
+
+    dout_is_an_input = True
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self._forward = forward
+
+    def arguments(
+        self, spec: Spec, rng: np.random.Generator, limits: SweepLimits, padding: float
+    ) -> tuple[list[Any], dict[str, Any]]:
+        inputs, options = super().arguments(spec, rng, limits, padding)
+        right = self._forward(*inputs[:3], **{**options, **limits.fixed})
+        out, lse = right["out"].exact, right["lse"].exact.astype(np.float32)
+        return inputs, options | {"out": out, "lse": lse}
 
 
 def _spec(
-    limits: Limits,
+    limits: SweepLimits,
     rng: np.random.Generator,
     pattern: str,
     queries: list[int],
     keys: list[int],
     wanted: set[str],
 ) -> Spec:
+    """A case with as many of the `wanted` features, and of these lengths, as the limits allow."""
+    dims = limits.dims or _DIMS
     has = {feature for feature in wanted if feature in limits}
     small = "small" in wanted or max(*queries, *keys) > 1000
     if "unequal" not in limits:
@@ -85,7 +140,7 @@ def _spec(
     queries[0], keys[0] = queries[0] or limits.length(1), keys[0] or limits.length(1)
     grouped = [(4, 2)] if "two" in wanted else [(4, 2), (6, 2), (3, 1)]  # two KV heads
     heads = (1, 1) if small else pick(rng, grouped) if "gqa" in has else (2, 2)
-    dim = min(limits.dims) if small else pick(rng, limits.dims)
+    dim = min(dims) if small else pick(rng, dims)
     options: dict[str, Any] = {"causal": True} if "causal" in has else {}
     if "window" in has:
         options["window"] = (
@@ -103,38 +158,16 @@ def _spec(
         "queries": queries,
         "keys": keys,
         "heads": list(heads),
-        "dims": [dim, pick(rng, limits.dims) if "v_dim" in has else dim],
+        "dims": [dim, pick(rng, dims) if "v_dim" in has else dim],
         **{flag: True for flag in ("packed", "strided", "alibi") if flag in has},
         "options": {name: x for name, x in options.items() if name not in limits.fixed},
     }
 
 
-def smaller(spec: Spec, limits: Limits) -> Iterator[Spec]:
-    queries, keys, (heads, kv_heads) = spec["queries"], spec["keys"], spec["heads"]
-    count = len(queries)
-    for part in (slice(1), slice(count // 2), slice(count // 2, None), slice(1, None), slice(-1)):
-        if 0 < len(queries[part]) < count and sum(queries[part]) and sum(keys[part]):
-            yield spec | {"queries": queries[part], "keys": keys[part]}
-    for fewer in ([1, 1], [2, 1], [2, 2], [4, 2]):
-        if fewer[0] < heads and fewer[1] <= kv_heads and (fewer[0] == fewer[1] or heads > kv_heads):
-            yield spec | {"heads": fewer}
-    for flag in spec.keys() & {"strided", "alibi", "packed"}:
-        if flag != "packed" or count == 1:
-            yield {name: x for name, x in spec.items() if name != flag}
-    for name in spec["options"]:
-        yield spec | {"options": {k: x for k, x in spec["options"].items() if k[:7] != name[:7]}}
-    if max(spec["dims"]) > min(limits.dims):
-        yield spec | {"dims": [min(limits.dims)] * 2}
-    for sides in (("queries", "keys"), ("queries",), ("keys",))[: 1 + 2 * ("unequal" in limits)]:
-        longest = max(max(spec[side]) for side in sides)
-        for length in (n for n in shorter(longest) if limits.allows([n])):
-            yield spec | {side: [min(n, length) for n in spec[side]] for side in sides}
-
-
-def arguments(
+def _drawn(
     spec: Spec, rng: np.random.Generator, format: Format, half: bool, scale: float | None
 ) -> tuple[list[Array], dict[str, Any]]:
-    """[q, k, v, dout], which an amax cast to `format` keeps exactly, and the options."""
+    """[q, k, v, dout], which lose nothing in an amax cast to `format`, and the options."""
     queries, keys, (heads, kv_heads), (dim, v_dim) = (
         spec[name] for name in ("queries", "keys", "heads", "dims")
     )
@@ -164,7 +197,7 @@ def arguments(
         q[..., 0], k[..., 0] = logit / scale / top, np.reshape(top * share, (-1, 1))
     tensors = [_lossless(x, format) for x in tensors]
     if spec.get("packed"):
-        options |= {"cu_seqlens_q": offsets_of(queries), "cu_seqlens_k": offsets_of(keys)}
+        options |= {"cu_seqlens_q": _offsets(queries), "cu_seqlens_k": _offsets(keys)}
     else:
         tensors = [x.reshape(len(queries), -1, *x.shape[1:]) for x in tensors]
     if spec.get("alibi"):
@@ -172,7 +205,12 @@ def arguments(
     return tensors, options
 
 
+def _offsets(lengths: list[int]) -> Array:
+    return np.cumsum([0, *lengths]).astype(np.int32)
+
+
 def _top_near(size: Array, format: Format) -> Array:
+    """The format's maximum, times the power of two that brings it nearest to `size`."""
     return format.max * 2.0 ** np.rint(np.log2(np.maximum(size, 1e-300) / format.max))
 
 

@@ -79,7 +79,7 @@ class Emulation:
     def forward(self, strip: Strip, key: Key) -> dict[str, Array]:
         s, _ = strip.logits(self._dot(strip.operand("q"), strip.operand("k"), "scores"))
         v, rounding = strip.operand("v_for_out"), self.recipe.p_forward
-        top, total = np.full_like(strip.top, _BELOW_ANY_LOGIT), np.zeros_like(strip.top)
+        top, total = np.full_like(strip.row_max, _BELOW_ANY_LOGIT), np.zeros_like(strip.row_max)
         out = np.zeros_like(strip.out)
         tile = self._tile(rounding, 1)
         for start in range(0, s.shape[1], tile):
@@ -89,14 +89,14 @@ class Emulation:
             total = total * rescale + u.sum(1, keepdims=True)
             u = u if strip.kept is None else u * strip.kept[:, keys]
             out = self._sum(out * rescale, self._cast(rounding, "u", u, strip, key), v[keys])
-        return {"out": out * strip.boost / total, "lse": top + np.log(total)}
+        return {"out": out * strip.dropout_gain / total, "lse": top + np.log(total)}
 
     def _backward(
         self, strip: Strip, key: Key, forward: dict[str, Array], totals: dict[str, Array]
     ) -> None:
         recipe, given, operand = self.recipe, strip.unit.given, strip.operand
         s, tanh = strip.logits(self._dot(operand("q"), operand("k"), "scores"))
-        p = np.exp(s - (strip.top if given else forward["lse"]))
+        p = np.exp(s - (strip.row_max if given else forward["lse"]))
         dp = strip.dropped(self._dot(operand("dout"), operand("v"), "scores"))
         delta = (
             strip.delta if "delta" in given else row_dot(strip["dout_for_delta"], forward["out"])
@@ -105,7 +105,7 @@ class Emulation:
         for result, rounding, name, x, use, factor in (
             ("dq", recipe.ds_for_dq, "ds", ds, "k_for_dq", scale),
             ("dk", recipe.ds_for_dk, "ds", ds, "q_for_dk", scale),
-            ("dv", recipe.p_backward, "p", strip.masked(p), "dout_for_dv", strip.boost),
+            ("dv", recipe.p_backward, "p", strip.masked(p), "dout_for_dv", strip.dropout_gain),
         ):
             a, b = self._cast(rounding, name, x, strip, key), operand(use)
             a = Operand(a.values * factor, a.descale * factor, a.format)
@@ -125,7 +125,7 @@ class Emulation:
     def _cast(self, rounding: Rounding, name: str, x: Array, strip: Strip, key: Key) -> Operand:
         if ("ds" if name == "ds" else "p") not in self.sites:
             return Operand.of(x)
-        factor = self.ranges.ds_factor if name == "ds" else 1.0
+        factor = self.ranges.ds_scale if name == "ds" else 1.0
         amax = self.ranges.amax(rounding, name, x, strip, key)
         descale = np.broadcast_to(rounding.descale(amax * factor) / factor, x.shape)
         return Operand(round_to(x / descale, rounding.format) * descale, descale, rounding.format)

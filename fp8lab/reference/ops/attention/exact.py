@@ -1,29 +1,98 @@
-"""Attention in float64, a strip of queries at a time, so that memory grows with the length."""
+"""Attention in float64: the ground truth.
+
+The problem is cut into units, which can be solved alone, and each unit into strips of queries, so
+that memory grows with the length and not with its square.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from ...numerics.arrays import Array, is_cupy
 from .operands import Operand
+from .options import Options
 from .recipes import ROUNDINGS, Recipe
-from .unit import Unit
 
 _STRIP_ELEMENTS = 1 << 15  # in a CPU's cache
 _GPU_STRIP_ELEMENTS = 1 << 23
-_FEWEST_ROWS, _MANY_KEYS = 64, 8192
+_FEWEST_ROWS, _MANY_KEYS = 64, 8192  # beyond so many keys, a strip may be this low
 _MOST_LOG_P = 60  # with a given LSE; beyond it float32 overflows
 
 
-class Strip:
-    """Some queries of one head against all the keys that they see. Every row sees a key.
+@dataclass(frozen=True)
+class Unit:
+    """One KV head of one sequence, with the query heads that read it.
 
-    Matrices are (query, key); a value for each query is a column. `u` is `exp(s - top)`, and `g`
-    is `dp - delta`. `strip[use]` is that operand's part.
+    `operands` goes by use; those of q and dout are (query, head, dim), and those of k and v
+    (key, dim). `given` holds the out, natural LSE and delta that the caller handed in. The diagonal
+    joins query `m` and key `m + diagonal`. `kept(head, queries, keys)` is the dropout mask.
+    """
+
+    operands: Mapping[str, Operand]
+    given: Mapping[str, Array]
+    results: tuple[str, ...]
+    options: Options
+    diagonal: int
+    slopes: Array | None
+    kept: Callable[[int, slice, slice], Array] | None
+    out_limit: float  # where the cast of O saturates
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """The counts of queries, of their heads, and of keys."""
+        queries, heads, _ = self.operands["q"].values.shape
+        return queries, heads, len(self.operands["k"].values)
+
+    @property
+    def loop_ends(self) -> tuple[int, int]:
+        """Where the loops over queries and over keys end."""
+        return self.sizes[::2]
+
+    @property
+    def backward(self) -> bool:
+        return "dq" in self.results
+
+    @property
+    def band(self) -> tuple[int, int]:
+        """Query `m` sees the keys from `m + band[0]` to `m + band[1]`."""
+        (queries, _, keys), left, right = self.sizes, self.options.left, self.options.right
+        low = -queries if left < 0 else self.diagonal - left
+        return low, keys if right < 0 else self.diagonal + right
+
+    @property
+    def live_rows(self) -> slice:
+        """The queries that see at least one key."""
+        (queries, keys), (low, high) = self.loop_ends, self.band
+        first = min(max(-high, 0), queries)
+        return slice(first, max(min(keys - low, queries), first) if keys and low <= high else first)
+
+    def keys_of(self, rows: slice, tile: int = 1) -> slice:
+        """The keys that any of these queries sees, from the start of a tile."""
+        first = max(rows.start + self.band[0], 0) // tile * tile
+        return slice(first, min(rows.stop + self.band[1], self.loop_ends[1]))
+
+    def strip(self, head: int, rows: slice, keys: slice) -> Strip:
+        return Strip(self, head, rows, keys)
+
+    def zeros(self, *draws: int) -> dict[str, Array]:
+        """Room for each result, with the rows first, then the heads, then the channels."""
+        q, (queries, heads, keys) = self.operands["q"].values, self.sizes
+        dim, v_dim = q.shape[-1], self.operands["v_for_out"].values.shape[-1]
+        shapes = {"out": (queries, heads, v_dim), "lse": (queries, heads, 1), "dq": q.shape}
+        shapes |= {"dk": (keys, 1, dim), "dv": (keys, 1, v_dim)}
+        return {name: np.zeros((*draws, *shapes[name]), like=q) for name in self.results}
+
+
+class Strip:
+    """Some queries of one head against all the keys that they see. Each sees at least one.
+
+    Matrices are (query, key), and a value for each query is a column. `u` is the unnormalised P,
+    `exp(scores - row_max)`, and `total` its row sum. `strip[use]` is that operand's part.
     """
 
     def __init__(self, unit: Unit, head: int, rows: slice, keys: slice) -> None:
@@ -38,21 +107,13 @@ class Strip:
         self.kept = unit.kept(head, rows, keys) if unit.kept else None
         self.dots = self.q @ self.k.T
         s, self.tanh = self.logits(self.dots)
-        self.top = self.given("lse") if unit.given else s.max(1, keepdims=True)
-        self.log_u = s - self.top
+        self.row_max = self.given("lse") if unit.given else s.max(1, keepdims=True)
+        self.log_u = s - self.row_max
         if unit.given:
             self._check_lse()
         self.u = np.exp(self.log_u)
-        self.total = np.ones_like(self.top) if unit.given else self.u.sum(1, keepdims=True)
-        if unit.weigh:
-            self.u, self.total = unit.weigh(self)
-            del self.log_u
+        self.total = np.ones_like(self.row_max) if unit.given else self.u.sum(1, keepdims=True)
         self.p = self.u / self.total
-
-    @cached_property
-    def log_u(self) -> Array:
-        """Worked out here only after a mistake has changed `u`."""
-        return np.log(self.u, where=self.u > 0, out=np.full_like(self.u, -np.inf))
 
     def __getitem__(self, use: str) -> Array:
         x = self.unit.operands[use].values
@@ -82,10 +143,10 @@ class Strip:
 
     def dropped(self, x: Array, power: int = 1) -> Array:
         """`x` through dropout. A variance goes through with a `power` of 2."""
-        return x if self.kept is None else x * self.kept * self.boost**power
+        return x if self.kept is None else x * self.kept * self.dropout_gain**power
 
     @property
-    def boost(self) -> float:
+    def dropout_gain(self) -> float:
         return 1 / (1 - self.unit.options.dropout_p)
 
     @cached_property
@@ -108,34 +169,34 @@ class Strip:
         return row_dot(self["dout_for_delta"], np.clip(self.out, -limit, limit))
 
     @cached_property
-    def g(self) -> Array:
+    def dp_minus_delta(self) -> Array:
         return self.dp - self.delta
 
     @cached_property
-    def lever(self) -> Array:
-        """What takes `g` to dS."""
+    def ds_factor(self) -> Array:
+        """P times the softcap's derivative: dS = this * (dP - delta)."""
         return through_cap(self.p, self.tanh)
 
     @cached_property
     def ds(self) -> Array:
-        return self.lever * self.g
+        return self.ds_factor * self.dp_minus_delta
 
     @cached_property
     def results(self) -> dict[str, Array]:
         """This strip's part of each result."""
-        results = {} if self.unit.given else {"out": self.out, "lse": self.top + np.log(self.total)}
+        results = (
+            {} if self.unit.given else {"out": self.out, "lse": self.row_max + np.log(self.total)}
+        )
         if self.unit.backward:
-            ds, p, spoil = self.ds, self.masked(self.p), self.unit.spoil
-            ds, p = (spoil(self, "ds", ds), spoil(self, "p", p)) if spoil else (ds, p)
-            results |= self.gradients(ds, ds, p)
+            results |= self.gradients(self.ds, self.masked(self.p))
         return results
 
-    def gradients(self, ds_for_dq: Array, ds_for_dk: Array, masked_p: Array) -> dict[str, Array]:
+    def gradients(self, ds: Array, masked_p: Array) -> dict[str, Array]:
         scale = self.unit.options.softmax_scale
         return {
-            "dq": scale * (ds_for_dq @ self["k_for_dq"]),
-            "dk": scale * (ds_for_dk.T @ self["q_for_dk"]),
-            "dv": self.boost * (masked_p.T @ self["dout_for_dv"]),
+            "dq": scale * (ds @ self["k_for_dq"]),
+            "dk": scale * (ds.T @ self["q_for_dk"]),
+            "dv": self.dropout_gain * (masked_p.T @ self["dout_for_dv"]),
         }
 
     def index(self, name: str) -> tuple[slice, int]:
@@ -152,29 +213,29 @@ class Strip:
         if wrong.any():
             row = int(wrong.argmax())
             raise ValueError(
-                f"lse must be that of these inputs, got {float(self.top[row, 0]):g} for query "
+                f"lse must be that of these inputs, got {float(self.row_max[row, 0]):g} for query "
                 f"{self.rows.start + row} of a sequence, far below its largest logit. "
                 "Check lse_layout, lse_base and the mask"
             )
 
 
-def strips(unit: Unit, recipe: Recipe, lean: bool = False) -> Iterator[Strip]:
-    """Strips start where the recipe's tiles do, so that no scale is shared between two. `lean`
-    ones may cut a tile that has no scale of its own, to save memory where there are many keys."""
-    (_, heads, keys), seeing = unit.sizes, unit.seeing
-    if seeing.start == seeing.stop:
+def strips(unit: Unit, recipe: Recipe, low: bool = False) -> Iterator[Strip]:
+    """Strips start where the recipe's tiles do, so that no two share a scale. Where there are many
+    keys, `low` ones save memory by cutting through any tile that has no scale of its own."""
+    (_, heads, keys), live_rows = unit.sizes, unit.live_rows
+    if live_rows.start == live_rows.stop:
         return
     blocks = [block for name in ROUNDINGS if (block := getattr(recipe, name).block)]
-    rows_together = _FEWEST_ROWS if lean and keys > _MANY_KEYS else recipe.query_tile
+    rows_together = _FEWEST_ROWS if low and keys > _MANY_KEYS else recipe.query_tile
     tile = math.lcm(rows_together, *(block[0] for block in blocks))
     key_tile = math.lcm(recipe.key_tile, *(block[1] for block in blocks))
     elements = _GPU_STRIP_ELEMENTS if is_cupy(unit.operands["q"].values) else _STRIP_ELEMENTS
     height = max(1, elements // (keys * tile)) * tile
     for head in range(heads):
-        for start in range(seeing.start // height * height, seeing.stop, height):
-            rows = slice(max(start, seeing.start), min(start + height, seeing.stop))
+        for start in range(live_rows.start // height * height, live_rows.stop, height):
+            rows = slice(max(start, live_rows.start), min(start + height, live_rows.stop))
             with np.errstate(invalid="ignore"):  # an LSE of -inf, which is then refused
-                strip = Strip(unit, head, rows, unit.keys_of(rows, key_tile))
+                strip = unit.strip(head, rows, unit.keys_of(rows, key_tile))
             yield strip
 
 

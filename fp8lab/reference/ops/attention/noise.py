@@ -1,27 +1,48 @@
 """The variance and the bias that a recipe's roundings give each result.
 
 Roundings count as independent here; `replay` covers those that fall alike. docs/verdict.md derives
-the terms. A name that starts with `v` is a variance.
+the terms. A name that starts with `v_` is a variance.
 """
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 
 import numpy as np
 
+from ...contract.expected import Expected
+from ...contract.limits import ELEMENT_LIMIT
+from ...cores.errors import FastSum, dot_error, fast_sum
+from ...cores.tensor_core import TensorCore
 from ...numerics.arrays import Array, on_host
 from ...numerics.rounding import Rounding
-from .accumulator import FLOAT32, TANH_ERROR, FastSum, dot_error, fast_sum, score_error
-from .amax import Amaxes
-from .exact import Strip, row_dot, through_cap
+from .exact import Strip, Unit, row_dot, through_cap
 from .problem import Key, Problem
 from .ranges import Ranges
-from .unit import Unit
 
 # A sound kernel's results may be this much too small or too large as a whole. The accumulator's cut
 # toward zero takes up to 0.4% of a promoted sum, and rounding to nearest favours one side a little.
 DRIFT = 0.005
+_FLOAT32 = 2.0**-22  # a few roundings of float32 arithmetic
+_TANH_ERROR = 2.0**-12  # the relative deviation of a GPU's fast tanh
+
+
+class Amaxes:
+    """The amaxes that cuDNN reports, each with the interval in which rounding may leave it."""
+
+    def __init__(self) -> None:
+        self._lowest_exact_highest: dict[str, Array] = defaultdict(lambda: np.zeros(3))
+
+    def note(self, name: str, exact: Array, noise: Array, bias: Array | float = 0.0) -> None:
+        """Include a part of the tensor `name` in its amax."""
+        size, slack = np.abs(exact), ELEMENT_LIMIT * noise + bias
+        found = [float((size + side * slack).max()) if size.size else 0 for side in (-1, 0, 1)]
+        self._lowest_exact_highest[name] = np.maximum(self._lowest_exact_highest[name], found)
+
+    def expected(self, name: str) -> Expected:
+        lowest, exact, highest = self._lowest_exact_highest[name]
+        return Expected(np.asarray(exact), bias=max(highest - exact, exact - lowest))
 
 
 class Noise:
@@ -33,7 +54,7 @@ class Noise:
         self.problem, self.recipe, self.key = problem, problem.recipe, key
         self.ranges, self.amaxes, self.model = ranges, amaxes, problem.recipe.accumulator
         self.variance, self.bias = unit.zeros(), unit.zeros()
-        self.lean = unit.zeros() if self.recipe.fast_accumulator else {}
+        self.signed_bias = unit.zeros() if self.recipe.fast_accumulator else {}
         self.over_queries: dict[str, FastSum] = {}
         # Equal rows round alike, so their errors add up in full.
         values = {use: x.values for use, x in unit.operands.items()}
@@ -45,20 +66,24 @@ class Noise:
                     self.over_queries[name] = FastSum(self.bias[name][:, 0], self.model)
 
     def totals(self) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
-        """Each result's variance, its bias with DRIFT aside, and the part of that with a sign."""
-        variance, lean = dict(self.variance), dict(self.lean)
+        """Each result's variance, its bias apart from DRIFT, and the signed part of that bias."""
+        variance, signed_bias = dict(self.variance), dict(self.signed_bias)
         for name, fast in self.over_queries.items():
             variance[name] = variance[name] + fast.budget[0][:, None]
-            lean[name] = fast.budget[1][:, None]
-        return variance, {name: x + abs(lean.get(name, 0)) for name, x in self.bias.items()}, lean
+            signed_bias[name] = fast.budget[1][:, None]
+        return (
+            variance,
+            {name: x + abs(signed_bias.get(name, 0)) for name, x in self.bias.items()},
+            signed_bias,
+        )
 
     def add(self, strip: Strip) -> None:
         # Errors in the scores move P itself; its cast moves only the operand of P·V.
         s_error = score_error(strip, self.model)
         raised = np.exp(np.minimum(strip.log_u + 3 * s_error - np.log(strip.total), math.log(3)))
         v_score = ((raised - strip.p) / 3) ** 2
-        finite_top = np.where(np.isfinite(strip.top), strip.top, 0)
-        float32 = FLOAT32 * (1 + np.abs(finite_top) + np.log(strip.total))
+        finite_top = np.where(np.isfinite(strip.row_max), strip.row_max, 0)
+        float32 = _FLOAT32 * (1 + np.abs(finite_top) + np.log(strip.total))
         if strip.unit.given:
             v_lse, v_delta = (2 * float32) ** 2, np.zeros_like(float32)
         else:
@@ -89,30 +114,30 @@ class Noise:
             all_lost = lost.sum(1, keepdims=True)
             out_bias += all_lost * np.abs(out)
             lse_bias += all_lost
-        v_sum, lean = self._over_keys(strip.dropped(p), strip.dropped(p), v)
+        v_sum, signed_bias = self._over_keys(strip.dropped(p), strip.dropped(p), v)
         v_out += _scatter(v_moved, strip) + v_sum
         strip.add(self.variance, {"out": v_out, "lse": v_lse})
         strip.add(self.bias, {"out": out_bias, "lse": lse_bias})
-        strip.add(self.lean, {"out": lean} if self.lean else {})
+        strip.add(self.signed_bias, {"out": signed_bias} if self.signed_bias else {})
         if not strip.unit.backward:
             return v_lse + lse_bias**2, np.zeros_like(v_lse)
 
         # Delta comes from the kernel's own O. Its error is shared by a whole row of dS.
-        g2, dout = strip.g**2, strip["dout_for_delta"]
+        g2, dout = strip.dp_minus_delta**2, strip["dout_for_delta"]
         v_delta = row_dot(v_cast, strip.dp**2)
         if recipe.admits_rounded_sum:
             v_delta = np.maximum(v_delta, row_dot(v_cast, g2))
         v_delta += (DRIFT * row_dot(dout, out)) ** 2 / 3 + row_dot(lost, strip.dp) ** 2
         if recipe.fast_accumulator:
-            v_delta += row_dot(dout**2, v_sum + lean**2)
-            v_delta += row_dot(dout, lean) ** 2
+            v_delta += row_dot(dout**2, v_sum + signed_bias**2)
+            v_delta += row_dot(dout, signed_bias) ** 2
         return v_lse + lse_bias**2, v_delta + row_dot(v_moved, g2)
 
     def _stored_variance(self, strip: Strip) -> Array:
-        """What the rounding of O gives delta."""
+        """The variance that delta gets from the rounding of the stored output."""
         if "delta" in strip.unit.given:
-            return (FLOAT32 * strip.delta) ** 2
-        v_stored = (FLOAT32 * strip.out) ** 2
+            return (_FLOAT32 * strip.delta) ** 2
+        v_stored = (_FLOAT32 * strip.out) ** 2
         if self.problem.rounds_out:
             format, least_step = self.ranges.of_out(strip)
             v_stored += (strip.out * 2.0**-format.mantissa_bits) ** 2 / 12
@@ -120,9 +145,9 @@ class Noise:
         return row_dot(strip["dout_for_delta"] ** 2, v_stored)
 
     def _backward(self, strip: Strip, v_score: Array, v_lse: Array, v_delta: Array) -> None:
-        recipe, p, lever = self.recipe, strip.p, strip.lever
+        recipe, p, factor = self.recipe, strip.p, strip.ds_factor
         q, k, dout = strip["q_for_dk"], strip["k_for_dq"], strip["dout_for_dv"]
-        scale, lever2, ds2 = strip.unit.options.softmax_scale, lever**2, strip.ds**2
+        scale, factor2, ds2 = strip.unit.options.softmax_scale, factor**2, strip.ds**2
         equal_keys = self.equal_keys[strip.keys]
         equal_queries = self.equal_queries[strip.rows, strip.head, None]
 
@@ -130,19 +155,19 @@ class Noise:
         v_dp = strip.dropped(dp_error) ** 2
         v_delta = v_delta + row_dot(p, v_dp)
         # An element's own error before the cast, and its part of the errors of its row.
-        v_own = lever2 * v_dp + self._lever_variance(strip, v_score) * strip.g**2
-        v_shared = lever2 * v_delta + v_lse * ds2
+        v_own = factor2 * v_dp + self._ds_factor_variance(strip, v_score) * strip.dp_minus_delta**2
+        v_shared = factor2 * v_delta + v_lse * ds2
         size = np.sqrt(ds2 + v_own + v_shared)
         largest = np.sqrt(ds2 + 9 * (v_own + v_shared))
         if self.amaxes:
             self.amaxes.note("ds", scale * strip.ds, scale * np.sqrt(v_own + v_shared))
 
         v_cast, lost = self._cast(recipe.ds_for_dq, "ds", size, largest, strip)
-        v_sum, lean = self._over_keys(strip.ds, size, k)
-        v_dq = ((v_cast + v_own) * equal_keys) @ k**2 + v_delta * (lever @ k) ** 2 + v_sum
+        v_sum, signed_bias = self._over_keys(strip.ds, size, k)
+        v_dq = ((v_cast + v_own) * equal_keys) @ k**2 + v_delta * (factor @ k) ** 2 + v_sum
         variance = {"dq": scale**2 * v_dq + v_lse * strip.results["dq"] ** 2}
         bias = {"dq": scale * (lost @ np.abs(k))}
-        strip.add(self.lean, {"dq": scale * lean} if self.lean else {})
+        strip.add(self.signed_bias, {"dq": scale * signed_bias} if self.signed_bias else {})
 
         if recipe.ds_for_dk != recipe.ds_for_dq:
             v_cast, lost = self._cast(recipe.ds_for_dk, "ds", size, largest, strip)
@@ -159,12 +184,12 @@ class Noise:
             self.over_queries["dk"].add(scale * strip.ds.T, q, strip.keys)
             self.over_queries["dv"].add(strip.dropped(p).T, dout, strip.keys)
 
-    def _lever_variance(self, strip: Strip, v_score: Array) -> Array:
+    def _ds_factor_variance(self, strip: Strip, v_score: Array) -> Array:
         tanh, options = strip.tanh, strip.unit.options
         if tanh is None:
             return v_score
         error = dot_error(strip.q, strip.k, strip.dots, self.model) * options.softmax_scale
-        of_tanh = error / options.softcap * (1 - tanh**2) + TANH_ERROR * np.abs(tanh)
+        of_tanh = error / options.softcap * (1 - tanh**2) + _TANH_ERROR * np.abs(tanh)
         return through_cap(np.sqrt(v_score), tanh) ** 2 + (2 * strip.p * tanh * of_tanh) ** 2
 
     def _cast(
@@ -174,18 +199,28 @@ class Noise:
         half = self.ranges.step(cast, name, largest, strip, self.key) / 2
         variance = size**2 * (4.0**-cast.mantissa_bits / 12) + np.minimum(size, half) ** 2
         lost, limit = size * (size <= half), self.ranges.limit(cast, name)
-        return variance, lost + np.maximum(
-            size - limit, 0
-        ) if limit < np.inf and size.max() > limit else lost
+        if limit < np.inf and size.max() > limit:
+            lost = lost + np.maximum(size - limit, 0)
+        return variance, lost
 
     def _over_keys(self, a: Array, size: Array, b: Array) -> tuple[Array, Array]:
-        """The variance and the lean of summing `a @ b`. If promoted, it matters only in long sums,
-        where the casts average out."""
+        """The variance and the signed bias that the accumulator gives `a @ b`. For a promoted sum
+        this matters only if it is long, so that the errors of the casts average out."""
         variance = (2.0 ** (1 - self.model.fraction_bits) * (size @ np.abs(b))) ** 2
         if not self.recipe.fast_accumulator:
             return variance, np.zeros_like(variance)
-        fast_variance, lean = fast_sum(a, b, self.model)
-        return variance + fast_variance, lean
+        fast_variance, signed_bias = fast_sum(a, b, self.model)
+        return variance + fast_variance, signed_bias
+
+
+def score_error(strip: Strip, model: TensorCore) -> Array:
+    """The deviation of the logits."""
+    options = strip.unit.options
+    error = options.softmax_scale * dot_error(strip.q, strip.k, strip.dots, model)
+    if strip.tanh is None:
+        return error
+    of_tanh = _TANH_ERROR * np.abs(strip.tanh) + _FLOAT32
+    return error * (1 - strip.tanh**2) + options.softcap * of_tanh
 
 
 def drift(name: str, exact: Array) -> Array:

@@ -1,4 +1,8 @@
-"""q, k, v and dout as the tensor cores see them."""
+"""q, k, v and dout as the tensor cores see them: after the recipe's cast.
+
+A tensor may be cast differently for each matmul that reads it. Each such role is called a use:
+"k" is K in the scores, and "k_for_dq" is K in the matmul that gives dQ.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ...numerics.arrays import Array, as_floats, dtype_name
+from ...numerics.arrays import Array, as_floats
 from ...numerics.casts import encode
-from ...numerics.formats import DTYPE_FORMATS, Format
-from ...numerics.quantized import Quantized
+from ...numerics.formats import Format
+from ...numerics.quantized import Quantized, as_quantized_if_fp8
 from ...numerics.rounding import InputCast
 from ...numerics.scaling import quantize
 
@@ -63,11 +67,9 @@ def as_bshd(x: Array, layout: str) -> Array:
 def read_input(x: Any, name: str, descale: float | None = None) -> Array | Quantized:
     """A float array, or `Quantized` for what is FP8 already. `descale` is from `fp8_params`.
 
-    It is a copy, because replays and variants read it long after the call has returned.
+    It is a copy, because replays and faults read it long after the call has returned.
     """
-    format = DTYPE_FORMATS.get(dtype_name(x)) if hasattr(x, "dtype") else None
-    if format and format.bits <= 8:
-        x = Quantized(x, 1.0, format)
+    x = as_quantized_if_fp8(x)
     if descale and isinstance(x, Quantized):
         x = _with_descale(x, name, descale)
     values = x.dequantize(np.float64) if isinstance(x, Quantized) else as_floats(x, name)
@@ -81,7 +83,7 @@ def read_input(x: Any, name: str, descale: float | None = None) -> Array | Quant
 
 
 def _with_descale(x: Quantized, name: str, descale: float) -> Quantized:
-    """A descale of 1 marks bare codes."""
+    """Codes that came with no descale, and so have one of 1, take that of `fp8_params`."""
     own = x.descales()
     if not ((own == 1).all() or np.allclose(own, descale, rtol=1e-5, atol=0)):
         raise ValueError(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -16,16 +16,17 @@ from ...numerics.arrays import Array
 from ...numerics.formats import FP16, Format
 from ...numerics.quantized import Quantized
 from ...numerics.rounding import InputCast
-from ...numerics.working import each
+from ...numerics.working import parallel_map
 from .dropout import kept
+from .exact import Unit
 from .operands import SECOND_COPIES, Operand, as_bshd, cast_input, cast_part
 from .options import LSE_AXES, Options
 from .recipes import Recipe
 from .shapes import KEY_SIDE, LAYOUT_AXES, AttentionShape
-from .unit import Unit
 
 Key = tuple[int, int]  # a unit's sequence and KV head
 Source = tuple[str, InputCast | None]  # an input, and its cast
+FORWARD = ("out", "lse")
 GRADIENTS = ("dq", "dk", "dv")
 
 
@@ -34,9 +35,8 @@ class Problem:
     """Checked arguments of `attention`.
 
     `inputs` has q, k, v, dout and any second copies. `given` has the forward's results, for a
-    backward pass alone. `dropout` is a seed or a mask. `half` says that O is float16. Only
-    mistakes `edit` each unit, or have query heads `interleaved` among the KV heads. A `piecemeal`
-    problem casts its inputs for each unit that is asked for, and keeps none.
+    backward pass alone. `dropout` is a seed or a mask. `half` says that the output is float16. With
+    `casts_per_unit`, inputs are cast only for the units that are asked for, and are not kept.
     """
 
     inputs: Mapping[str, Array | Quantized]
@@ -50,29 +50,34 @@ class Problem:
     recipe: Recipe
     half: bool
     return_amax: bool
-    edit: Callable[[Problem, Key, Unit], Unit] | None = None
     like: Any = None  # a CuPy array, on whose GPU the units are solved
-    sample: tuple[Key, ...] | None = None  # the units to judge, if not all
-    interleaved: bool = False
-    piecemeal: bool = False
-    # Inputs after each cast that has been asked for. Every variant of the problem shares it.
+    sampled: tuple[Key, ...] | None = None  # the units to judge, if not all
+    casts_per_unit: bool = False
+    # Inputs after each cast that has been asked for. Changed copies of the problem share it.
     made: dict[Source, Operand] = field(default_factory=dict)
 
-    def changed(self, **changes: Any) -> Problem:
-        """It keeps what has been worked out and still holds."""
-        other = replace(self, **changes)
+    def changed(self, subclass: type[Problem] | None = None, **changes: Any) -> Problem:
+        """A copy, perhaps of a subclass. It keeps whatever has been computed and still holds."""
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        other = (subclass or type(self))(**(own | changes))
         if "recipe" not in changes and "inputs" not in changes:
             vars(other).update(operands=self.operands, _sources=self._sources)
         if "given" not in changes and "options" not in changes:
             vars(other)["_given"] = self._given
         return other
 
+    @cached_property
     def forward_alone(self) -> Problem:
         return self.changed(inputs={use: x for use, x in self.inputs.items() if "dout" not in use})
 
     @property
     def results(self) -> tuple[str, ...]:
-        return ("out", "lse") * (not self.given) + GRADIENTS * ("dout" in self.inputs)
+        forward = () if self.given else FORWARD
+        return forward + GRADIENTS if "dout" in self.inputs else forward
+
+    @property
+    def has_float_inputs(self) -> bool:
+        return not all(isinstance(x, Quantized) for x in self.inputs.values())
 
     @property
     def o_format(self) -> Format:
@@ -87,7 +92,7 @@ class Problem:
     def operands(self) -> dict[str, Operand]:
         wanted = [x for x in dict.fromkeys(self._sources.values()) if x not in self.made]
         size = math.prod(self.shape.of("q"))
-        made = each(lambda x: self.cast(x[0], self.inputs[x[0]], x[1]), wanted, size)
+        made = parallel_map(lambda x: self.cast(x[0], self.inputs[x[0]], x[1]), wanted, size)
         self.made.update(zip(wanted, made, strict=True))
         return {use: self.made[source] for use, source in self._sources.items()}
 
@@ -98,11 +103,15 @@ class Problem:
         queries, keys = (self._rows(name, sequence)[1] for name in ("q", "k"))
         return queries.stop - queries.start, keys.stop - keys.start
 
+    def all_lengths(self, axis: int) -> list[int]:
+        """Each sequence's count of queries (axis 0) or of keys (axis 1)."""
+        return [self.lengths(sequence)[axis] for sequence in range(self.shape.sequences)]
+
     def unit_keys(self) -> list[Key]:
         return list(product(range(self.shape.sequences), range(self.shape.kv_heads)))
 
     def unit(self, key: Key, offloaded: bool = False) -> Unit:
-        """If `offloaded`, its arrays are of the kind of `like`, if there is one."""
+        """With `offloaded`, the unit's arrays are on the GPU of `like`, if there is one."""
         parts = self._parts(key)
         given = {name: x[self.index(name, key)] for name, x in self._given.items()}
         if offloaded and self.like is not None:
@@ -118,7 +127,7 @@ class Problem:
             assert self.dropout is not None
             return np.asarray(self.dropout[at][rows, columns], like=like)
 
-        unit = Unit(
+        return Unit(
             operands,
             given,
             self.results,
@@ -128,7 +137,6 @@ class Problem:
             None if self.dropout is None else mask,
             self.limit("out") if self.rounds_out else np.inf,
         )
-        return self.edit(self, key, unit) if self.edit else unit
 
     def limit(self, name: str) -> float:
         """Where a result's cast saturates, if the caller has fixed its scale."""
@@ -138,15 +146,11 @@ class Problem:
     def index(self, name: str, key: Key) -> tuple[int, slice, slice]:
         """Where a unit lies in a (batch, token, head, dim) view of a tensor."""
         (sequence, kv_head), heads = key, self._heads(name)
-        if self.interleaved and not of_keys(name):
-            return *self._rows(name, sequence), slice(kv_head, None, self.shape.kv_heads)
         return *self._rows(name, sequence), slice(kv_head * heads, (kv_head + 1) * heads)
 
     def locate(self, name: str, place: Place) -> tuple[Key, int]:
         """The unit that holds a slice of a result, and the head within it."""
         kv_head, head = divmod(place["head"], self._heads(name))
-        if self.interleaved and not of_keys(name):
-            head, kv_head = divmod(place["head"], self.shape.kv_heads)
         return (place["sequence" if self.shape.packed else "batch"], kv_head), head
 
     def axes(self, name: str) -> tuple[str, ...]:
@@ -159,7 +163,7 @@ class Problem:
         return Segments("token", offsets) if offsets else None
 
     def zeros(self, name: str, dtype: type = np.float64) -> Array:
-        """A result in the user's layout."""
+        """Room for a result, in the user's layout."""
         return np.zeros(self.shape.of(name, self.axes(name)), dtype, like=self.operands["q"].values)
 
     def view(self, name: str, x: Array) -> Array:
@@ -192,7 +196,7 @@ class Problem:
         for source, use in {source: use for use, source in self._sources.items()}.items():
             (name, cast), index = source, self.index(use, key)
             x = self.inputs[name]
-            if self.piecemeal and not isinstance(x, Quantized):
+            if self.casts_per_unit and not isinstance(x, Quantized):
                 part = cast_part(self.view(name, x), index, cast)
             else:
                 part = self.operands[use][index]
@@ -219,4 +223,5 @@ class Problem:
 
 
 def of_keys(name: str) -> bool:
+    """Whether a tensor, or a use of one, has a row for each key and not for each query."""
     return name.partition("_for_")[0] in KEY_SIDE

@@ -1,4 +1,4 @@
-"""The scales that a recipe gives P, dS and the O behind delta."""
+"""The scales that a recipe gives P, dS and the output from which delta is taken."""
 
 from __future__ import annotations
 
@@ -14,19 +14,20 @@ from .problem import Key, Problem
 
 
 class Ranges:
-    """An amax over a head or the whole tensor takes a pass of its own, made only if asked for.
+    """Finds the amax that sets each such scale, and the steps and limits that follow from it.
 
-    A `name` is "u" for the forward's P, "p" for the backward's, or "ds". dS is always without the
-    softmax scale here.
+    An amax over a head or over the whole tensor takes an extra pass, which is made only on demand.
+    In the methods, `name` is "u" for the forward's unnormalised P, "p" for the backward's P, or
+    "ds". The dS that they take and give never includes the softmax scale.
     """
 
     def __init__(self, problem: Problem, keys: list[Key]) -> None:
         self._problem, self._keys = problem, keys
-        self.ds_factor = problem.options.softmax_scale if problem.recipe.ds_includes_scale else 1.0
-        self.ds_factor = self.ds_factor or 1.0  # with a scale of 0, dS is never used
+        self.ds_scale = problem.options.softmax_scale if problem.recipe.ds_includes_scale else 1.0
+        self.ds_scale = self.ds_scale or 1.0  # with a scale of 0, dS is never used
 
     def amax(self, cast: Rounding, name: str, x: Array, strip: Strip, key: Key) -> Array:
-        """What decides the scale of each element of `x`, a part of the strip."""
+        """The amax that sets the scale of each element of `x`, which is a matrix of the strip."""
         if cast.scale is not None:
             return np.zeros((1, 1), like=x) + self.limit(cast, name)
         if cast.block is None or cast.block[0] == -1:
@@ -41,18 +42,18 @@ class Ranges:
         return amax if wide >= keys else amax.repeat(wide, 1)[:, :keys]
 
     def step(self, cast: Rounding, name: str, x: Array, strip: Strip, key: Key) -> Array:
-        """The largest that the cast's smallest step may be."""
+        """An upper bound on the gap between the cast's subnormal values."""
         # The rows of a forward tile each have a running maximum of their own.
         unknown = cast.any_tiling or (name == "u" and cast.block and cast.block[0] != 1)
         find = self._whole if unknown and cast.scale is None else self.amax
-        factor = self.ds_factor if name == "ds" else 1.0
+        factor = self.ds_scale if name == "ds" else 1.0
         return cast.step(find(cast, name, x, strip, key) * factor) / factor
 
     def limit(self, cast: Rounding, name: str) -> float:
         """Where the cast saturates."""
         if cast.scale is None:
             return np.inf
-        return cast.format.max / cast.scale / (self.ds_factor if name == "ds" else 1.0)
+        return cast.format.max / cast.scale / (self.ds_scale if name == "ds" else 1.0)
 
     def of_out(self, strip: Strip) -> tuple[Format, Array | float]:
         """The format in which O reaches delta, and its smallest step."""
@@ -75,9 +76,9 @@ class Ranges:
     @cached_property
     def _of_tensor(self) -> dict[str, float]:
         found = {name: max(heads.values(), default=0) for name, heads in self._of_heads.items()}
-        if self._problem.sample is None:
+        if self._problem.sampled is None:
             return found
-        # Heads outside the sample may set the scales. Their inputs' sizes say how far.
+        # Heads outside the sample may set the scales. Their larger inputs bound by how much.
         problem = self._problem
 
         def growth(use: str) -> float:
@@ -97,13 +98,17 @@ class Ranges:
         p_error = 2.0 ** -(problem.recipe.p_forward.mantissa_bits + 1)
         o_cast = problem.recipe.cast_of("out_for_delta") if problem.rounds_out else None
         for key in self._keys:
-            for strip in strips(problem.unit(key, offloaded=True), problem.recipe, lean=True):
+            for strip in strips(problem.unit(key, offloaded=True), problem.recipe, low=True):
                 # Where dS is nearly zero, the error of the kernel's delta sets its amax.
-                g = np.abs(strip.g) + p_error * np.abs(strip.dp)
+                g = np.abs(strip.dp_minus_delta) + p_error * np.abs(strip.dp)
                 if o_cast:
                     spread = np.sqrt(row_dot(strip["dout"] ** 2, strip.out**2))
                     g += spread * 2.0**-o_cast.element.mantissa_bits
-                for name, x in (("p", strip.p), ("ds", strip.lever * g), ("out", abs(strip.out))):
+                for name, x in (
+                    ("p", strip.p),
+                    ("ds", strip.ds_factor * g),
+                    ("out", abs(strip.out)),
+                ):
                     so_far = found[name].get((key, strip.head), 0.0)
                     found[name][key, strip.head] = max(so_far, float(x.max()))
         return found

@@ -12,24 +12,24 @@ from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
+from ...contract.limits import REPLAYS
+from ...cores.errors import dot_error
 from ...numerics.arrays import Array
 from ...numerics.casts import round_to
 from ...numerics.rounding import Rounding
-from .accumulator import dot_error, score_error
 from .exact import Strip, row_dot, strips, through_cap
-from .noise import DRIFT
+from .noise import DRIFT, score_error
 from .problem import GRADIENTS, Key, Problem
 from .ranges import Ranges
 
-DRAWS = 16
 _TILE = 32
 _LEAST_LOG = -60  # under this, float32 products would be subnormal, which is slow
 _FOR_GRADIENTS = ("k_for_dq", "q_for_dk", "dout_for_dv")
-_SHARED = 0.5  # of `dot_error`, which is an upper estimate
+_SHARED = 0.5  # the share of `dot_error`, an upper estimate, that all queries have in common
 
 
 class Replays:
-    """`DRAWS` errors of a unit's results. Each pass is drawn when it is first asked for."""
+    """A stack of errors for each of a unit's results. Each pass is drawn when first asked for."""
 
     def __init__(self, problem: Problem, key: Key, ranges: Ranges) -> None:
         self._problem, self._key, self._ranges = problem, key, ranges
@@ -56,16 +56,17 @@ class Replays:
         self, names: tuple[str, ...], errors: Callable[[_Kernels, int], dict[str, Array]]
     ) -> dict[str, Array]:
         unit = replace(self._problem.unit(self._key), results=names)
-        found = unit.zeros(DRAWS)
+        found = unit.zeros(REPLAYS)
         for strip in strips(unit, self._problem.recipe):
             kernels = _Kernels(self._problem, self._key, self._ranges, strip)
-            for draw in range(DRAWS):
+            for draw in range(REPLAYS):
                 strip.add({name: x[draw] for name, x in found.items()}, errors(kernels, draw))
         return found
 
 
 class _Kernels:
-    """Imagined kernels on one strip. Each has the same scales in every unit, as a real one may.
+    """Sound kernels with random scales, run on one strip. Kernel number `draw` has the same scales
+    in every unit, as a real one may.
 
     Matrices are float32, for speed, in units of their largest element.
     """
@@ -81,10 +82,15 @@ class _Kernels:
         self.tops = strip.u == 1
         if strip.unit.backward:
             error = dot_error(strip["dout"], strip["v"], strip.undropped_dp, model)
-            self.unit = float(max(np.abs(strip.dp).max(), np.abs(strip.delta).max(), error.max()))
-            self.unit = self.unit or 1.0
-            self.dp_error = _single(strip.dropped(error) / self.unit)
-            self.g, self.ds = _single(strip.g / self.unit), _single(strip.ds / self.unit)
+            self.dp_size = float(
+                max(np.abs(strip.dp).max(), np.abs(strip.delta).max(), error.max())
+            )
+            self.dp_size = self.dp_size or 1.0
+            self.dp_error = _single(strip.dropped(error) / self.dp_size)
+            self.dp_minus_delta, self.ds = (
+                _single(strip.dp_minus_delta / self.dp_size),
+                _single(strip.ds / self.dp_size),
+            )
             self.p, self.tanh = _single(strip.p), strip.tanh
             self.tanh = None if self.tanh is None else _single(self.tanh)
 
@@ -96,18 +102,18 @@ class _Kernels:
             p -= _single(forward["lse"] + np.log(strip.total))
         np.exp(p, out=p)
         ds = self.dp_error * self._by_key(draw)[1]
-        ds += self.g
-        ds -= _single(self._delta_error(forward.get("out"), draw) / self.unit)
+        ds += self.dp_minus_delta
+        ds -= _single(self._delta_error(forward.get("out"), draw) / self.dp_size)
         ds *= through_cap(p, self.tanh)
         for_dq = for_dk = self._cast(recipe.ds_for_dq, "ds", ds, draw, 3) - self.ds
         if recipe.ds_for_dk != recipe.ds_for_dq:
             for_dk = self._cast(recipe.ds_for_dk, "ds", ds, draw, 3) - self.ds
         for_dv = strip.masked(self._cast(recipe.p_backward, "p", strip.masked(p), draw, 4) - self.p)
-        scale = strip.unit.options.softmax_scale * self.unit
+        scale = strip.unit.options.softmax_scale * self.dp_size
         return {
             "dq": self._times(for_dq, "k_for_dq", scale),
             "dk": self._times(for_dk.T, "q_for_dk", scale),
-            "dv": self._times(for_dv.T, "dout_for_dv", strip.boost),
+            "dv": self._times(for_dv.T, "dout_for_dv", strip.dropout_gain),
         }
 
     def forward(self, draw: int) -> dict[str, Array]:
@@ -126,7 +132,7 @@ class _Kernels:
         # The denominator gets a scale of its own, so that one draw stands both for kernels that
         # sum the rounded P, where the two errors partly cancel, and for those that do not.
         total = (rounded_u(5) if self.recipe.admits_rounded_sum else u).sum(1, keepdims=True)
-        out = self._times(strip.masked(rounded_u(0)), "v_for_out", strip.boost) / total
+        out = self._times(strip.masked(rounded_u(0)), "v_for_out", strip.dropout_gain) / total
         return {"out": out - strip.out, "lse": top + np.log(total / strip.total)}
 
     def _by_key(self, draw: int) -> Array:
@@ -161,7 +167,7 @@ class _Kernels:
             rng = np.random.default_rng([draw, site, self.strip.rows.start])
             tiles = np.asarray(2.0 ** -rng.random([-(-n // _TILE) for n in x.shape], "f"), like=x)
             dither = tiles.repeat(_TILE, 0).repeat(_TILE, 1)[: len(x), : x.shape[1]]
-        unit = np.float64(self.unit if name == "ds" else 1)
+        unit = np.float64(self.dp_size if name == "ds" else 1)
         where = cast, name, x * unit if cast.block else np.ones((), like=x), self.strip, self.key
         step = _single(np.clip(self.ranges.step(*where) / unit, 1e-28, 1e28))
         if cast.scale is None and cast.rule != "amax":  # the grid does not follow each amax
@@ -190,7 +196,7 @@ def _holds_scale(cast: Rounding) -> bool:
     return bool(round_to(scale, cast.format) == scale)
 
 
-@lru_cache(4 * DRAWS)
+@lru_cache(4 * REPLAYS)
 def _key_errors(draw: int, keys: int) -> Array:
     return _single(np.random.default_rng(draw).standard_normal((keys, 2)).T * _SHARED).copy()
 

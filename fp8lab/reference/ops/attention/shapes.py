@@ -5,14 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from ...contract.axes import LAYOUT_AXES as LAYOUT_AXES
 from ...numerics.arrays import check_choice
 
-LAYOUT_AXES = {
-    "bshd": ("batch", "seq", "head", "dim"),
-    "bhsd": ("batch", "head", "seq", "dim"),
-    "thd": ("token", "head", "dim"),
-}
-KEY_SIDE = ("k", "v", "dk", "dv")
+KEY_SIDE = ("k", "v", "dk", "dv")  # the tensors that have a row for each key
 
 
 @dataclass(frozen=True)

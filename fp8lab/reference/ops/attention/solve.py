@@ -5,85 +5,77 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import cache, lru_cache, partial
 
 import numpy as np
 
-from ...contract.expected import Expected, Place, Storage, Variant
-from ...contract.suspects import Clue
+from ...contract.expected import Expected, Place, Storage
+from ...contract.limits import REPLAYS
 from ...numerics.arrays import Array, on_host
-from ...numerics.working import ahead, each, with_progress
-from .amax import Amaxes
+from ...numerics.working import parallel_map, prefetched, with_progress
 from .cudnn import BACKWARD_AMAXES, FORWARD_AMAXES
 from .emulate import Emulation
 from .exact import strips
-from .faults.suspects import AttentionSuspects
-from .glance import glance, has_right_lse
-from .noise import Noise, drift
-from .problem import Key, Problem
+from .noise import Amaxes, Noise, drift
+from .problem import GRADIENTS, Key, Problem
 from .ranges import Ranges
-from .replay import DRAWS, Replays
-from .variants import hint, other_readings
+from .replay import Replays
 
 _REPLAY_CACHE_BYTES = 1 << 28
 _PROGRESS = "fp8lab reference: {} heads (sample_heads= checks fewer)"
 
 
 def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected]:
-    """With `only`, or a sample, just those units are solved. The rest is marked as not valid."""
-    mistaken = only is not None or problem.edit
-    only = list(problem.sample) if only is None and problem.sample is not None else only
+    """With `only`, or `sample_heads`, just those units are solved. The rest is marked as not valid."""
+    only = list(problem.sampled) if only is None and problem.sampled is not None else only
     keys = problem.unit_keys() if only is None else only
     ranges, amaxes = Ranges(problem, keys), Amaxes() if problem.return_amax else None
     names = problem.results
     exact, noise, bias = ({name: problem.zeros(name) for name in names} for _ in range(3))
-    leans = {name: problem.zeros(name) for name in names if problem.recipe.fast_accumulator}
+    signed_bias = {name: problem.zeros(name) for name in names if problem.recipe.fast_accumulator}
     valid = {name: problem.zeros(name, bool) for name in names if only is not None}
 
     def store(key: Key, parts: tuple[dict[str, Array], ...], name: str) -> None:
         values, variances, biases, signed = parts
-        unit, limit = _unit_of(problem, name), problem.limit(name)
-        deviation, lean = np.sqrt(variances[name]), biases[name] + drift(name, values[name])
+        base, limit = _base_factor(problem, name), problem.limit(name)
+        deviation, bound = np.sqrt(variances[name]), biases[name] + drift(name, values[name])
         problem.store(name, key, exact[name], np.clip(values[name], -limit, limit))
-        problem.store(name, key, noise[name], deviation * unit)
-        problem.store(name, key, bias[name], lean * unit)
-        if leans:
-            problem.store(name, key, leans[name], signed[name])
+        problem.store(name, key, noise[name], deviation * base)
+        problem.store(name, key, bias[name], bound * base)
+        if signed_bias:
+            problem.store(name, key, signed_bias[name], signed[name])
         if only is not None:
             problem.store(name, key, valid[name], True)
         if amaxes and name != "lse":
             # Roundings that fall alike can move the largest element by one whole rounding.
             alike = np.abs(values[name]) * 2.0 ** -(problem.recipe.ds_for_dq.mantissa_bits + 1)
-            amaxes.note(name, values[name], deviation, lean + alike)
+            amaxes.note(name, values[name], deviation, bound + alike)
 
     size = sum(x.size for x in exact.values()) // len(problem.unit_keys() or [0])
     solved: Iterator[tuple[dict[str, Array], ...]]
     solved = (_solve_unit(problem, key, ranges, amaxes) for key in keys)
     if problem.like is not None:  # the GPU need not wait for the stores
-        solved = ahead(solved, size)
+        solved = prefetched(solved, size)
     for key, parts in zip(with_progress(keys, _PROGRESS), solved, strict=True):
-        each(partial(store, key, parts), names, size)
+        parallel_map(partial(store, key, parts), names, size)
     _finish_lse(problem, keys, exact)
 
     @cache
     def emulated() -> dict[str, Array]:
         return _finish_lse(problem, keys, Emulation(problem, keys, ranges).results())
 
-    unit_bytes = 8 * DRAWS * sum(x.size for x in exact.values()) // len(problem.unit_keys() or [0])
+    unit_bytes = (
+        8 * REPLAYS * sum(x.size for x in exact.values()) // len(problem.unit_keys() or [0])
+    )
     replay_unit = lru_cache(1 + _REPLAY_CACHE_BYTES // (1 + unit_bytes))(
         partial(Replays, problem, ranges=ranges)
     )
 
     def replay_slice(name: str, place: Place) -> Array:
         key, head = problem.locate(name, place)
-        rows = problem.lengths(key[0])[name in ("dk", "dv")]  # a mistake may have added keys
+        rows = problem.lengths(key[0])[name in ("dk", "dv")]  # a fault may have added keys
         errors = replay_unit(key).of(name)[:, :rows, head]
-        return errors[..., 0] * _unit_of(problem, name) if name == "lse" else errors
-
-    others = () if mistaken else other_readings(problem)
-    readings = [(kind, words, _Reading(other, problem, exact)) for kind, words, other in others]
-    suspects = None if mistaken else AttentionSuspects(problem, exact, noise, solve)
+        return errors[..., 0] * _base_factor(problem, name) if name == "lse" else errors
 
     def expected(name: str) -> Expected:
         return Expected(
@@ -95,54 +87,23 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
             valid=valid.get(name),
             emulate=partial(lambda name: emulated()[name], name),
             replay=partial(replay_slice, name),
-            variants=[
-                Variant(kind, message, partial(other.result, name), other.glance)
-                for kind, message, other in readings
-            ],
-            hint=None if name == "lse" else hint(problem),
+            hint=None if name == "lse" else _hint(problem),
             storage=_storage(problem, name),
-            lean=leans.get(name),
-            reach=_reach(problem, name),
+            signed_bias=signed_bias.get(name),
+            replay_limit=_replay_limit(problem, name),
             name=name,
-            suspects=suspects,
+            gradient_of=name[1:] if name in GRADIENTS else None,
             coverage=_coverage(problem),
         )
 
-    results = dict(zip(names, each(expected, names, exact[names[0]].size), strict=True))
+    results = dict(zip(names, parallel_map(expected, names, exact[names[0]].size), strict=True))
     if amaxes:
         reported = (FORWARD_AMAXES if "out" in names else {}) | (
             BACKWARD_AMAXES if "dq" in names else {}
         )
         for label, name in reported.items():
-            results[label] = amaxes.expected(name)
-            results[label].variants = tuple(
-                Variant(kind, message, partial(other.result, label))
-                for kind, message, other in readings
-            )
+            results[label] = amaxes.expected(name).changed(name=label)
     return results
-
-
-class _Reading:
-    """A variant of a problem. It keeps the solution of all of it, and of its last unit."""
-
-    def __init__(self, problem: Problem, original: Problem, exact: dict[str, Array]) -> None:
-        self.problem, self.original_exact = problem, exact
-        self.whole = cache(partial(solve, problem))
-        self.part = lru_cache(1)(lambda key: solve(problem, [key]))
-        self.moves_scores = problem.recipe.inputs != original.recipe.inputs
-        self.piecemeal = problem.recipe != original.recipe
-
-    def glance(self, clue: Clue) -> Array:
-        """It keeps none of the casts that it makes."""
-        if self.moves_scores and has_right_lse(clue, self.original_exact):
-            raise ValueError("another cast of q and k would have moved the LSE")
-        problem = self.problem.forward_alone() if clue.name in ("out", "lse") else self.problem
-        return glance(replace(problem, piecemeal=self.piecemeal), clue)
-
-    def result(self, name: str, place: Place | None) -> Expected:
-        if not place or len(self.problem.unit_keys()) == 1:
-            return self.whole()[name]
-        return self.part(self.problem.locate(name, place)[0])[name]
 
 
 def _solve_unit(
@@ -151,7 +112,7 @@ def _solve_unit(
     with nullcontext() if problem.like is None else problem.like.device:
         unit = problem.unit(key, offloaded=True)
         exact, noise = unit.zeros(), Noise(problem, unit, key, ranges, amaxes)
-        for strip in strips(unit, problem.recipe, lean=True):
+        for strip in strips(unit, problem.recipe, low=True):
             strip.add(exact, strip.results)
             noise.add(strip)
         return tuple(
@@ -159,37 +120,46 @@ def _solve_unit(
         )
 
 
-def _unit_of(problem: Problem, name: str) -> float:
+def _base_factor(problem: Problem, name: str) -> float:
     return problem.options.lse_unit if name == "lse" else 1.0
 
 
 def _finish_lse(problem: Problem, keys: list[Key], results: dict[str, Array]) -> dict[str, Array]:
-    """Bring it to the caller's base, and fill in the rows that see no key."""
+    """Bring the LSE to the caller's base, and fill in the rows that see no key."""
     if "lse" in results:
         results["lse"] *= problem.options.lse_unit
         for key in keys:
             rows = problem.view("lse", results["lse"])[problem.index("lse", key)]
-            seeing = problem.unit(key).seeing
+            seeing = problem.unit(key).live_rows
             rows[: seeing.start] = rows[seeing.stop :] = problem.options.empty_lse
     return results
 
 
+def _hint(problem: Problem) -> str | None:
+    if problem.recipe.inputs is None and problem.has_float_inputs:
+        return (
+            "the reference took the inputs as they are; if the kernel casts them to FP8 itself, "
+            "pass its recipe=, or give the reference the Quantized inputs"
+        )
+    return None
+
+
 def _coverage(problem: Problem) -> str | None:
-    if problem.sample is None:
+    if problem.sampled is None:
         return None
     work = {key: math.prod(problem.lengths(key[0])) for key in problem.unit_keys()}
-    share = sum(work[key] for key in problem.sample) / (sum(work.values()) or 1)
+    share = sum(work[key] for key in problem.sampled) / (sum(work.values()) or 1)
     return (
-        f"only a sample was checked: {len(problem.sample)} of the {len(work)} pairs of a sequence "
+        f"only a sample was checked: {len(problem.sampled)} of the {len(work)} pairs of a sequence "
         f"and a KV head, {share:.0%} of the scores"
     )
 
 
-def _reach(problem: Problem, name: str) -> float:
+def _replay_limit(problem: Problem, name: str) -> float:
     """n errors of one sign are sqrt(n) times as large as independent ones, and one error is at most
     sqrt(12) deviations. Through delta, a gradient also sums over V's channels."""
     shape = problem.shape
-    longest = max((max(problem.lengths(at)) for at in range(shape.sequences)), default=0)
+    longest = max(problem.all_lengths(0) + problem.all_lengths(1), default=0)
     return (
         math.sqrt(12 * longest * (1 if name in ("out", "lse") else shape.group * shape.v_dim)) + 20
     )

@@ -1,4 +1,4 @@
-"""The cases of the scaled and the grouped matmul."""
+"""The cases of a sweep of the scaled or the grouped matmul."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ...contract.cases import Limits, Spec, pick, shorter
+from ...contract.cases import Cases, Spec, SweepLimits, pick, without
 from ...numerics.arrays import Array
 from ...numerics.formats import Format
 from ...numerics.quantized import Quantized
 from ...numerics.scaling import quantize
 
 _MX: dict[str, Any] = {"block": 32, "rule": "mx_rceil"}
+# The keywords of `quantize` for a and for b.
 SCALINGS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "row": ({"block": -1}, {"block": -1}),
     "block": ({"block": 128}, {"block": (128, 128)}),
@@ -24,79 +25,86 @@ SCALINGS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 FORMS = ("group_sizes", "valid_rows", "group_ids")
 _SHARED = ("tensor", "row", "block", "mx", "ragged", "strided")
-USUAL = {
-    "scaled_matmul": (*_SHARED, "bias", "activation", "fp8_out"),
-    "grouped_matmul": (*_SHARED, *FORMS, "empty"),
-}
-OPTIONAL = ("swizzled", "e5m2")
-KEYWORDS = {name: name for name in ("bias", "activation", *FORMS)}
-KEYWORDS |= {"out_format": "fp8_out", "out_scale": "fp8_out"}
-
+_KEYWORDS = {name: name for name in ("bias", "activation", *FORMS)}
+_KEYWORDS |= {"out_format": "fp8_out", "out_scale": "fp8_out"}
 _EDGES = (1, 17, 63, 64, 65, 127, 128, 129, 200, 255, 257, 384)
 _DEPTHS = (32, 100, 128, 160, 256, 384, 500, 640, 1040)
+_FLAGS = ("bias", "strided", "e5m2")
 _ID_ROWS = 128  # DeepGEMM pads each group to this
 
 
-def specs(operation: str, limits: Limits, rng: np.random.Generator, count: int) -> Iterator[Spec]:
-    scalings = [name for name in SCALINGS if name in limits]
-    forms = [name for name in FORMS if name in limits] if operation == "grouped_matmul" else [None]
-    if not scalings or not forms:
-        wanted = SCALINGS if not scalings else FORMS
-        raise ValueError(f"skip must leave one or more of {', '.join(wanted)}")
+class MatmulCases(Cases):
+    optional = ("swizzled", "e5m2")
+    keywords = _KEYWORDS
 
-    def spec(scaling: str, form: Any, rows: list[int], n: int, k: int, **rest: Any) -> Spec:
-        def side(length: int) -> int:
-            return limits.length(length if "ragged" in limits else -(-length // 128) * 128)
+    def __init__(self, grouped: bool) -> None:
+        self.grouped = grouped
+        self.features = _SHARED + (
+            (*FORMS, "empty") if grouped else ("bias", "activation", "fp8_out")
+        )
 
-        rows = [side(m or int("empty" not in limits)) for m in (rows if form else rows[:1])]
-        made = {"pattern": "uneven", "scaling": scaling, "rows": rows, "columns": side(n)}
-        return made | {"depth": side(k), "options": {}} | ({"form": form} if form else {}) | rest
+    def specs(self, limits: SweepLimits, rng: np.random.Generator, count: int) -> Iterator[Spec]:
+        scalings = [name for name in SCALINGS if name in limits]
+        forms = [name for name in FORMS if name in limits] if self.grouped else [None]
+        if not scalings or not forms:
+            wanted = SCALINGS if not scalings else FORMS
+            raise ValueError(f"skip must leave one or more of {', '.join(wanted)}")
 
-    for scaling in scalings:
-        for form in forms:
-            yield spec(scaling, form, [300, 0, 129, 70], 272, 656)
-    for scaling in scalings[:1] + scalings[2:3]:
-        yield spec(scaling, forms[0], [64, 64], 64, 4096)
-        yield spec(scaling, forms[0], [64, 64], 64, 4096, pattern="positive")
-    for at in range(count):
-        drawn = {name for name in sorted(limits.features) if rng.random() < 0.4}
-        edges = (0, 0, 0, *_EDGES) if "empty" in drawn else _EDGES
-        rows = [pick(rng, _EDGES), *(pick(rng, edges) for _ in range(rng.integers(1, 5)))]
-        rows = rows[::-1] if forms[0] and at % 2 else rows
-        options: dict[str, Any] = {}
-        if "activation" in drawn:
-            options["activation"] = pick(rng, ("relu", "gelu", "gelu_tanh"))
-        if "fp8_out" in drawn:
-            options |= {"out_format": "e4m3", "out_scale": pick(rng, (8.0, 96.0))}
-        yield spec(
-            scalings[at % len(scalings)], pick(rng, forms), rows, pick(rng, _EDGES),
-            pick(rng, _DEPTHS), pattern=pick(rng, ("uneven", "uneven", "zero_rows")),
-            options={name: x for name, x in options.items() if name not in limits.fixed},
-            **{flag: True for flag in ("bias", "strided", "e5m2") if flag in drawn},
-        )  # fmt: skip
+        def spec(scaling: str, form: Any, rows: list[int], n: int, k: int) -> Spec:
+            rows = [
+                limits.side(m or int("empty" not in limits)) for m in (rows if form else rows[:1])
+            ]
+            made = {
+                "pattern": "uneven",
+                "scaling": scaling,
+                "rows": rows,
+                "columns": limits.side(n),
+            }
+            return (
+                made | {"depth": limits.side(k), "options": {}} | ({"form": form} if form else {})
+            )
+
+        for scaling in scalings:
+            for form in forms:
+                yield spec(scaling, form, [300, 0, 129, 70], 272, 656)
+        for scaling in scalings[:1] + scalings[2:3]:
+            long_sum = spec(scaling, forms[0], [64, 64], 64, 4096)
+            yield from (long_sum, long_sum | {"pattern": "positive"})
+        for at in range(count):
+            drawn = {name for name in sorted(limits.features) if rng.random() < 0.4}
+            edges = (0, 0, 0, *_EDGES) if "empty" in drawn else _EDGES
+            rows = [pick(rng, _EDGES), *(pick(rng, edges) for _ in range(rng.integers(1, 5)))]
+            rows = rows[::-1] if self.grouped and at % 2 else rows
+            options: dict[str, Any] = {}
+            if "activation" in drawn:
+                options["activation"] = pick(rng, ("relu", "gelu", "gelu_tanh"))
+            if "fp8_out" in drawn:
+                options |= {"out_format": "e4m3", "out_scale": pick(rng, (8.0, 96.0))}
+            scaling, form = scalings[at % len(scalings)], pick(rng, forms)
+            made = spec(scaling, form, rows, pick(rng, _EDGES), pick(rng, _DEPTHS))
+            made["pattern"] = pick(rng, ("uneven", "uneven", "zero_rows"))
+            made["options"] = without(options, *limits.fixed)
+            yield made | {flag: True for flag in _FLAGS if flag in drawn}
+
+    def smaller(self, spec: Spec, limits: SweepLimits) -> Iterator[Spec]:
+        rows = spec["rows"]
+        for part in (slice(2), slice(-2, None), slice(1, None), slice(-1)):
+            if len(rows[part]) < len(rows) and sum(rows[part]):
+                yield spec | {"rows": rows[part]}
+        yield from (without(spec, flag) for flag in _FLAGS if flag in spec)
+        yield from (self.without_option(spec, name) for name in spec["options"])
+        for length in limits.shorter_sides(max(rows)):
+            yield spec | {"rows": [min(n, length) for n in rows]}
+        for side in ("columns", "depth"):
+            yield from (spec | {side: length} for length in limits.shorter_sides(spec[side]))
+
+    def arguments(
+        self, spec: Spec, rng: np.random.Generator, limits: SweepLimits, padding: float
+    ) -> tuple[list[Any], dict[str, Any]]:
+        return _drawn(spec, rng, limits.input_format, padding)
 
 
-def smaller(spec: Spec, limits: Limits) -> Iterator[Spec]:
-    rows = spec["rows"]
-    for part in (slice(2), slice(-2, None), slice(1, None), slice(-1)):
-        if len(rows[part]) < len(rows) and sum(rows[part]):
-            yield spec | {"rows": rows[part]}
-    for flag in spec.keys() & {"bias", "strided", "e5m2"}:
-        yield {name: x for name, x in spec.items() if name != flag}
-    for name in spec["options"]:
-        yield spec | {"options": {k: x for k, x in spec["options"].items() if k[:3] != name[:3]}}
-
-    def lengths(length: int) -> list[int]:
-        step = 1 if "ragged" in limits else 128
-        return [n for n in shorter(length) if limits.allows([n]) and n % step == 0]
-
-    for length in lengths(max(rows)):
-        yield spec | {"rows": [min(n, length) for n in rows]}
-    for side in ("columns", "depth"):
-        yield from (spec | {side: length} for length in lengths(spec[side]))
-
-
-def arguments(
+def _drawn(
     spec: Spec, rng: np.random.Generator, format: Format, padding: float
 ) -> tuple[list[Quantized], dict[str, Any]]:
     """[a, b] and the options. Rows of a that are in no group hold `padding`, NaN or 0."""

@@ -21,7 +21,7 @@ def emulated_product(a: Operand, b: Operand, fast: bool) -> Array:
     if a.format is None or b.format is None or not a.codes.size:  # no codes, so no tensor core
         return dequantized(a) @ dequantized(b).T
     formats = a.format, b.format
-    if not a.deep and not b.deep:
+    if not a.block_k and not b.block_k:
         sums = accumulate(a.codes, b.codes, formats, HOPPER, None, None if fast else PROMOTE_EVERY)
         if b.shared:
             return sums * (a.descale * b.descale.T).astype(np.float32).astype(np.float64)
@@ -38,4 +38,4 @@ def emulated_product(a: Operand, b: Operand, fast: bool) -> Array:
 
 def dequantized(x: Operand) -> Array:
     depth = x.codes.shape[1]
-    return x.codes * (np.repeat(x.descale, x.deep, 1)[:, :depth] if x.deep else x.descale)
+    return x.codes * (np.repeat(x.descale, x.block_k, 1)[:, :depth] if x.block_k else x.descale)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...contract.limits import ELEMENT_LIMIT
 from ...numerics.arrays import Array
 from ...numerics.casts import round_to, step_at
 from ...numerics.formats import Format
 from .activations import activate
 from .noise import Budgeted
 
-REACH = 6.5  # the deviations within which a verdict lets an element pass
 _FLOAT32 = 2.0**-21  # a few roundings, in any order
 _FLUSHED = 2.0**-120  # float32 results may flush, and so may a product of two descales
 # Times |x|. Kernels take `1 + erf` or `1 + tanh` in float32, and Hopper's tanh is off by 2^-17.
@@ -31,42 +31,43 @@ class Epilogue:
 
     @np.errstate(all="ignore")
     def activated(self, product: Budgeted) -> Budgeted:
-        """The value whose amax is taken."""
+        """The product after the bias and the activation. Its amax is the one that kernels give."""
         x, noise = product.exact, product.noise
         bias = product.bias + _FLOAT32 * np.abs(x) + _FLUSHED
         if self.product_format:
-            bias += step_at(np.abs(x) + bias + REACH * noise, self.product_format) / 2
+            bias += step_at(np.abs(x) + bias + ELEMENT_LIMIT * noise, self.product_format) / 2
         if self.bias is not None:
             x = x + self.bias
             bias += _FLOAT32 * np.abs(self.bias)
         if self.activation is None:
             return Budgeted(x, noise, bias)
-        y, reach = activate(x, self.activation), bias + REACH * noise
+        y, slack = activate(x, self.activation), bias + ELEMENT_LIMIT * noise
         if self.activation == "relu":
-            return _finite(Budgeted(y, noise * (x > -reach), bias * (x > -reach)))
+            return _finite(Budgeted(y, noise * (x > -slack), bias * (x > -slack)))
         # GELU is x Phi(x). The last term of the slope covers the tanh form's.
         share = np.where(x == 0, 0.5, y / x)
         slope = np.abs(share + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))
-        slope = np.minimum(slope + _MOST_BEND * reach + 0.002, _STEEPEST) * (x + reach > -6)
+        slope = np.minimum(slope + _MOST_BEND * slack + 0.002, _STEEPEST) * (x + slack > -6)
         own = _GELU_ERROR[self.activation] * np.abs(x)
         return _finite(Budgeted(y, noise * slope, bias * slope + own))
 
     @np.errstate(all="ignore")
     def output(self, y: Budgeted) -> tuple[Budgeted, Array | None]:
-        """The scaled value, and if some may or may not overflow, which of them are certain."""
+        """The output after its scale and clamp. If rounding decides whether some of its elements
+        overflow, the second result marks the others, which can be judged."""
         format, size = self.out_format, abs(self.out_scale)
         if self.out_scale != 1:
             exact = y.exact * self.out_scale
             y = _finite(Budgeted(exact, y.noise * size, y.bias * size + _FLOAT32 * np.abs(exact)))
         if format is None:
             return y, None
-        reach = y.bias + REACH * y.noise
+        slack = y.bias + ELEMENT_LIMIT * y.noise
         if format.bits <= 8:
-            inside = np.abs(y.exact) - reach < format.max
+            inside = np.abs(y.exact) - slack < format.max
             clamped = np.clip(y.exact, -format.max, format.max)
             return _finite(Budgeted(clamped, y.noise * inside, y.bias * inside)), None
         edge = format.max + 2.0 ** (format.max_exponent - format.mantissa_bits - 1)
-        doubtful = np.abs(np.abs(y.exact) - edge) <= reach
+        doubtful = np.abs(np.abs(y.exact) - edge) <= slack
         exact = np.where(np.abs(y.exact) > edge, y.exact * np.inf, y.exact)
         doubtful &= np.isfinite(y.exact)
         return Budgeted(exact, y.noise, y.bias), ~doubtful if doubtful.any() else None
@@ -87,9 +88,9 @@ class Epilogue:
 @np.errstate(all="ignore")
 def amax_range(y: Budgeted) -> Array:
     """The least, the exact and the largest amax."""
-    sizes, reach = np.abs(y.exact), y.bias + REACH * y.noise
-    reach = np.where(np.isfinite(reach), reach, 0)
-    return np.stack([np.max(x, initial=0) for x in (sizes - reach, sizes, sizes + reach)])
+    sizes, slack = np.abs(y.exact), y.bias + ELEMENT_LIMIT * y.noise
+    slack = np.where(np.isfinite(slack), slack, 0)
+    return np.stack([np.max(x, initial=0) for x in (sizes - slack, sizes, sizes + slack)])
 
 
 def _finite(y: Budgeted) -> Budgeted:

@@ -1,72 +1,68 @@
-"""A matmul done wrong, in the ways that kernels get it wrong."""
+"""A matmul computed in the other ways that kernels compute it, rightly or wrongly."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from copy import copy
 from dataclasses import replace
-from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from ...contract.common_values import tile_words, tiles_by_effect, with_ratios
 from ...contract.expected import Expected, Place
-from ...contract.suspects import Clue, Fault, Suspects, distinct_tiles, with_ratios
+from ...contract.fault import Catalogue, Fault, Sample
 from ...numerics.formats import BF16, FP16
-from ...numerics.quantized import Quantized
+from ...numerics.quantized import Quantized, as_quantized_if_fp8
 from ..quantize.misreadings import misread_codes, misread_descales
 from .emulate import dequantized
-from .mistake import Mistake, glance_of, results_of
 from .operands import Operand
 from .problem import Group, Layout, Problem
-from .solve import other_readings, solve
+from .rerun import BitForBit, Changed, NarrowSum, PartOfK
 
-Given = Mapping[str, tuple[Any, Operand]]  # a and b, as they came and as they were read
 _FITTED_COLUMNS = 8
+# A sum that is kept in 16 bits is off by less than this share, unless it overflows.
 _SLIGHT = 0.2
 
 
-def diagnosed(
-    problem: Problem, given: Given, lay_out: Callable[[Operand, Operand], Layout]
-) -> dict[str, Expected]:
-    """`solve`, with the suspects. `lay_out` makes the problem's layout of other operands."""
-    found = solve(problem)
-    out, readings = found["out"], [other for *_, other in other_readings(problem)]
-    out.name, out.suspects = "out", MatmulSuspects(problem, copy(out), given, lay_out)
-    out.variants = tuple(
-        replace(variant, glance=partial(glance_of, Mistake("", "", other)))
-        for variant, other in zip(out.variants, readings, strict=True)
-    )
-    return found
+class MatmulFaults(Catalogue):
+    """`right` is the problem's output. `given` has a and b, each as it came and as it was read,
+    and `lay_out` makes the problem's layout from two such operands."""
 
+    outputs = ("out",)
 
-class MatmulSuspects(Suspects):
     def __init__(
         self,
         problem: Problem,
-        out: Expected,
-        given: Given,
+        right: Expected,
+        given: Mapping[str, tuple[Any, Operand]],
         lay_out: Callable[[Operand, Operand], Layout],
     ) -> None:
-        self.problem, self.out, self.lay_out = problem, out, lay_out
-        self.given = {
-            name: x.to_numpy() if isinstance(x, Quantized) else np.copy(x) if _is_fp8(x) else None
-            for name, (x, _) in given.items()
-        }
-        self._own = {name: operand for name, (_, operand) in given.items()}
+        self.problem, self.right, self.lay_out = problem, right, lay_out
+        self.operands = {name: operand for name, (_, operand) in given.items()}
+        inputs = {name: as_quantized_if_fp8(x) for name, (x, _) in given.items()}
+        self.quantized = {n: x.to_numpy() for n, x in inputs.items() if isinstance(x, Quantized)}
 
-    def faults(self, clue: Clue) -> Iterator[Fault]:
-        right = glance_of(Mistake("", "", self.problem), clue)
-        error = np.abs(clue.actual["out"][clue.index] - right)
-        slight = np.median(error) < _SLIGHT * np.median(np.abs(right)) or not np.median(error)
-        kinds = (self._sums(slight), self._epilogues(), self._misreadings(), self._groups(clue))
-        for mistake in (mistake for kind in kinds for mistake in kind):
-            glance, results = (
-                partial(glance_of, mistake, clue),
-                partial(results_of, mistake, self.out),
-            )
-            yield Fault(mistake.kind, mistake.message, glance, results, ("out",))
+    def conventions(self) -> Iterator[Fault]:
+        problem = self.problem
+        if not problem.fast and problem.may_be_fast and problem.has_codes:
+            # The fast budget is wide enough to hide small faults, so the bits must agree too.
+            message = "the kernel never promotes its sum to float32"
+            run = BitForBit(replace(problem, fast=True))
+            yield Fault("accumulator", message, run, {"variety": "fast"}, 'accumulator="fast"')
+        for own, other, form in (("gelu", "gelu_tanh", "tanh"), ("gelu_tanh", "gelu", "erf")):
+            if problem.epilogue.activation == own:
+                message, fix = f"the kernel computes GELU with {form}", f'activation="{other}"'
+                yield Fault("activation", message, self._with_epilogue(activation=other), fix=fix)
+
+    def faults(self, sample: Sample | None) -> Iterator[Fault]:
+        yield from self._parts_of_k()
+        yield from self._narrow_sums(sample)
+        yield from self._epilogues()
+        yield from self._misread_operands()
+        if len(self.problem.layout.groups) > 1:
+            yield from self._other_matrices(sample) if sample else ()
+            yield from self._other_groups_descales()
 
     def factors(self, name: str, place: Place) -> Mapping[str, float]:
         groups = self.problem.layout.groups
@@ -78,130 +74,130 @@ class MatmulSuspects(Suspects):
         }
         return with_ratios(descales) | {"out_scale": abs(self.problem.epilogue.out_scale)}
 
-    @cached_property
-    def _depth(self) -> int:
-        return int(self.problem.layout.groups[0].a.codes.shape[1])
-
-    def _sums(self, slight: bool) -> Iterator[Mistake]:
-        def kept(first: int, stop: int, a: Operand, b: Operand) -> tuple[Operand, Operand]:
-            inside = (np.arange(self._depth) >= first) & (np.arange(self._depth) < stop)
-            return replace(a, codes=a.codes * inside), b
-
-        depth, problem = self._depth, self.problem
-        for tile, words in distinct_tiles(lambda tile: (depth - 1) // tile * tile):
-            if tile >= depth:
+    def _parts_of_k(self) -> Iterator[Fault]:
+        problem, depth = self.problem, int(self.operands["a"].codes.shape[-1])
+        for tiles in tiles_by_effect(lambda tile: (depth - 1) // tile * tile):
+            last, words = (depth - 1) // tiles[0] * tiles[0], tile_words(tiles)
+            if last <= 0:
                 continue
-            which = "last partial" if depth % tile else "last"
+            which = "last partial" if depth % tiles[0] else "last"
             message = (
                 f"the {which} tile of K is skipped ({words}): round the count of tiles up, and "
                 "mask the last"
             )
-            yield Mistake("tail", message, problem, partial(kept, 0, (depth - 1) // tile * tile))
+            yield _fault("tail", which, message, PartOfK(problem, 0, last), tiles=tiles)
             message = f"only the last tile of K is kept ({words}): add each tile to the sum"
-            edit = partial(kept, (depth - 1) // tile * tile, depth)
-            yield Mistake("accumulator", message, problem, edit)
+            run = PartOfK(problem, last, depth)
+            yield _fault("accumulator", "overwritten", message, run, tiles=tiles)
         message = "the last value of K is left out: check < against <= in its mask"
-        yield Mistake("tail", message, problem, partial(kept, 0, depth - 1))
-        for format, what in ((BF16, "values"), (BF16, "codes"), (FP16, "values"), (FP16, "part")):
-            kept_in = "each tile's product" if what == "part" else "the sum"
-            message = f"{kept_in} is rounded to {format.name} on the way: keep it in float32"
-            for tile in (32, 64, 128) if slight else (128,) * (what == "part"):
-                yield Mistake("accumulator", message, problem, None, (format, tile, what))
+        yield _fault("tail", "last value", message, PartOfK(problem, 0, depth - 1))
 
-    def _epilogues(self) -> Iterator[Mistake]:
-        def changed(kind: str, message: str, **fields: Any) -> Mistake:
-            return Mistake(kind, message, replace(self.problem, epilogue=replace(own, **fields)))
+    def _narrow_sums(self, sample: Sample | None) -> Iterator[Fault]:
+        ways = [(BF16, "values"), (BF16, "codes"), (FP16, "values"), (FP16, "part")]
+        tiles = [32, 64, 128]
+        if sample:  # these are costly, so large errors get only the one that can overflow
+            right = self.right.exact[sample.index]
+            error = np.median(np.abs(sample.actual["out"][sample.index] - right))
+            if error and not error < _SLIGHT * np.median(np.abs(right)):
+                ways, tiles = ways[-1:], tiles[-1:]
+        for format, rounded in ways:
+            what = "each tile's product" if rounded == "part" else "the sum"
+            message = f"{what} is rounded to {format.name} on the way: keep it in float32"
+            for tile in tiles:
+                run = NarrowSum(self.problem, self.right, format, tile, rounded)
+                yield _fault("accumulator", f"{what} in {format.name}", message, run)
 
-        own = self.problem.epilogue
+    def _with_epilogue(self, **changes: Any) -> Changed:
+        return Changed(replace(self.problem, epilogue=replace(self.problem.epilogue, **changes)))
+
+    def _epilogues(self) -> Iterator[Fault]:
+        own, changed = self.problem.epilogue, self._with_epilogue
         if own.bias is not None:
-            yield changed("epilogue", "the bias is not added: add it after the descales", bias=None)
-            yield changed("epilogue", "the bias is added twice: add it once", bias=2 * own.bias)
+            message = "the bias is not added: add it after the descales"
+            yield _fault("epilogue", "no_bias", message, changed(bias=None))
+            message = "the bias is added twice: add it once"
+            yield _fault("epilogue", "bias_twice", message, changed(bias=2 * own.bias))
         if own.activation:
-            yield changed("epilogue", "the activation is not applied: apply it", activation=None)
+            message = "the activation is not applied: apply it"
+            yield _fault("epilogue", "no_activation", message, changed(activation=None))
         if own.out_scale != 1 and own.out_format and own.out_format.bits <= 8:
             message = "out_scale is not applied: multiply by it before the clamp"
-            yield changed("gain", message, out_scale=1.0)
+            yield _fault("gain", "no_out_scale", message, changed(out_scale=1.0))
             message = "the output is divided by out_scale: multiply by it"
-            yield changed("gain", message, out_scale=1 / (own.out_scale or 1))
+            yield _fault("gain", "divided", message, changed(out_scale=1 / (own.out_scale or 1)))
 
-    def _misreadings(self) -> Iterator[Mistake]:
-        own = self._own
+    def _misread_operands(self) -> Iterator[Fault]:
+        """Each misreading is tried on a, on b, and on both."""
+        own = self.operands
         ways: dict[tuple[str, str, int], dict[str, Operand]] = defaultdict(dict)
-        for name, x in self.given.items():
-            seen = Counter[str]()
-            for kind, words, operand in _misread(x, own[name]):
+        for name, x in self.quantized.items():
+            seen = Counter[str]()  # several misreadings may have the same words
+            for kind, words, other in _misread(x, own[name]):
                 seen[words] += 1
-                if (
-                    operand.format != own[name].format
-                    or (operand.descale != own[name].descale).any()
-                ):
-                    ways[kind, words, seen[words]][name] = operand
-        for (kind, words, _), operands in ways.items():
-            for names in dict.fromkeys((*((name,) for name in operands), tuple(operands))):
-                layout = self.lay_out(*(operands[n] if n in names else x for n, x in own.items()))
+                if other.format != own[name].format or (other.descale != own[name].descale).any():
+                    ways[kind, words, seen[words]][name] = other
+        for (kind, words, _), misread in ways.items():
+            for names in dict.fromkeys((*((name,) for name in misread), tuple(misread))):
+                layout = self.lay_out(*(misread[n] if n in names else x for n, x in own.items()))
                 message = words.format(" and ".join(names))
-                yield Mistake(kind, message, replace(self.problem, layout=layout))
+                yield _fault(kind, message, message, Changed(replace(self.problem, layout=layout)))
 
-    def _groups(self, clue: Clue) -> Iterator[Mistake]:
-        """Fit each row's expert to a few of its columns."""
-        problem, actual = self.problem, clue.actual["out"]
-        groups, moved, made = problem.layout.groups, [], []
-        if len(groups) < 2:
-            return
-        columns = clue.index[-1][0][:_FITTED_COLUMNS]
-        experts = np.concatenate([dequantized(group.b[columns]) for group in groups])
+    def _other_matrices(self, sample: Sample) -> Iterator[Fault]:
+        """Find, from a few columns, which group's matrix each row was really multiplied by."""
+        actual, groups = sample.actual["out"], self.problem.layout.groups
+        columns, leading = sample.columns[:_FITTED_COLUMNS], actual.shape[:-1]
+        matrices = np.concatenate([dequantized(group.b[columns]) for group in groups])
+        regrouped, moves = [], []
         for group in groups:
-            rows = np.arange(actual.size // actual.shape[-1]).reshape(actual.shape[:-1])[group.rows]
-            guesses = (dequantized(group.a) @ experts.T).reshape(
-                len(rows), len(groups), len(columns)
-            )
+            rows = np.arange(actual.size // actual.shape[-1]).reshape(leading)[group.rows]
+            guesses = dequantized(group.a) @ matrices.T
+            guesses = guesses.reshape(len(rows), len(groups), len(columns))
             misfits = np.abs(guesses - actual[group.rows][:, None, columns]).sum(2)
+            # -1 stands for the group's own matrix, unless another fits far better.
             best = np.where(misfits.min(1) < misfits[:, group.number] / 4, misfits.argmin(1), -1)
-            for expert in np.unique(best).tolist():
-                at = np.unravel_index(rows[best == expert], actual.shape[:-1])
-                b = group.b if expert < 0 else groups[expert].b
-                made.append(Group(group.number, group.a[best == expert], b, at))
-                count = np.count_nonzero(best == expert)
-                moved += [f"{count} rows of group {group.number} by b[{expert}]"] * (expert >= 0)
-        if moved:
+            for other in np.unique(best).tolist():
+                taken, b = best == other, group.b if other < 0 else groups[other].b
+                at = np.unravel_index(rows[taken], leading)
+                regrouped.append(Group(group.number, group.a[taken], b, at))
+                if other >= 0:
+                    moves.append(f"{taken.sum()} rows of group {group.number} by b[{other}]")
+        if moves:
+            listed = ", ".join(moves if len(moves) <= 3 else [*moves[:3], "..."])
             message = (
-                f"rows are multiplied by another group's matrix ({', '.join(moved[:3])}"
-                f"{', ...' * (len(moved) > 3)}): check the groups' offsets, and the empty ones"
+                f"rows are multiplied by another group's matrix ({listed}): check the groups' "
+                "offsets, and the empty ones"
             )
-            layout = replace(problem.layout, groups=made)
-            yield Mistake("group_mapping", message, replace(problem, layout=layout))
-        first = self._own["a"].descale
-        first = first.reshape(-1, first.shape[-1])
-        made = [replace(g, a=replace(g.a, descale=first[: len(g.a.descale)])) for g in groups]
+            run = Changed(self.problem.with_groups(regrouped))
+            yield _fault("group_mapping", "matrix", message, run)
+
+    def _other_groups_descales(self) -> Iterator[Fault]:
+        problem, groups = self.problem, self.problem.layout.groups
+        of_a = self.operands["a"].descale
+        of_a = of_a.reshape(-1, of_a.shape[-1])
+        changed = [replace(g, a=replace(g.a, descale=of_a[: len(g.a.descale)])) for g in groups]
         message = "a's descales start anew in each group: add the group's first row to their index"
-        yield Mistake(
-            "scale_layout", message, replace(problem, layout=replace(problem.layout, groups=made))
-        )
-        for step, which in (
-            (None, "the first group's"),
-            (-1, "the previous group's"),
-            (1, "the next group's"),
+        yield _fault("scale_layout", "restart", message, Changed(problem.with_groups(changed)))
+        for which, sources in (
+            ("first", [groups[0]] * len(groups)),
+            ("previous", [groups[-1], *groups[:-1]]),
+            ("next", [*groups[1:], groups[0]]),
         ):
-            donors = [
-                groups[0 if step is None else (g.number + step) % len(groups)] for g in groups
-            ]
-            made = [
-                replace(g, b=replace(g.b, descale=donor.b.descale))
-                for g, donor in zip(groups, donors, strict=True)
-            ]
-            message = f"b's descales are {which}: add the group's offset to their pointer"
-            layout = replace(problem.layout, groups=made)
-            yield Mistake("group_mapping", message, replace(problem, layout=layout))
+            pairs = zip(groups, sources, strict=True)
+            changed = [replace(g, b=replace(g.b, descale=other.b.descale)) for g, other in pairs]
+            message = (
+                f"b's descales are the {which} group's: add the group's offset to their pointer"
+            )
+            yield _fault("group_mapping", which, message, Changed(problem.with_groups(changed)))
 
 
-def _is_fp8(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and x.dtype.name.startswith("float8")
+def _fault(kind: str, variety: str, message: str, run: Changed, **params: Any) -> Fault:
+    """`variety` tells this fault from the others of its kind."""
+    return Fault(kind, message, run, {"variety": variety, **params}, outputs=("out",))
 
 
-def _misread(x: Any, own: Operand) -> Iterator[tuple[str, str, Operand]]:
-    if x is None or own.format is None:
+def _misread(x: Quantized, own: Operand) -> Iterator[tuple[str, str, Operand]]:
+    if own.format is None:
         return
-    x = x if isinstance(x, Quantized) else Quantized(x, 1.0, own.format)
     for words, format, values in misread_codes(x):
         yield "format_mixup", words, replace(own, codes=values, format=format)
     by_row = replace(x.blocks, shape=(*x.shape[:-1], 1))

@@ -65,7 +65,7 @@ class _Step:
 @np.errstate(all="ignore")
 def product(a: Operand, b: Operand, fast: bool) -> Budgeted:
     """`a @ b.T`. A `fast` sum stays in the tensor core, unless a descale changes along K."""
-    depth, blockwise = step_depth(a, b), bool(a.deep or b.deep)
+    depth, blockwise = step_depth(a, b), bool(a.block_k or b.block_k)
     shape = (len(a.codes), len(b.codes))
     exact, variance, drift = (np.zeros_like(a.codes, np.float64, shape=shape) for _ in range(3))
     carried = np.zeros_like(exact, np.float32) if fast and not blockwise else None

@@ -8,45 +8,48 @@ from typing import Any
 
 import numpy as np
 
-from ...numerics.arrays import Array, as_floats, dtype_name
-from ...numerics.formats import DTYPE_FORMATS, Format
-from ...numerics.quantized import Quantized
+from ...numerics.arrays import Array, as_floats
+from ...numerics.formats import Format
+from ...numerics.quantized import Quantized, as_quantized_if_fp8
 from .shapes import PROMOTE_EVERY, block_side
 
 
 @dataclass(frozen=True)
 class Operand:
-    """`codes` are the values (..., rows, K) before their `descale`, which is (..., rows, blocks).
-    `deep` values of K share one; 0 stands for all. `shared` says that all rows have the same.
-    Plain floats have no `format`."""
+    """A matrix, or a stack of them, with one descale for each row and each block along K.
+
+    `codes` holds the codes' values as (..., rows, K), and `descale` is (..., rows, blocks). A block
+    is `block_k` values long, or 0 if it spans all of K. `shared` says that all rows have the same
+    descale. Plain floats have no `format`.
+    """
 
     codes: Array
     descale: Array
-    deep: int
+    block_k: int
     format: Format | None
     shared: bool = False
 
     def __getitem__(self, index: Any) -> Operand:
-        return Operand(self.codes[index], self.descale[index], self.deep, self.format, self.shared)
+        return Operand(
+            self.codes[index], self.descale[index], self.block_k, self.format, self.shared
+        )
 
     def descale_at(self, k: int) -> Array:
-        return self.descale[:, k // self.deep if self.deep else 0]
+        return self.descale[:, k // self.block_k if self.block_k else 0]
 
 
 def step_depth(a: Operand, b: Operand) -> int:
     """How many values of K a promoted sum takes at a time."""
-    return math.gcd(PROMOTE_EVERY, a.deep, b.deep)
+    return math.gcd(PROMOTE_EVERY, a.block_k, b.block_k)
 
 
 def read_operand(x: Any, name: str) -> Operand:
-    format = DTYPE_FORMATS.get(dtype_name(x)) if hasattr(x, "dtype") else None
-    if format and format.bits <= 8:
-        x = Quantized(x, 1.0, format)
+    x = as_quantized_if_fp8(x)
     if not isinstance(x, Quantized):
         return _of_floats(as_floats(x, name))
     if x.format.bits > 8 or x.format.exponent_bits > 5 or len(x.shape) < 2 or 0 in x.shape:
         return _of_floats(x.dequantize(np.float64))
-    deep = block_side(x.blocks.sizes[-1], x.shape[-1])
+    block_k = block_side(x.blocks.sizes[-1], x.shape[-1])
     descales = x.descales().astype(np.float64)
     if descales.ndim:  # one for each row, and still one for each block along K
         by_row = replace(x.blocks, shape=(*x.shape[:-1], 1))
@@ -54,7 +57,7 @@ def read_operand(x: Any, name: str) -> Operand:
     blocks = descales.shape[-1] if descales.ndim else 1
     descales = np.broadcast_to(descales, (*x.shape[:-1], blocks))
     shared = not block_side(x.blocks.sizes[-2], x.shape[-2])
-    return Operand(x.decoded(), descales, deep, x.format, shared)
+    return Operand(x.decoded(), descales, block_k, x.format, shared)
 
 
 def _of_floats(values: Array) -> Operand:

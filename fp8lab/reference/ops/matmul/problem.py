@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +12,9 @@ import numpy as np
 from ...contract.expected import Segments
 from ...numerics.arrays import Array
 from .epilogue import Epilogue
+from .noise import Budgeted, product
 from .operands import Operand
+from .regular_inputs import widened_if_regular
 
 AXES = ("row", "column")
 
@@ -37,13 +39,27 @@ class Layout:
 
 @dataclass(frozen=True)
 class Problem:
-    """With `pinned`, a sample of the outputs must have the emulation's own values."""
+    """Checked arguments. A `fast` accumulator is not promoted to float32."""
 
     layout: Layout
     epilogue: Epilogue
     fast: bool
     zero_padding: bool = False
-    pinned: bool = False
+
+    def product(self, a: Operand, b: Operand) -> Budgeted:
+        return widened_if_regular(product(a, b, self.fast), a, b, self.fast)
+
+    def with_groups(self, groups: Sequence[Group]) -> Problem:
+        return replace(self, layout=replace(self.layout, groups=groups))
+
+    @property
+    def may_be_fast(self) -> bool:
+        """A sum must leave the tensor core wherever a descale changes along K."""
+        return not any(group.a.block_k or group.b.block_k for group in self.layout.groups)
+
+    @property
+    def has_codes(self) -> bool:
+        return all(group.a.format and group.b.format for group in self.layout.groups)
 
 
 def dense(a: Operand, b: Operand, number: int | None = None) -> Layout:

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
 import numpy as np
 
-from ...contract.expected import Expected, Place, Storage, Variant
+from ...contract.expected import Expected, Storage
 from ...numerics.arrays import Array
 from .emulate import emulated_product
 from .epilogue import amax_range
-from .noise import Budgeted, product
-from .probe import pinned, probed
+from .noise import Budgeted
 from .problem import Problem
 
 _WIDE = 0.004  # a budget that lets such a gain pass is worth a note
@@ -26,14 +22,13 @@ def solve(problem: Problem, only: int | None = None) -> dict[str, Expected]:
     like = layout.groups[0].a.codes
     exact, noise, bias = (np.zeros_like(like, np.float64, shape=layout.shape) for _ in range(3))
     valid = np.full_like(exact, problem.zero_padding and only is None, bool)
-    amax, blind = np.zeros_like(exact, shape=3), 0.0
+    amax, hidden_gain = np.zeros_like(exact, shape=3), 0.0
     for group in layout.groups:
         if only not in (None, group.number) or not len(group.a.codes):
             continue
-        operands = group.a, group.b, problem.fast
-        sums = probed(product(*operands), *operands)
-        blind = max(blind, _passing_gain(sums))
-        y = epilogue.activated(pinned(sums, *operands) if problem.pinned else sums)
+        sums = problem.product(group.a, group.b)
+        hidden_gain = max(hidden_gain, _passing_gain(sums))
+        y = epilogue.activated(sums)
         amax = np.maximum(amax, amax_range(y))
         out, certain = epilogue.output(y)
         exact[group.rows], noise[group.rows], bias[group.rows] = out.exact, out.noise, out.bias
@@ -41,10 +36,8 @@ def solve(problem: Problem, only: int | None = None) -> dict[str, Expected]:
 
     @cache
     def emulated() -> tuple[Array, Array]:
-        values, largest = (
-            np.zeros_like(exact, np.float32),
-            np.zeros_like(exact, np.float32, shape=()),
-        )
+        values = np.zeros_like(exact, np.float32)
+        largest = np.zeros_like(values, shape=())
         for group in layout.groups:
             y, values[group.rows] = epilogue.emulated(
                 emulated_product(group.a, group.b, problem.fast)
@@ -52,72 +45,35 @@ def solve(problem: Problem, only: int | None = None) -> dict[str, Expected]:
             largest = np.maximum(largest, np.abs(y).max(initial=0))
         return values, np.asarray(largest)
 
-    readings = [
-        (kind, words, cache(partial(solve, other)))
-        for kind, words, other in other_readings(problem)
-    ]
-
-    def variants(name: str) -> list[Variant]:
-        return [
-            Variant(kind, words, partial(_part, other, name)) for kind, words, other in readings
-        ]
-
     format = epilogue.out_format
     with np.errstate(invalid="ignore"):
         amax_bias = np.maximum(amax[1] - amax[0], amax[2] - amax[1])
     return {
         "out": Expected(
             exact,
-            caveat=_caveat(blind),
+            caveat=_caveat(hidden_gain),
             noise=noise,
             bias=bias,
             axes=layout.axes,
             segments=layout.segments,
             valid=None if valid.all() else valid,
             emulate=lambda: emulated()[0],
-            variants=variants("out"),
+            name="out",
             hint=_hint(problem),
             storage=Storage(format, 1.0) if format and format.bits <= 16 else None,
         ),
-        "amax": Expected(
-            amax[1], bias=amax_bias, emulate=lambda: emulated()[1], variants=variants("amax")
-        ),
+        "amax": Expected(amax[1], bias=amax_bias, emulate=lambda: emulated()[1], name="amax"),
     }
 
 
-def _part(solution: Any, name: str, place: Place | None) -> Expected:
-    return solution((place or {}).get("group"))[name]
-
-
-def other_readings(problem: Problem) -> Iterator[tuple[str, str, Problem]]:
-    """Other legitimate readings: each one's kind of finding, its message, and the problem."""
-    if not problem.fast and _may_be_fast(problem) and _has_codes(problem):
-        # The fast budget is wide enough to hide small faults, so the bits must agree too.
-        message = 'the kernel never promotes its sum to float32: pass accumulator="fast"'
-        yield "accumulator", message, replace(problem, fast=True, pinned=True)
-    for own, other, form in (("gelu", "gelu_tanh", "tanh"), ("gelu_tanh", "gelu", "erf")):
-        if problem.epilogue.activation == own:
-            message = f'the kernel computes GELU with {form}: pass activation="{other}"'
-            epilogue = replace(problem.epilogue, activation=other)
-            yield "activation", message, replace(problem, epilogue=epilogue)
-
-
-def _may_be_fast(problem: Problem) -> bool:
-    return not any(group.a.deep or group.b.deep for group in problem.layout.groups)
-
-
-def _has_codes(problem: Problem) -> bool:
-    return all(group.a.format and group.b.format for group in problem.layout.groups)
-
-
 def _hint(problem: Problem) -> str | None:
-    if not _has_codes(problem):
+    if not problem.has_codes:
         return (
             "the reference took the inputs as they are; if the kernel casts them to FP8 itself, "
             "give the reference the Quantized inputs"
         )
     advice, epilogue = [], problem.epilogue
-    if not problem.fast and _may_be_fast(problem):
+    if not problem.fast and problem.may_be_fast:
         advice.append('if the kernel promotes less often than every 128, pass accumulator="fast"')
     fused = epilogue.bias is not None or epilogue.activation or epilogue.out_scale != 1
     if fused and not epilogue.product_format:
@@ -128,10 +84,10 @@ def _hint(problem: Problem) -> str | None:
 @np.errstate(all="ignore")
 def _passing_gain(sums: Budgeted) -> float:
     """The gain that the bias alone allows, with elements weighted by their noise."""
-    lever = np.abs(sums.exact) / (sums.noise + sums.bias) ** 2
-    known = np.isfinite(lever)
-    total = np.sum(lever * np.abs(sums.exact), where=known)
-    return float(np.sum(lever * sums.bias, where=known) / total) if total else 0.0
+    weight = np.abs(sums.exact) / (sums.noise + sums.bias) ** 2
+    known = np.isfinite(weight)
+    total = np.sum(weight * np.abs(sums.exact), where=known)
+    return float(np.sum(weight * sums.bias, where=known) / total) if total else 0.0
 
 
 def _caveat(gain: float) -> str | None:

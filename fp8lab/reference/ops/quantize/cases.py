@@ -1,45 +1,55 @@
-"""The cases of `quantize`."""
+"""The cases of a sweep of `quantize`: ties, zero blocks, and amaxes near a power of two."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from ...contract.cases import Limits, Spec, pick, shorter
+from ...contract.cases import Cases, Spec, SweepLimits, pick, without
 from ...numerics.arrays import Array
 from ...numerics.casts import round_to, step_at
-from ...numerics.formats import Format
+from ...numerics.formats import Format, as_format
 
-USUAL = ("ragged", "strided")
 _PATTERNS = ("uneven", "ties", "zero_rows", "wide_range", "near_powers")
 _EDGES = (1, 31, 33, 64, 100, 128, 129, 257, 384)
 
 
-def specs(limits: Limits, rng: np.random.Generator, count: int) -> Iterator[Spec]:
-    def spec(pattern: str, *shape: int) -> Spec:
-        sides = [limits.length(n if "ragged" in limits else -(-n // 128) * 128) for n in shape]
-        return {"pattern": pattern, "shape": sides, "options": {}}
+class CastCases(Cases):
+    features = ("ragged", "strided")
+    dtype = "float32"
 
-    for pattern in _PATTERNS:
-        yield spec(pattern, 384, 512)
-    for _ in range(count):
-        drawn = spec(pick(rng, _PATTERNS), pick(rng, _EDGES), pick(rng, _EDGES))
-        yield drawn | ({"strided": True} if "strided" in limits and rng.random() < 0.4 else {})
+    def checked(self, limits: SweepLimits) -> SweepLimits:
+        if "format" not in limits.fixed:
+            raise TypeError('format must be given to sweep a cast, as in format="e4m3"')
+        return super().checked(limits)
+
+    def specs(self, limits: SweepLimits, rng: np.random.Generator, count: int) -> Iterator[Spec]:
+        def spec(pattern: str, *shape: int) -> Spec:
+            return {"pattern": pattern, "shape": list(map(limits.side, shape)), "options": {}}
+
+        for pattern in _PATTERNS:
+            yield spec(pattern, 384, 512)
+        for _ in range(count):
+            drawn = spec(pick(rng, _PATTERNS), pick(rng, _EDGES), pick(rng, _EDGES))
+            yield drawn | ({"strided": True} if "strided" in limits and rng.random() < 0.4 else {})
+
+    def smaller(self, spec: Spec, limits: SweepLimits) -> Iterator[Spec]:
+        if "strided" in spec:
+            yield without(spec, "strided")
+        rows, columns = spec["shape"]
+        yield from (spec | {"shape": [n, columns]} for n in limits.shorter_sides(rows))
+        yield from (spec | {"shape": [rows, n]} for n in limits.shorter_sides(columns))
+
+    def arguments(
+        self, spec: Spec, rng: np.random.Generator, limits: SweepLimits, padding: float
+    ) -> tuple[list[Any], dict[str, Any]]:
+        format = as_format(limits.fixed["format"])
+        return [_values(spec, rng, format, half=limits.dtype == "float16")], {}
 
 
-def smaller(spec: Spec, limits: Limits) -> Iterator[Spec]:
-    if spec.get("strided"):
-        yield {name: x for name, x in spec.items() if name != "strided"}
-    for axis, length in enumerate(spec["shape"]):
-        for n in shorter(length):
-            if limits.allows([n]) and ("ragged" in limits or n % 128 == 0):
-                yield spec | {
-                    "shape": [n if at == axis else x for at, x in enumerate(spec["shape"])]
-                }
-
-
-def values(spec: Spec, rng: np.random.Generator, format: Format, half: bool) -> Array:
+def _values(spec: Spec, rng: np.random.Generator, format: Format, half: bool) -> Array:
     shape, pattern = tuple(spec["shape"]), spec["pattern"]
     x = rng.standard_normal(shape)
     if pattern == "ties":  # at and beside midpoints, in blocks whose scale is 1

@@ -1,171 +1,196 @@
-"""`quantize` done wrong, or in another legitimate way."""
+"""A cast done in the other ways that kernels do it, rightly or wrongly."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from ...contract.expected import Expected, Place
-from ...contract.suspects import Clue, Fault, Suspects, distinct_tiles
-from ...numerics.arrays import Array, as_floats
+from ...contract.common_values import tile_words, tiles_by_effect
+from ...contract.expected import Expected
+from ...contract.fault import Catalogue, Fault, Places, Rerun, Sample
+from ...numerics.arrays import Array
 from ...numerics.casts import decode, encode, round_to, step_at
 from ...numerics.formats import BF16, FP16, Format
 from ...numerics.quantized import Quantized
 from ...numerics.scaling import RULES, descales_for, quantize, scale_format_of
 from .misreadings import LOOKALIKES, reordered
 
-Cast = Callable[[Array], Array]  # from scaled values to the codes' values
+Cast = Callable[[Array], Array]  # from scaled values to the values of their codes
 
 
-class CastSuspects(Suspects):
-    """For the tensors "codes" and "descale" of `quantize(x, format, **options)`."""
+@dataclass(frozen=True)
+class _OtherRounding(Rerun):
+    """The `scaled` values go through another cast."""
 
-    def __init__(self, x: Any, made: Quantized, options: Mapping[str, Any]) -> None:
-        self.source, self.made, self.options, self.format = x, made, options, made.format
+    scaled: Array
+    cast: Cast
 
-    def lead(self, failing: Sequence[str]) -> str | None:
-        """Nothing is replayed from an input that has changed since."""
-        if self.options.get("seed") is not None or not self._is_current():
-            return None
-        return "descale" if "descale" in failing else "codes"
+    def preview(self, sample: Sample) -> Array:
+        return self.cast(self.scaled[sample.index])
 
-    def faults(self, clue: Clue) -> Iterator[Fault]:
-        if clue.name == "descale":
-            yield from self._of_descales(clue)
+    def results(self, places: Places | None = None) -> dict[str, Expected]:
+        return {"codes": Expected(self.cast(self.scaled))}
+
+
+@dataclass(frozen=True)
+class _OtherDescales(Rerun):
+    """`codes()` gives the codes that go with these descales."""
+
+    descales: Array
+    codes: Callable[[], Expected]
+
+    def preview(self, sample: Sample) -> Array:
+        return (self.codes().exact if sample.name == "codes" else self.descales)[sample.index]
+
+    def results(self, places: Places | None = None) -> dict[str, Expected]:
+        return {"codes": self.codes(), "descale": Expected(self.descales)}
+
+
+class CastFaults(Catalogue):
+    """For the codes and the descales of `right`, which is `quantize(x, format, **options)`."""
+
+    outputs = ("descale", "codes")
+
+    def __init__(self, x: Array, right: Quantized, options: Mapping[str, Any]) -> None:
+        self.x, self.right, self.options, self.format = x, right, options, right.format
+        self.rule: str = options.get("rule", "amax")
+
+    def conventions(self) -> Iterator[Fault]:
+        if not self._can_rerun:
             return
-        for kind, message, cast in _casts(self.format):
-            glance = partial(lambda cast: cast(self._scaled[clue.index]), cast)
-            yield Fault(kind, message, glance, partial(self._with_cast, cast), ("codes",))
-        other = "divide" if self.options.get("cast", "multiply") == "multiply" else "multiply"
+        other = "multiply" if self.options.get("cast") == "divide" else "divide"
         how = "x / descale" if other == "divide" else "x * scale"
-        message = f'the kernel rounds {how}, which parts at ties: pass cast="{other}"'
-        made = cache(partial(self._codes, cast=other)), self.made.descales()
-        yield self._whole(clue, "rounding_mode", message, made, legitimate=True)
+        run = _OtherDescales(self.right.descales(), cache(partial(self._codes, cast=other)))
+        message = f"the kernel rounds {how}, which gives other codes at a few ties"
+        yield Fault("rounding_mode", message, run, {"variety": other}, f'cast="{other}"')
+        for rule in RULES:
+            if rule != self.rule and scale_format_of(rule) == scale_format_of(self.rule):
+                kind = "input_quantization" if "amax" in (self.rule, rule) else "rounding_mode"
+                descales = self._descales(self._amax, rule=rule)
+                run = _OtherDescales(descales, cache(partial(self._codes, rule=rule)))
+                message = "the kernel takes its scales by another rule"
+                yield Fault(kind, message, run, {"variety": rule}, f'rule="{rule}"')
+
+    def faults(self, sample: Sample | None) -> Iterator[Fault]:
+        if not self._can_rerun:
+            return
+        if sample is None or sample.name == "codes":
+            yield from self._of_codes()
+        if sample is None or sample.name == "descale":
+            yield from self._of_stored_descales(sample and sample.actual["descale"])
+            yield from self._of_amaxes(sample and sample.actual["descale"])
+
+    def _of_codes(self) -> Iterator[Fault]:
+        for kind, message, cast in _casts(self.format):
+            yield Fault(kind, message, _OtherRounding(self._scaled, cast), {"variety": message})
+        descales = self.right.descales()
         with np.errstate(all="ignore"):
-            scaled = self._x * self.made.blocks.spread(1 / self.made.descales())
+            scaled = self.x * self.right.blocks.spread(1 / descales)
         message = "the scale is 1 / descale, rounded twice: take it as max / amax"
-        made = cache(partial(_plain(self.format), scaled)), self.made.descales()
-        yield self._whole(clue, "rounding_mode", message, made)
+        run = _OtherDescales(descales, cache(lambda: Expected(_plain(self.format)(scaled))))
+        yield Fault("rounding_mode", message, run, {"variety": "reciprocal"})
+
+    def _of_stored_descales(self, theirs: Array | None) -> Iterator[Fault]:
+        """The codes are right, but what is stored beside them is not. `theirs` is the kernel's."""
+
+        def stored(kind: str, message: str, descales: Array) -> Fault:
+            run = _OtherDescales(descales, lambda: Expected(self.right.decoded()))
+            return Fault(kind, message, run, {"variety": message})
+
+        own = self.right.descales()
+        for words, moved in reordered(own) if own.size > 1 else ():
+            yield stored("scale_layout", f"the descales {words.replace('read', 'stored')}", moved)
+        if theirs is None:
+            return
+        if own.size > 1 and np.array_equal(np.sort(own, None), np.sort(theirs, None)):
+            message = "the right descales are stored in another order: check their layout"
+            yield stored("scale_layout", message, theirs)
+        if np.allclose(theirs * own, 1, rtol=1e-6):
+            message = "the scales are stored, not the descales: store their reciprocals"
+            yield stored("gain", message, theirs)
+
+    def _of_amaxes(self, theirs: Array | None) -> Iterator[Fault]:
+        """The descales are wrong, and the codes agree with them."""
+
+        def scaled_by(kind: str, variety: str, message: str, descales: Array) -> Fault:
+            run = _OtherDescales(descales, partial(self._codes_near, descales))
+            return Fault(kind, message, run, {"variety": variety})
+
+        blocks, length = self.right.blocks, self.x.shape[-1] if self.x.ndim else 0
+        for tiles in tiles_by_effect(lambda tile: length % tile):
+            if length % tiles[0] and length > tiles[0]:
+                sizes = np.abs(self.x)
+                sizes[..., length // tiles[0] * tiles[0] :] = 0
+                words = tile_words(tiles)
+                message = f"the last partial tile is left out of the amax ({words}): include it"
+                found = scaled_by("tail", "amax", message, self._descales(blocks.reduce(sizes)))
+                yield replace(found, params={"tiles": tiles})
+        message = "the amax is the largest value, not the largest magnitude: take abs first"
+        largest = blocks.reduce(np.maximum(self.x, 0))
+        yield scaled_by("saturation", "no_abs", message, self._descales(largest))
+        for format in (BF16, FP16):
+            message = (
+                f"the amax is rounded to {format.name} before it sets the scale: keep it exact"
+            )
+            descales = self._descales(round_to(self._amax, format))
+            yield scaled_by("rounding_mode", format.name, message, descales)
+        for twin in LOOKALIKES.get(self.format, ()):
+            top = self.format.max
+            message = f"the scales are for {twin.name}'s maximum of {twin.max:g}: use {top:g}"
+            yield scaled_by("format_mixup", twin.name, message, self._descales(self._amax, twin))
+        # Whatever their source, scales may be consistent with the codes and still be wrong.
+        if theirs is not None and np.isfinite(theirs).all() and (theirs > 0).all():
+            own = self.right.descales()
+            if (theirs < own * 0.999).any():
+                message = "the scales are too large, and the largest values clip: check the amax"
+                yield scaled_by("saturation", "too_large", message, theirs)
+            elif (theirs > own * 1.001).any():
+                message = "the scales are too small, and range is lost: check what the amax covers"
+                yield scaled_by("underflow", "too_small", message, theirs)
 
     @cached_property
-    def _x(self) -> Array:
-        return as_floats(self.source, "x", integers=True)
+    def _can_rerun(self) -> bool:
+        """Not if the rounding is random, or if the input has been overwritten since the cast."""
+        if self.options.get("seed") is not None or self.x.shape != self.right.shape:
+            return False
+        return np.array_equal(self._codes().exact, self.right.decoded(), equal_nan=True)
 
     @cached_property
     def _amax(self) -> Array:
-        return self.made.blocks.reduce(np.abs(self._x))
+        return self.right.blocks.reduce(np.abs(self.x))
 
     @cached_property
     @np.errstate(all="ignore")
     def _scaled(self) -> Array:
-        scale = 1 / self.made.descales()
+        """The values as they go into the rounding."""
+        descales, spread = self.right.descales(), self.right.blocks.spread
         if self.options.get("cast") == "divide":
-            return self._x / self.made.blocks.spread(self.made.descales())
-        if self._rule == "amax":
+            return self.x / spread(descales)
+        scale = 1 / descales
+        if self.rule == "amax":
             amax = self._bounded(self._amax).astype(np.float32)
             scale = np.where(amax > 0, np.float32(self.format.max) / amax, scale)
-        return self._x * self.made.blocks.spread(scale)
-
-    @property
-    def _rule(self) -> str:
-        return self.options.get("rule", "amax")
+        return self.x * spread(scale)
 
     def _bounded(self, amax: Array) -> Array:
         bounds = self.options.get("amax_floor", 0), self.options.get("amax_cap", np.inf)
         return np.clip(amax, *bounds)
 
     def _descales(self, amax: Array, format: Format | None = None, rule: str = "") -> Array:
-        return descales_for(self._bounded(amax), format or self.format, rule or self._rule)
+        return descales_for(self._bounded(amax), format or self.format, rule or self.rule)
 
-    def _is_current(self) -> bool:
-        same = self._x.shape == self.made.shape
-        return same and np.array_equal(self._codes(), self.made.decoded(), equal_nan=True)
+    def _codes(self, **changes: Any) -> Expected:
+        return Expected(quantize(self.x, self.format, **{**self.options, **changes}).decoded())
 
-    def _codes(self, **changes: Any) -> Array:
-        return quantize(self._x, self.format, **{**self.options, **changes}).decoded()
-
-    def _with_cast(self, cast: Cast, _: Sequence[tuple[str, Place]]) -> dict[str, Expected]:
-        return {"codes": Expected(cast(self._scaled))}
-
-    def _whole(
-        self,
-        clue: Clue,
-        kind: str,
-        message: str,
-        made: tuple[Callable[[], Array] | None, Array],
-        legitimate: bool = False,
-    ) -> Fault:
-        """Codes of None are those that the descales call for, to within one tie."""
-        codes, descales = made
-
-        def results(_: Sequence[tuple[str, Place]]) -> dict[str, Expected]:
-            if codes is not None:
-                return {"codes": Expected(codes()), "descale": Expected(descales)}
-            scaled = self._x / self.made.blocks.spread(descales.astype(np.float64))
-            near = np.clip(scaled, -self.format.max, self.format.max)
-            reach = step_at(near, self.format) * 0.501
-            return {
-                "codes": Expected(np.nan_to_num(near), bias=np.nan_to_num(reach)),
-                "descale": Expected(descales),
-            }
-
-        def glance() -> Array:
-            return np.asarray(codes() if codes and clue.name == "codes" else descales)[clue.index]
-
-        return Fault(kind, message, glance, results, ("codes", "descale"), legitimate)
-
-    def _of_descales(self, clue: Clue) -> Iterator[Fault]:
-        whole, rule, blocks = partial(self._whole, clue), self._rule, self.made.blocks
-        own, theirs, codes = self.made.descales(), clue.actual["descale"], self.made.decoded
-        for words, moved in reordered(own) if own.size > 1 else ():
-            yield whole(
-                "scale_layout", f"the descales {words.replace('read', 'stored')}", (codes, moved)
-            )
-        if own.size > 1 and np.array_equal(np.sort(own, None), np.sort(theirs, None)):
-            message = "the right descales are stored in another order: check their layout"
-            yield whole("scale_layout", message, (codes, theirs))
-        if np.allclose(theirs * own, 1, rtol=1e-6):
-            message = "the scales are stored, not the descales: store their reciprocals"
-            yield whole("gain", message, (codes, theirs))
-        for other in (
-            r for r in RULES if r != rule and scale_format_of(r) == scale_format_of(rule)
-        ):
-            message = f'the kernel takes its scales by another rule: pass rule="{other}"'
-            kind = "input_quantization" if "amax" in (rule, other) else "rounding_mode"
-            made = partial(self._codes, rule=other), self._descales(self._amax, rule=other)
-            yield whole(kind, message, made, legitimate=True)
-        length = self._x.shape[-1] if self._x.ndim else 0
-        for tile, words in distinct_tiles(lambda tile: length % tile):
-            if length % tile and length > tile:
-                message = f"the last partial tile is left out of the amax ({words}): include it"
-                sizes = np.abs(self._x)
-                sizes[..., length // tile * tile :] = 0
-                yield whole("tail", message, (None, self._descales(blocks.reduce(sizes))))
-        message = "the amax is the largest value, not the largest magnitude: take abs first"
-        largest = blocks.reduce(np.maximum(self._x, 0))
-        yield whole("saturation", message, (None, self._descales(largest)))
-        for format in (BF16, FP16):
-            message = (
-                f"the amax is rounded to {format.name} before it sets the scale: keep it exact"
-            )
-            rounded = self._descales(round_to(self._amax, format))
-            yield whole("rounding_mode", message, (None, rounded))
-        for twin in LOOKALIKES.get(self.format, ()):
-            message = (
-                f"the scales are for {twin.name}'s maximum of {twin.max:g}: use {self.format.max:g}"
-            )
-            yield whole("format_mixup", message, (None, self._descales(self._amax, twin)))
-        # Whatever their source, scales may be consistent with the codes and still be wrong.
-        if np.isfinite(theirs).all() and (theirs > 0).all():
-            if (theirs < own * 0.999).any():
-                message = "the scales are too large, and the largest values clip: check the amax"
-                yield whole("saturation", message, (None, theirs))
-            elif (theirs > own * 1.001).any():
-                message = "the scales are too small, and range is lost: check what the amax covers"
-                yield whole("underflow", message, (None, theirs))
+    def _codes_near(self, descales: Array) -> Expected:
+        """The codes that these descales call for, whichever way a tie falls."""
+        scaled = self.x / self.right.blocks.spread(descales.astype(np.float64))
+        near = np.clip(scaled, -self.format.max, self.format.max)
+        return Expected(np.nan_to_num(near), bias=np.nan_to_num(step_at(near, self.format) * 0.501))
 
 
 def _plain(format: Format, **options: Any) -> Cast:
@@ -173,6 +198,7 @@ def _plain(format: Format, **options: Any) -> Cast:
 
 
 def _casts(format: Format) -> Iterator[tuple[str, str, Cast]]:
+    """Wrong ways to round scaled values, each with its kind of finding and its message."""
     plain, nearest = _plain(format), "round once, to nearest even"
 
     def cleared(bits: int, x: Array) -> Array:

@@ -1,95 +1,104 @@
-"""Mistakes that only a backward pass can make."""
+"""Faults that only a backward pass can have."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from ....contract.fault import Fault
 from ....numerics.arrays import Array
 from ....numerics.rounding import Rounding
-from ..exact import Strip
+from ..exact import Strip, Unit
 from ..operands import Operand
 from ..problem import Key, Problem
-from ..unit import Unit
-from .mistake import Mistake, setting, truncated, unscaled
+from .rerun import as_subclass, fault
+from .softmax import truncated, unscaled
 
-_OF_KEYS = ("dk", "dv")
+_LN2 = math.log(2)
 
 
-def mistakes(problem: Problem) -> Iterator[Mistake]:
-    """`problem` has the forward's results as given."""
+@dataclass(frozen=True)
+class _OtherCasts(Unit):
+    """dS and P go through these functions on their way into the gradients' matmuls."""
 
-    def times(name: str, factor: float, problem: Problem, key: Key, unit: Unit) -> Unit:
+    cast_ds: Callable[[Array], Array] = np.asarray
+    cast_p: Callable[[Array], Array] = np.asarray
+
+    def strip(self, head: int, rows: slice, keys: slice) -> Strip:
+        strip = super().strip(head, rows, keys)
+        ds, p = self.cast_ds(strip.ds), self.cast_p(strip.masked(strip.p))
+        strip.results = strip.gradients(ds, p)
+        return strip
+
+
+def faults(problem: Problem) -> Iterator[Fault]:
+    """The problem must have the forward's results as given."""
+
+    def times(name: str, factor: float, unit: Unit, problem: Problem, key: Key) -> Unit:
         source = "out" if name == "delta" and name not in unit.given else name
         return replace(unit, given={**unit.given, source: unit.given[source] * factor})
 
-    formula = "dS = P * (dP - delta), with delta = rowsum(O * dO)"
-    yield Mistake("missing_delta", f"delta is left out: {formula}", partial(times, "delta", 0))
-    yield Mistake("missing_delta", f"delta is added: {formula}", partial(times, "delta", -1))
-    for factor, which in ((1 / math.log(2), "base-2"), (math.log(2), "natural")):
-        function = "exp" if which == "base-2" else "exp2"
-        message = (
-            f"P is recomputed by {function} against a {which} LSE: use one base in both passes"
-        )
-        yield Mistake("lse_base", message, partial(times, "lse", factor))
+    for factor, how in ((0, "left out"), (-1, "added")):
+        message = f"delta is {how}: dS = P * (dP - delta), with delta = rowsum(O * dO)"
+        yield fault(problem, "missing_delta", how, message, partial(times, "delta", factor))
+    for factor, function, base in ((1 / _LN2, "exp", "base-2"), (_LN2, "exp2", "natural")):
+        message = f"P is recomputed by {function} against a {base} LSE: use one base in both passes"
+        yield fault(problem, "lse_base", function, message, partial(times, "lse", factor))
     own = problem.options.softmax_scale
-    for scale in {problem.shape.dim**-0.5, own * math.log(2), own / math.log(2)} - {own}:
+    for scale in {problem.shape.dim**-0.5, own * _LN2, own / _LN2} - {own}:
         message = f"the softmax scale is {scale:.4g}, not {own:.4g}: use the forward's"
-        changes = {"options": problem.options._replace(softmax_scale=scale)}
-        yield Mistake("softmax_scale", message, None, changes)
+        options = problem.options._replace(softmax_scale=scale)
+        yield fault(problem, "softmax_scale", "backward", message, options=options)
     if problem.shape.group > 1:
-        yield from _groups(problem.shape.group)
+        yield from _sums_over_groups(problem)
     yield from _casts(problem)
 
 
-def _groups(group: int) -> Iterator[Mistake]:
-    def weighted(weights: Array, problem: Problem, key: Key, unit: Unit) -> Unit:
+def _sums_over_groups(problem: Problem) -> Iterator[Fault]:
+    def weighted(weights: Array, unit: Unit, problem: Problem, key: Key) -> Unit:
         changed = {
             use: Operand.of(unit.operands[use].values * weights[:, None])
             for use in ("q_for_dk", "dout_for_dv")
         }
         return replace(unit, operands={**unit.operands, **changed})
 
-    for weights, what in (
-        (np.eye(group)[-1], "hold only the last query head of each group"),
-        (np.eye(group)[0], "hold only the first query head of each group"),
-        (np.full(group, 1 / group), "are the mean over each group of query heads"),
-        (1 - np.eye(group)[-1], "miss the last query head of each group"),
-    )[: 3 + (group > 2)]:
+    group = problem.shape.group
+    ways = {
+        "hold only the last query head of each group": np.eye(group)[-1],
+        "hold only the first query head of each group": np.eye(group)[0],
+        "are the mean over each group of query heads": np.full(group, 1 / group),
+    }
+    if group > 2:
+        ways["miss the last query head of each group"] = 1 - np.eye(group)[-1]
+    for what, weights in ways.items():
         message = f"dK and dV {what}: they must be the sum over the whole group"
-        yield Mistake("gqa_reduction", message, partial(weighted, weights), only=_OF_KEYS)
+        edit = partial(weighted, weights)
+        yield fault(problem, "gqa_reduction", what, message, edit, only=("dk", "dv"))
 
 
-def _casts(problem: Problem) -> Iterator[Mistake]:
-    def of(site: str, cast: Callable[[Array], Array]) -> Callable[..., Unit]:
-        def spoil(strip: Strip, name: str, x: Array) -> Array:
-            return cast(x) if name == site else x
-
-        return setting(spoil=spoil)
-
-    of_ds, scale = ("dq", "dk"), problem.options.softmax_scale
-    # The kernel's own errors decide some of the roundings, so the budget has the coarse step too.
-    scales = {x * (scale or 1.0) ** n: x for x in (1.0, 256.0) for n in (0, 1)}
-    for factor, fixed in scales.items():
-        coarse = Rounding(scale=factor)
-        recipe = replace(
-            problem.recipe, ds_for_dq=coarse, ds_for_dk=coarse, ds_includes_scale=False
-        )
-        edit = of("ds", partial(lambda factor, x: unscaled(x * factor) / factor, factor))
+def _casts(problem: Problem) -> Iterator[Fault]:
+    of_ds, scale = ("dq", "dk"), problem.options.softmax_scale or 1.0
+    # dS may be cast before or after it is multiplied by the softmax scale.
+    for factor, fixed in {x * scale**n: x for x in (1.0, 256.0) for n in (0, 1)}.items():
+        # The kernel's own errors decide some of the roundings, so the budget has the coarse step.
+        cast = Rounding(scale=factor)
+        recipe = replace(problem.recipe, ds_for_dq=cast, ds_for_dk=cast, ds_includes_scale=False)
+        edit = as_subclass(_OtherCasts, cast_ds=lambda x, by=factor: unscaled(x * by) / by)
         how = "unscaled" if fixed == 1 else f"at a fixed scale of {fixed:g}"
         message = f"dS is cast to e4m3 {how}, and underflows: scale it by its amax first"
-        yield Mistake("underflow", message, edit, {"recipe": recipe}, of_ds)
+        yield fault(problem, "underflow", f"ds {how}", message, edit, only=of_ds, recipe=recipe)
     message = "P is cast to e4m3 unscaled for dV, and underflows: multiply it by 256 first"
     recipe = replace(problem.recipe, p_backward=Rounding(scale=1))
-    yield Mistake("underflow", message, of("p", unscaled), {"recipe": recipe}, ("dv",))
+    edit = as_subclass(_OtherCasts, cast_p=unscaled)
+    yield fault(problem, "underflow", "p_unscaled", message, edit, only=("dv",), recipe=recipe)
     message = "P's cast rounds toward zero: round to nearest even"
-    yield Mistake("rounding_mode", message, of("p", truncated), only=("dv",))
-    for exponent in range(-12, 3):
-        limit = 448 / 256 * 2.0**exponent
-        edit = of("ds", partial(lambda limit, x: np.clip(x, -limit, limit), limit))
+    edit = as_subclass(_OtherCasts, cast_p=truncated)
+    yield fault(problem, "rounding_mode", "p_truncated", message, edit, only=("dv",))
+    for limit in (448 / 256 * 2.0**exponent for exponent in range(-12, 3)):
+        edit = as_subclass(_OtherCasts, cast_ds=lambda x, top=limit: np.clip(x, -top, top))
         message = f"dS clips at about {limit:.2g}: lower its scale, or take that from its amax"
-        yield Mistake("saturation", message, edit, only=of_ds)
+        yield fault(problem, "saturation", "ds_clipped", message, edit, only=of_ds)

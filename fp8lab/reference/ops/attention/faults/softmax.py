@@ -1,178 +1,219 @@
-"""Mistakes in the forward's softmax: its running maximum, its descales, and the cast of P."""
+"""Faults in the forward's softmax: its running maximum, its merge of splits, and the cast of P."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
 import numpy as np
 
-from ....contract.suspects import distinct_tiles
+from ....contract.common_values import tile_words, tiles_by_effect
+from ....contract.fault import Fault
 from ....numerics.arrays import Array
-from ....numerics.rounding import Rounding
-from ..exact import Strip
+from ....numerics.casts import round_to
+from ....numerics.formats import E4M3
+from ..exact import Strip, Unit
 from ..operands import Operand
-from ..problem import Key, Problem
-from ..unit import Unit
-from .mistake import Mistake, setting, truncated, unscaled
+from ..problem import FORWARD, Key, Problem
+from .rerun import as_subclass, fault
 
-FORWARD = ("out", "lse")
-Weights = tuple[Array, Array]  # the numerators, and their denominator
-_FLOOR = -700.0  # of a logarithm, so that no exponential overflows
+# From a strip with the right softmax: the numerators of P, and their denominator.
+Softmax = Callable[[Strip], tuple[Array, Array]]
+_LN2 = math.log(2)
+_LEAST_LOG = -700.0  # so that no exponential overflows
 
 
-def mistakes(problem: Problem, keys: int) -> Iterator[Mistake]:
-    """`keys` is the length of the clue's sequence."""
+@dataclass(frozen=True)
+class _OtherSoftmax(Unit):
+    softmax: Softmax
 
-    def weighing(kind: str, message: str, weigh: Callable[[Strip], Weights]) -> Mistake:
-        return Mistake(kind, message, setting(weigh=weigh), only=FORWARD)
+    def strip(self, head: int, rows: slice, keys: slice) -> Strip:
+        strip = super().strip(head, rows, keys)
+        strip.u, strip.total = self.softmax(strip)
+        strip.log_u = np.log(strip.u, where=strip.u > 0, out=np.full_like(strip.u, -np.inf))
+        strip.p = strip.u / strip.total
+        return strip
 
-    for tile, words in distinct_tiles(lambda tile: min(tile, keys)):
-        if tile >= keys:
+
+def faults(problem: Problem, keys: int) -> Iterator[Fault]:
+    """`keys` is the length of the sequence on which they will be tried."""
+
+    def with_softmax(
+        kind: str,
+        variety: str,
+        message: str,
+        softmax: Softmax,
+        only: tuple[str, ...] = FORWARD,
+        tiles: tuple[int, ...] = (),
+    ) -> Fault:
+        edit = as_subclass(_OtherSoftmax, softmax=softmax)
+        return fault(problem, kind, variety, message, edit, only=only, tiles=tiles)
+
+    for tiles in tiles_by_effect(lambda tile: min(tile, keys)):
+        if tiles[0] >= keys:
             continue
-        for stale, what in ((1, "the output"), (2, "the sum"), (3, "the output and the sum")):
+        for stale in (("output",), ("sum",), ("output", "sum")):
+            what = "the " + " and the ".join(stale)
             message = (
-                f"{what} so far {'are' if stale == 3 else 'is'} not rescaled when the running "
-                f"maximum rises ({words}): multiply by exp(old maximum - new maximum)"
+                f"{what} so far {'are' if len(stale) > 1 else 'is'} not rescaled when the running "
+                f"maximum rises ({tile_words(tiles)}): multiply by exp(old maximum - new maximum)"
             )
-            yield weighing("online_softmax", message, partial(_not_rescaled, tile, stale, False))
+            softmax = partial(_not_rescaled, tiles[0], stale, False)
+            yield with_softmax("online_softmax", what, message, softmax, tiles=tiles)
         message = (
-            f"each tile is taken against its own maximum, and added as it is ({words}): "
-            "keep a running maximum, and rescale"
+            f"each tile is taken against its own maximum, and added as it is ({tile_words(tiles)}):"
+            " keep a running maximum, and rescale"
         )
-        yield weighing("online_softmax", message, partial(_not_rescaled, tile, 3, True))
+        softmax = partial(_not_rescaled, tiles[0], ("output", "sum"), True)
+        yield with_softmax("online_softmax", "tile_maximum", message, softmax, tiles=tiles)
     message = "the output is not divided by the softmax's sum: divide after the last tile"
-    yield Mistake("online_softmax", message, setting(weigh=_unnormalised), only=("out",))
-    for tile in _split_tiles(keys):
-        for power, kind, how in (
-            (1 / math.log(2), "lse_base", "by exp of a base-2 LSE"),
-            (math.log(2), "lse_base", "by exp2 of a natural LSE"),
-            (0, "online_softmax", "with equal weights"),
-        ):
-            message = (
-                f"two parts, split at key {_split(keys, tile)}, are merged {how}: weigh each by "
-                "its sum"
-            )
-            edit = setting(weigh=partial(_merged, tile, power))
-            yield Mistake(kind, message, edit, only=FORWARD if power else ("out",))
-            yield from [Mistake(kind, message, edit, only=("out",))] * bool(power)
-    base = "2" if problem.options.lse_base == "e" else "e"
+    yield with_softmax("online_softmax", "unnormalised", message, _unnormalised, ("out",))
+
+    for tile, (power, kind, how) in product(_split_tiles(keys), _WRONG_MERGES):
+        split = _split(keys, tile)
+        message = f"two parts, split at key {split}, are merged {how}: weigh each by its sum"
+        # A kernel may merge the outputs wrongly, and still store the right LSE.
+        for only in (FORWARD, ("out",)) if power else (("out",),):
+            yield with_softmax(kind, how, message, partial(_merged, tile, power), only)
+
+    base = other_base(problem)
     message = f'the LSE has the base {base}: use that in every pass, and pass lse_base="{base}"'
-    changes = {"options": problem.options._replace(lse_base=base)}
-    yield Mistake("lse_base", message, None, changes, only=("lse",))
-    for share, kind, what in (
+    options = problem.options._replace(lse_base=base)
+    yield fault(problem, "lse_base", "stored", message, only=("lse",), options=options)
+    for factor, kind, what in (
         (0, "online_softmax", "lacks the running maximum"),
-        (1 / math.log(2), "lse_base", "has its running maximum still in base 2"),
-        (math.log(2), "lse_base", "has its running maximum times ln 2"),
+        (1 / _LN2, "lse_base", "has its running maximum still in base 2"),
+        (_LN2, "lse_base", "has its running maximum times ln 2"),
     ):
         message = f"the LSE {what}: it is maximum + log(sum), both in one base"
-        yield Mistake(kind, message, setting(weigh=partial(_top_times, share)), only=("lse",))
+        yield with_softmax(kind, what, message, partial(_maximum_times, factor), ("lse",))
     message = "the running maximum starts at 0, so low scores underflow: start it at -inf"
-    yield weighing("online_softmax", message, _from_zero)
+    yield with_softmax("online_softmax", "starts_at_zero", message, _from_zero)
 
     advice = "multiply it by 256 first, and divide the sum by that"
     message = f"P is cast to e4m3 unscaled, so its small values are lost: {advice}"
     for tile in (keys or 1, 64):
-        yield weighing("underflow", message, partial(_cast, tile, unscaled))
+        yield with_softmax("underflow", "p_unscaled", message, partial(_cast, tile, unscaled))
     message = "P is normalised before its cast, and underflows: cast exp(S - max) times 256"
-    yield weighing("underflow", message, lambda s: (unscaled(s.u / s.total) * s.total, s.total))
+    yield with_softmax("underflow", "p_normalised", message, _cast_after_dividing)
     for scale in (512, 1024, 2048, 4096):
         message = f"P is scaled by {scale}, and clips at 448: scale it by 448 or less"
         clip = partial(np.minimum, 448 / scale)
-        yield weighing("saturation", message, partial(_cast, 64, clip))
+        yield with_softmax("saturation", "p_clipped", message, partial(_cast, 64, clip))
     message = "P's cast rounds toward zero: round to nearest even"
     for tile in (keys or 1, 32, 64, 128):
-        yield weighing("rounding_mode", message, partial(_cast, tile, truncated))
+        yield with_softmax("rounding_mode", "p_truncated", message, partial(_cast, tile, truncated))
 
 
-def dropped_descales(problem: Problem, keys: int) -> Iterator[Mistake]:
-    """For a problem whose operands have descales."""
+# Each part should be weighted by its sum. These weigh it by a power of its sum.
+_WRONG_MERGES = (
+    (1 / _LN2, "lse_base", "by exp of a base-2 LSE"),
+    (_LN2, "lse_base", "by exp2 of a natural LSE"),
+    (0, "online_softmax", "with equal weights"),
+)
 
-    def dropped(names: str, tile: int | None, problem: Problem, key: Key, unit: Unit) -> Unit:
-        changed, first = {}, _split(unit.sizes[2], tile) if tile else 0
-        for use, x in unit.operands.items():
-            if use[0] in names:
-                changed[use] = Operand.of(
-                    np.concatenate([x.values[:first], x.values[first:] / x.descale[first:]])
-                )
+
+def dropped_descales(problem: Problem, keys: int) -> Iterator[Fault]:
+    """The problem's operands must have descales."""
+
+    def dropped(tensors: str, tile: int | None, unit: Unit, problem: Problem, key: Key) -> Unit:
+        first = _split(unit.sizes[2], tile) if tile else 0
+        changed = {
+            use: Operand.of(np.concatenate([x.values[:first], (x.values / x.descale)[first:]]))
+            for use, x in unit.operands.items()
+            if use[0] in tensors
+        }
         return replace(unit, operands={**unit.operands, **changed})
 
-    for names in ("k", "q", "qk", "kv", "qkv"):
-        message = f"the descale of {' and of '.join(names)} is not applied: multiply by it"
-        yield Mistake("softmax_scale", message, partial(dropped, names, None))
-    for tile, names in product(_split_tiles(keys), ("kv", "k", "v")):
+    for tensors in ("k", "q", "qk", "kv", "qkv"):
+        message = f"the descale of {' and of '.join(tensors)} is not applied: multiply by it"
+        edit = partial(dropped, tensors, None)
+        yield fault(problem, "softmax_scale", f"descale_{tensors}", message, edit)
+    for tile, tensors in product(_split_tiles(keys), ("kv", "k", "v")):
         message = (
-            f"the descale of {' and of '.join(names)} is not applied from key {_split(keys, tile)} "
-            "on: apply it in every split"
+            f"the descale of {' and of '.join(tensors)} is not applied from key "
+            f"{_split(keys, tile)} on: apply it in every split"
         )
-        yield Mistake("gain", message, partial(dropped, names, tile))
+        yield fault(problem, "gain", f"split_{tensors}", message, partial(dropped, tensors, tile))
 
 
-def fast_accumulator(problem: Problem) -> Mistake:
-    ds = Rounding(admits=problem.recipe.ds_for_dq.admits, headroom=2)
-    p = Rounding(scale=256, headroom=2)
-    fast = replace(
-        problem.recipe, p_forward=p, p_backward=p, ds_for_dq=ds, ds_for_dk=ds, fast_accumulator=True
-    )
-    message = (
-        "the sum over keys stays in the tensor core, which cuts it toward zero: add each tile's "
-        "product in float32, or pass a recipe with fast_accumulator=True"
-    )
-    return Mistake("accumulator", message, None, {"recipe": fast}, only=FORWARD)
+def other_base(problem: Problem) -> str:
+    return "2" if problem.options.lse_base == "e" else "e"
 
 
-def _tile_tops(strip: Strip, tile: int, own: bool = False) -> Array:
-    """For each key, the running maximum of `log_u` at its tile, or the tile's own."""
-    lead, count = strip.keys.start % tile, strip.log_u.shape[1]
-    padded = np.pad(strip.log_u, ((0, 0), (lead, -(lead + count) % tile)), constant_values=_FLOOR)
-    tops = np.maximum(padded.reshape(len(padded), -1, tile).max(2), _FLOOR)
-    tops = tops if own else np.maximum.accumulate(tops, 1)
-    return np.repeat(tops, tile, 1)[:, lead : lead + count]
+def unscaled(x: Array) -> Array:
+    """What e4m3's range does to `x` at a scale of 1. The mantissa's rounding is left to the noise."""
+    return np.where(np.abs(x) < 2.0**E4M3.min_exponent, round_to(x, E4M3), x)
 
 
-def _not_rescaled(tile: int, stale: int, own: bool, strip: Strip) -> Weights:
-    raised = np.exp(strip.log_u - _tile_tops(strip, tile, own))
-    total = raised.sum(1, keepdims=True) if stale & 2 else strip.total
-    return raised if stale & 1 else strip.u, total
+def truncated(x: Array) -> Array:
+    """`x` cut toward zero to e4m3's mantissa, at a scale that is a power of two."""
+    half, exponent = np.frexp(x)
+    return np.ldexp(np.trunc(half * 16) / 16, exponent)
 
 
-def _unnormalised(strip: Strip) -> Weights:
+def _running_maxima(strip: Strip, tile: int, of_tile_alone: bool = False) -> Array:
+    """For each key, the largest `log_u` up to the end of its tile, or within its tile alone."""
+    skipped, count = strip.keys.start % tile, strip.log_u.shape[1]
+    padding = (0, 0), (skipped, -(skipped + count) % tile)
+    padded = np.pad(strip.log_u, padding, constant_values=_LEAST_LOG)
+    maxima = np.maximum(padded.reshape(len(padded), -1, tile).max(2), _LEAST_LOG)
+    maxima = maxima if of_tile_alone else np.maximum.accumulate(maxima, 1)
+    return np.repeat(maxima, tile, 1)[:, skipped : skipped + count]
+
+
+def _not_rescaled(
+    tile: int, stale: tuple[str, ...], of_tile_alone: bool, strip: Strip
+) -> tuple[Array, Array]:
+    too_large = np.exp(strip.log_u - _running_maxima(strip, tile, of_tile_alone))
+    total = too_large.sum(1, keepdims=True) if "sum" in stale else strip.total
+    return too_large if "output" in stale else strip.u, total
+
+
+def _unnormalised(strip: Strip) -> tuple[Array, Array]:
     return strip.u, np.ones_like(strip.total)
 
 
 def _split(keys: int, tile: int) -> int:
+    """The first key of the second half, if halves are whole tiles."""
     return -(-keys // (2 * tile)) * tile
 
 
 def _split_tiles(keys: int) -> list[int]:
+    """Tile sizes that each split the keys at another place."""
     return list({_split(keys, tile): tile for tile in (1, 32, 128, 64)}.values())
 
 
-def _merged(tile: int, power: float, strip: Strip) -> Weights:
-    """It moves the strip's `top` too, so that the LSE is the merged one."""
-    late = np.arange(strip.keys.start, strip.keys.stop) >= _split(strip.unit.sizes[2], tile)
+def _merged(tile: int, power: float, strip: Strip) -> tuple[Array, Array]:
+    """This moves the strip's `row_max` too, so that the LSE is the merged one."""
+    keys = strip.unit.sizes[2]
+    late = np.arange(strip.keys.start, strip.keys.stop) >= _split(keys, tile)
     sums = [np.sum(strip.u, 1, keepdims=True, where=part) for part in (~late, late)]
     shares = [np.where(x > 0, x**power, 0) for x in sums]
     first, second = (share / np.where(x > 0, x, 1) for share, x in zip(shares, sums, strict=True))
-    strip.top = strip.top * power
+    strip.row_max = strip.row_max * power
     # With equal weights, a part that a row does not see still counts.
-    parts = np.full_like(strip.total, 1 + (_split(strip.unit.sizes[2], tile) < strip.unit.sizes[2]))
+    parts = np.full_like(strip.total, 1 + (_split(keys, tile) < keys))
     return strip.u * np.where(late, second, first), shares[0] + shares[1] if power else parts
 
 
-def _top_times(share: float, strip: Strip) -> Weights:
-    strip.top = strip.top * share
+def _maximum_times(factor: float, strip: Strip) -> tuple[Array, Array]:
+    strip.row_max = strip.row_max * factor
     return strip.u, strip.total
 
 
-def _from_zero(strip: Strip) -> Weights:
-    tops = np.maximum(_tile_tops(strip, 64), np.minimum(-strip.top, -_FLOOR))
-    return unscaled(256 * np.exp(strip.log_u - tops)) * np.exp(tops) / 256, strip.total
+def _from_zero(strip: Strip) -> tuple[Array, Array]:
+    maxima = np.maximum(_running_maxima(strip, 64), np.minimum(-strip.row_max, -_LEAST_LOG))
+    return unscaled(256 * np.exp(strip.log_u - maxima)) * np.exp(maxima) / 256, strip.total
 
 
-def _cast(tile: int, cast: Callable[[Array], Array], strip: Strip) -> Weights:
-    tops = _tile_tops(strip, tile)
-    return cast(np.exp(strip.log_u - tops)) * np.exp(tops), strip.total
+def _cast(tile: int, cast: Callable[[Array], Array], strip: Strip) -> tuple[Array, Array]:
+    maxima = _running_maxima(strip, tile)
+    return cast(np.exp(strip.log_u - maxima)) * np.exp(maxima), strip.total
+
+
+def _cast_after_dividing(strip: Strip) -> tuple[Array, Array]:
+    return unscaled(strip.p) * strip.total, strip.total

@@ -4,44 +4,57 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from ....contract.suspects import likely_sources
+from ....contract.common_values import likely_sources
+from ....contract.fault import Fault, Sample
 from ....numerics.arrays import Array
-from ..exact import Strip
-from ..problem import Key, Problem
-from ..unit import Unit
-from .mistake import Mistake, with_keys
+from ..exact import Strip, Unit
+from ..problem import FORWARD, Key, Problem
+from .rerun import fault, with_keys
 
 
-def temperature(
-    strip: Strip, out: Array | None, lse: Array | None, known: Mapping[str, float]
-) -> Iterator[Mistake]:
-    """Fit a factor on the scores, and one on V, to the kernel's rows of `out` and natural `lse`."""
+def fitted_scores(
+    problem: Problem, sample: Sample, strip: Strip, known: Mapping[str, float]
+) -> Iterator[Fault]:
+    """Fit a factor on the scores, and one on V, to the kernel's results for the sample's strip.
 
-    def fitted(log_factor: float) -> tuple[float, float]:
+    The LSE decides the first factor if the kernel gave one, as it does not depend on V.
+    """
+    key, head = problem.locate(sample.name, sample.place)
+    rows: dict[str, Array] = {
+        name: problem.view(name, x)[problem.index(name, key)][strip.rows, head].astype(np.float64)
+        for name, x in sample.actual.items()
+        if name in FORWARD
+    }
+    if not all(np.isfinite(x).all() for x in rows.values()):
+        return
+    out, lse = rows.get("out"), rows["lse"] / problem.options.lse_unit if "lse" in rows else None
+
+    def fitted(log_factor: float, with_gain: bool = False) -> tuple[float, float]:
+        """The squared error that this factor leaves, and the best factor on V to go with it."""
         s, _ = strip.logits(strip.dots * math.exp(log_factor))
         top = s.max(1, keepdims=True)
         u = np.exp(s - top)
         total = u.sum(1, keepdims=True)
         gain, misfit = 1.0, 0.0
-        if out is not None and (lse is None or log_factor == best):
+        if out is not None and (lse is None or with_gain):
             own = strip.dropped(u / total) @ strip.v
             gain = float(np.vdot(own, out) / np.vdot(own, own))
             misfit = float(np.sum((out - gain * own) ** 2))
         return misfit if lse is None else float(np.sum((top + np.log(total) - lse) ** 2)), gain
 
-    best = math.nan
     start = min(np.arange(-8, 12.1, 0.8), key=lambda x: fitted(x)[0])
     best = _least(lambda x: fitted(x)[0], start - 0.8, start + 0.8, 12 if lse is None else 26)
-    factor, gain = math.exp(best), fitted(best)[1]
+    factor, gain = math.exp(best), fitted(best, with_gain=True)[1]
     gain = 1.0 if abs(gain - 1) < 0.03 else gain
     if not (abs(best) > (0.03 if lse is None else 0.002) and math.isfinite(gain) and gain):
         return
 
-    def scaled(for_k: float, for_v: float, problem: Problem, key: Key, unit: Unit) -> Unit:
+    def scaled(for_k: float, for_v: float, unit: Unit, problem: Problem, key: Key) -> Unit:
         return with_keys(unit, lambda use, x: x * (for_k if use[0] == "k" else for_v))
 
     for twice, names in ((2, "e4m3fnuz are read as e4m3fn"), (0.5, "e4m3fn are read as e4m3fnuz")):
@@ -49,14 +62,18 @@ def temperature(
             if math.isclose(factor, twice**power, rel_tol=0.03) and abs(gain / twice - 1) < 0.03:
                 message = f"{operands} are each {twice} times their value, as when codes of {names}"
                 edit = partial(scaled, twice**power, twice)
-                yield Mistake("format_mixup", f"{message}: use one format on both sides", edit)
+                message += ": use one format on both sides"
+                yield fault(problem, "format_mixup", f"{operands} {names}", message, edit)
     message = f"the scores are {factor:.4g} times what they should be{_like(factor, known)}"
     if gain != 1:
         message += f", and V is {gain:.3g} times its value{_like(gain, known)}"
     message += (
         f": check the softmax scale and the descales of q{', k and v' if gain != 1 else ' and k'}"
     )
-    yield Mistake("softmax_scale", message, partial(scaled, factor, gain))
+    variety = "scores" if gain == 1 else "scores_and_v"
+    found = fault(problem, "softmax_scale", variety, message, partial(scaled, factor, gain))
+    sources = tuple(likely_sources(factor, known))
+    yield replace(found, params={**found.params, "factor": factor, "sources": sources})
 
 
 def _like(factor: float, known: Mapping[str, float]) -> str:
@@ -65,7 +82,7 @@ def _like(factor: float, known: Mapping[str, float]) -> str:
 
 
 def _least(function: Callable[[float], float], low: float, high: float, steps: int) -> float:
-    """Golden-section search."""
+    """Where `function` is least between `low` and `high`, by golden-section search."""
     share = (5**0.5 - 1) / 2
     a, b = high - share * (high - low), low + share * (high - low)
     at_a, at_b = function(a), function(b)

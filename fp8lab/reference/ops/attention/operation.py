@@ -1,4 +1,4 @@
-"""`reference.attention` and `reference.attention_backward`."""
+"""The operations `reference.attention` and `reference.attention_backward`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from ...contract.axes import LAYOUT_AXES
 from ...contract.expected import Expected
+from ...contract.operation import Operation, Output
 from .arguments import attention_problem
+from .cases import AttentionCases, BackwardCases
+from .faults.catalogue import AttentionFaults
+from .problem import Problem
 from .recipes import Recipe
 from .solve import solve
 
@@ -57,7 +62,7 @@ def attention(
     """
     options = dict(locals())
     tensors = {name: options.pop(name) for name in ("q", "k", "v", "dout")}
-    return solve(attention_problem(tensors, {}, **options))
+    return _solved(attention_problem(tensors, {}, **options))
 
 
 def attention_backward(
@@ -69,4 +74,44 @@ def attention_backward(
     are those of `attention`.
     """
     tensors, forward = {"q": q, "k": k, "v": v, "dout": dout}, {"out": out, "lse": lse}
-    return solve(attention_problem(tensors, forward | {"delta": delta}, **options))
+    return _solved(attention_problem(tensors, forward | {"delta": delta}, **options))
+
+
+def _solved(problem: Problem) -> dict[str, Expected]:
+    results = solve(problem)
+    catalogue = AttentionFaults(problem, results)
+    return {name: x.changed(catalogue=catalogue) for name, x in results.items()}
+
+
+def _cost(q: Any = None, k: Any = None, *_: Any) -> int:
+    """The products in the scores, whatever the layout, or 0 if the shapes do not tell."""
+    q_shape, k_shape = (getattr(x, "shape", ()) for x in (q, k))
+    return math.prod(q_shape) * max(k_shape[-3:-1], default=0)
+
+
+# The axes are those of the default layout. Each call's results have their own.
+_GRADIENTS = {f"d{name}": Output(LAYOUT_AXES["bshd"], gradient_of=name) for name in "qkv"}
+_FORWARD = {"out": Output(LAYOUT_AXES["bshd"]), "lse": Output(("batch", "head", "seq"))}
+_SHARED: dict[str, Any] = {"reference_only": ("sample_heads",), "cost": _cost}
+_SHARED["aliases"] = {
+    "q": ("query",),
+    "k": ("key",),
+    "v": ("value",),
+    "out": ("o", "output", "attn_out", "attn_output"),
+    "lse": ("softmax_lse", "logsumexp", "softmax_stats"),
+    "delta": ("softmax_d",),
+    "cu_seqlens": ("cu_seqlen",),
+    "cu_seqlens_q": ("cu_seqlen_q", "cu_seq_q"),
+    "cu_seqlens_k": ("cu_seqlen_k", "cu_seq_k", "cu_seqlens_kv"),
+    "causal": ("is_causal",),
+    "softmax_scale": ("sm_scale", "attn_scale", "scale", "scaling"),
+    "window": ("window_size",),
+    "layout": ("qkv_layout", "qkv_format"),
+}
+
+ATTENTION = Operation.in_one_pass(
+    attention, outputs=_FORWARD | _GRADIENTS, cases=AttentionCases(), **_SHARED
+)
+ATTENTION_BACKWARD = Operation.in_one_pass(
+    attention_backward, outputs=_GRADIENTS, cases=BackwardCases(attention), **_SHARED
+)

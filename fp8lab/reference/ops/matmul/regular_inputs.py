@@ -22,7 +22,7 @@ _SHARED = 2  # the deviations by which all copies of a row may be off together
 
 
 @np.errstate(all="ignore")
-def probed(found: Budgeted, a: Operand, b: Operand, fast: bool) -> Budgeted:
+def widened_if_regular(found: Budgeted, a: Operand, b: Operand, fast: bool) -> Budgeted:
     """`found`, with more noise or bias if the sample or repeated rows call for it."""
     if not found.exact.size or not a.codes.shape[1]:
         return found
@@ -30,9 +30,11 @@ def probed(found: Budgeted, a: Operand, b: Operand, fast: bool) -> Budgeted:
     if a.format and b.format:
         forwards = np.arange(a.codes.shape[1])
         orders = [forwards]
-        if fast and not a.deep and not b.deep:  # only then does a kernel's order of K matter much
+        if (
+            fast and not a.block_k and not b.block_k
+        ):  # only then does a kernel's order of K matter much
             orders += [forwards[::-1], np.roll(forwards, len(forwards) // 2)]
-        needs = [_shortfall(found, *_sample(a, b, fast, order)) for order in orders]
+        needs = [_shortfall(found, *emulated_sample(a, b, fast, order)) for order in orders]
         factor, shift = map(max, zip(*needs, strict=True))
         extra = extra + shift
     return Budgeted(found.exact, factor * found.noise, found.bias + extra * found.noise)
@@ -47,25 +49,18 @@ def _shortfall(found: Budgeted, at: tuple[Array, Array], emulated: Array) -> tup
     error = emulated[known] - exact
     beyond = np.maximum(np.abs(error) - bias, 0) / noise
     worst = float(beyond.max(initial=_USUAL))
-    lever = exact / (noise + bias) / (noise + bias)
-    lean = np.abs(np.sum(lever * error)) - np.sum(np.abs(lever) * bias)
-    shift = 2 * float(np.fmax(lean / np.sum(np.abs(lever) * noise), 0))
+    weight = exact / (noise + bias) / (noise + bias)
+    one_sided = np.abs(np.sum(weight * error)) - np.sum(np.abs(weight) * bias)
+    shift = 2 * float(np.fmax(one_sided / np.sum(np.abs(weight) * noise), 0))
     if np.sum(beyond**2) > _USUAL_RMS**2 * beyond.size:
         return 1.0, shift + 4 * (worst - _USUAL)
     return worst / _USUAL, shift
 
 
-def pinned(found: Budgeted, a: Operand, b: Operand, fast: bool) -> Budgeted:
-    """`found`, changed to demand the emulation's own values on the sample."""
-    if found.exact.size:
-        at, emulated = _sample(a, b, fast)
-        found.exact[at], found.noise[at], found.bias[at] = emulated, 0, 0
-    return found
-
-
-def _sample(
+def emulated_sample(
     a: Operand, b: Operand, fast: bool, order: Array | slice = slice(None)
 ) -> tuple[tuple[Array, Array], Array]:
+    """The index of some outputs, and their bits if K is walked in this `order`."""
     rows, columns = (
         np.random.default_rng(0).permutation(len(x.codes))[:count]
         for x, count in zip((a, b), _SAMPLE, strict=True)

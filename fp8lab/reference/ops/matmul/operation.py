@@ -1,22 +1,24 @@
-"""`reference.scaled_matmul` and `reference.grouped_matmul`: check the arguments, then solve."""
+"""The operations `reference.scaled_matmul` and `reference.grouped_matmul`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...contract.expected import Expected
+from ...contract.operation import Operation, Output
 from ...numerics.arrays import Array, as_floats, check_choice, on_host
 from ...numerics.formats import Format, as_format
 from ...numerics.quantized import Quantized
 from . import problem
+from .cases import MatmulCases
 from .epilogue import Epilogue
-from .faults import diagnosed
-from .operands import read_operand
-from .problem import Problem
+from .faults import MatmulFaults
+from .operands import Operand, read_operand
+from .problem import AXES, Layout, Problem
 from .shapes import (
     ACCUMULATORS,
     PADDINGS,
@@ -64,8 +66,7 @@ def scaled_matmul(
         _format(out_format, "out_format"),
         _format(product_format, "product_format"),
     )
-    whole = Problem(problem.dense(left, right), epilogue, accumulator == "fast")
-    found = diagnosed(whole, {"a": (a, left), "b": (b, right)}, problem.dense)
+    found = _solved((a, b), (left, right), problem.dense, epilogue, accumulator == "fast")
     return found if return_amax else {"out": found["out"]}
 
 
@@ -95,24 +96,47 @@ def grouped_matmul(
     if form == "lists":
         if return_amax:
             raise ValueError("return_amax must be False when a and b are lists")
-        layouts = []
+        results = {}
         for g, pair in enumerate(zip(a, b, strict=True)):
             names = f"a[{g}]", f"b[{g}]"
             left, right = map(read_operand, pair, names)
             check_dense(left.codes.shape, right.codes.shape, names)
-            layouts.append(problem.dense(left, right, g))
-        return {
-            f"out[{g}]": solve(Problem(x, epilogue, fast))["out"] for g, x in enumerate(layouts)
-        }
+            lay_out = partial(problem.dense, number=g)
+            results[f"out[{g}]"] = _solved(pair, (left, right), lay_out, epilogue, fast)["out"]
+        return results
 
     left, right = read_operand(a, "a"), read_operand(b, "b")
     index = on_host(index)
     check_grouped(left.codes.shape, right.codes.shape, index.shape, form, ("a", "b", form))
     index = checked_index(index, form, len(right.codes), left.codes.shape[-2])
     lay_out = partial(problem.grouped, form=form, index=index)
-    whole = Problem(lay_out(left, right), epilogue, fast, zero_padding=padding == "zero")
-    found = diagnosed(whole, {"a": (a, left), "b": (b, right)}, lay_out)
+    found = _solved((a, b), (left, right), lay_out, epilogue, fast, padding == "zero")
     return found if return_amax else {"out": found["out"]}
+
+
+SCALED_MATMUL = Operation.in_one_pass(
+    scaled_matmul,
+    outputs={"out": Output(AXES), "amax": Output(())},
+    cases=MatmulCases(grouped=False),
+)
+GROUPED_MATMUL = Operation.in_one_pass(
+    grouped_matmul, outputs=SCALED_MATMUL.outputs, cases=MatmulCases(grouped=True)
+)
+
+
+def _solved(
+    inputs: tuple[Any, Any],
+    operands: tuple[Operand, Operand],
+    lay_out: Callable[[Operand, Operand], Layout],
+    epilogue: Epilogue,
+    fast: bool,
+    zero_padding: bool = False,
+) -> dict[str, Expected]:
+    whole = Problem(lay_out(*operands), epilogue, fast, zero_padding)
+    results = solve(whole)
+    given = {"a": (inputs[0], operands[0]), "b": (inputs[1], operands[1])}
+    catalogue = MatmulFaults(whole, results["out"], given, lay_out)
+    return {name: x.changed(catalogue=catalogue) for name, x in results.items()}
 
 
 def _values(x: Any, name: str) -> Array | None:

@@ -1,16 +1,13 @@
-"""What the tensor core's cut toward zero does to attention's sums."""
+"""How far a tensor core's sums may be off, given that it cuts each term toward zero."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from ...cores.tensor_core import TensorCore
-from ...numerics.arrays import Array
-from .exact import Strip
+from ..numerics.arrays import Array
+from .tensor_core import TensorCore
 
-FLOAT32 = 2.0**-22  # a few roundings of float32 arithmetic
-TANH_ERROR = 2.0**-12  # the relative deviation of a GPU's fast tanh
-_PART = 64
+_PART = 64  # terms for which the size of the sum is taken to be the same
 # The mean cut, in units of the sum's last bit before that is rounded down to a power of two. Terms
 # that differ lose under half of one; equal terms may each lose all of the rounded unit.
 _MEAN_CUT = 0.75
@@ -26,16 +23,6 @@ def dot_error(a: Array, b: Array, dots: Array, model: TensorCore) -> Array:
     return 2.0**-model.fraction_bits * np.sqrt(n / 8 * (a**2 @ b.T**2) + (n / 10 * dots) ** 2)
 
 
-def score_error(strip: Strip, model: TensorCore) -> Array:
-    """The deviation of the logits."""
-    options = strip.unit.options
-    error = options.softmax_scale * dot_error(strip.q, strip.k, strip.dots, model)
-    if strip.tanh is None:
-        return error
-    of_tanh = TANH_ERROR * np.abs(strip.tanh) + FLOAT32
-    return error * (1 - strip.tanh**2) + options.softcap * of_tanh
-
-
 class FastSum:
     """The budget of sums that stay in the tensor core from their first term to their last.
 
@@ -48,7 +35,7 @@ class FastSum:
         self._state = np.zeros_like(zeros, shape=(6, *zeros.shape))
 
     def add(self, a: Array, b: Array, where: slice = slice(None)) -> FastSum:
-        """Go on with the terms of `a @ b`, in these rows."""
+        """Add the terms of `a @ b` to the sums in the rows `where`."""
         total, squares, of_terms, of_sum, variance, magnitude = self._state[:, where]
         for at in range(0, len(b), _PART):
             left, right = a[:, at : at + _PART], b[at : at + _PART]
@@ -66,7 +53,7 @@ class FastSum:
 
     @property
     def budget(self) -> tuple[Array, Array]:
-        """The variance, and the furthest that the mean error may go, with its sign."""
+        """The variance and the signed bias of the sums so far."""
         _, _, of_terms, of_sum, variance, magnitude = self._state
         return variance, np.clip(-_MEAN_CUT * (of_terms + of_sum), -magnitude, magnitude)
 

@@ -1,0 +1,78 @@
+"""What to expect of an output that a kernel quantizes: its codes, and its descales."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..numerics.arrays import Array
+from ..numerics.quantized import Quantized
+from ..numerics.scaling import descales_for, quantize
+from .expected import Expected, Storage
+from .limits import ELEMENT_LIMIT
+
+_FLOAT32_ROUNDINGS = 2.0**-21  # a descale is a float32 quotient, which kernels take in several ways
+
+
+def code_for_code(cast: Quantized) -> dict[str, Expected]:
+    """The "codes" and the "descale" of a cast, with no budget: a kernel must give these very ones."""
+    parts = {"codes": cast.decoded(), "descale": cast.descales()}
+    return {name: Expected(x, name=name, catalogue=cast.catalogue) for name, x in parts.items()}
+
+
+def check_cast(cast: Any) -> None:
+    try:
+        inspect.signature(quantize).bind(None, **cast)
+    except TypeError as error:
+        raise TypeError(f"cast must be a mapping of quantize's keywords: {error}") from None
+    if cast.get("rounding", "nearest_even") != "nearest_even" or not cast.get("saturate", True):
+        raise ValueError("cast must round to nearest even and saturate: no other has a budget yet")
+
+
+def with_cast(before: Expected, cast: Mapping[str, Any]) -> Expected:
+    """`before` is the value that goes into `quantize(..., **cast)`.
+
+    Its noise moves each block's amax, so the descale may be that of any amax within the budget.
+    """
+    made = quantize(before.exact, **cast)
+    sizes = np.abs(before.exact)
+    bias = np.zeros(()) if before.bias is None else before.bias
+    slack = bias + ELEMENT_LIMIT * (0 if before.noise is None else before.noise)
+
+    def descales(magnitudes: Array) -> Array:
+        bounds = cast.get("amax_floor", 0), cast.get("amax_cap", np.inf)
+        amax = np.clip(made.blocks.reduce(magnitudes), *bounds)
+        return descales_for(amax, made.format, cast.get("rule", "amax")).astype(np.float64)
+
+    exact = descales(sizes)
+    least = np.minimum(descales(np.maximum(sizes - slack, 0)), exact) * (1 - _FLOAT32_ROUNDINGS)
+    most = np.maximum(descales(sizes + slack), exact) * (1 + _FLOAT32_ROUNDINGS)
+    below, above = exact - least, most - exact
+    scales = Expected(
+        exact,
+        bias=np.maximum(below, above),
+        signed_bias=above - below,
+        axes=before.axes if exact.ndim else (),
+        valid=made.blocks.reduce(sizes) > 0,  # any descale serves a block of zeros
+    )
+    # Some rules choose a descale that clips the largest values.
+    clipped = np.fmax(sizes - made.format.max * made.blocks.spread(least), 0)
+    signed = (0 if before.signed_bias is None else before.signed_bias) - np.copysign(
+        clipped, before.exact
+    )
+    storage = Storage(made.format, block=made.block, descales=scales)
+    return before.changed(bias=bias + clipped, signed_bias=signed, storage=storage)
+
+
+def with_descales(results: Mapping[str, Expected]) -> dict[str, Expected]:
+    """The results, and after each one whose descales are judged too, those as "NAME.descale"."""
+    flat = {}
+    for name, x in results.items():
+        flat[name] = x
+        if x.storage and x.storage.descales:
+            part = {"name": f"{x.name or name}.descale", "catalogue": x.catalogue}
+            flat[f"{name}.descale"] = x.storage.descales.changed(**part)
+    return flat

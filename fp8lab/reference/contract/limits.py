@@ -1,0 +1,87 @@
+"""Every threshold by which a result is judged or a cause is named, each with its reason.
+
+A deviation is one standard deviation of an element's rounding error. A gain is a factor by which
+a result is too large or too small. Never widen a limit to let a kernel pass: find the term that
+its budget lacks.
+"""
+
+# The verdict
+
+# An element fails beyond this many deviations. A true Gaussian gets there once in 10 ** 10.
+ELEMENT_LIMIT = 6.5
+# A slice fails if the rms of its errors, in deviations, exceeds RMS_LIMIT by RMS_ERRORS standard
+# errors. An exact budget gives an rms of 1; the rest covers the approximations in the budgets.
+RMS_LIMIT, RMS_ERRORS = 1.15, 3
+# The gain fitted to a slice, or to a whole tensor, fails beyond this many standard errors.
+GAIN_ERRORS = 5
+# So does the gain of a tile of rows or of a column. The limit is wider, since a slice has many
+# such parts, and each has few rows from which to estimate its standard error.
+PART_ERRORS = 7
+# The height of those tiles. It divides the tile sizes that most kernels use.
+PART_ROWS = 32
+# A column may be the difference of two nearly equal terms in every row. Those round apart at few
+# scales, which replays miss, so a column may be off by this many deviations as a whole.
+COLUMN_ERRORS = 3
+# Beyond this rms the failing rows stand out by themselves, so parts get no fit of their own.
+OBVIOUS_RMS = 5
+
+# Replays, which redo the roundings at random scales to see whether equal values err alike
+
+# How many are drawn for a slice.
+REPLAYS = 16
+# The weight of the variance that replays find beyond the budget. One rounding that many elements
+# share may be 2.4 times its own rms, and this is the square of that.
+CORRELATED_WEIGHT = 6
+# Replays are costly. They are not tried on a result that fails by more than this factor where
+# they could hardly save it: rows of zeros, a guess at a fault, or a result that has failed already.
+BEYOND_REPLAYS = 4
+# Once a slice has failed in spite of its replays, the verdict is settled. The other slices are
+# then judged without, at once if replays left REPLAYS_CHANGE_LITTLE of the rms error or more,
+# and otherwise after ENOUGH_REPLAYS slices of which they saved none.
+REPLAYS_CHANGE_LITTLE, ENOUGH_REPLAYS = 0.8, 6
+
+# The search for a known fault
+
+# Faults are ranked on a sample of this many rows and columns, which keeps each try cheap.
+SAMPLE_ROWS, SAMPLE_COLUMNS = 24, 32
+# In that ranking no element counts for more deviations than this, so none outweighs all others.
+SAMPLE_ERROR_CAP = 50.0
+# A fault's values must lie within this share of the size of the kernel's. Otherwise tiny values
+# would match any others that are tiny.
+MOST_UNLIKE = 0.6
+# A fault must leave under FAULT_NEARER of the reference's distance from the kernel, and under
+# FAULT_DISTANCE deviations. A convention needs to gain less, as it is then checked everywhere.
+FAULT_NEARER, FAULT_DISTANCE, CONVENTION_NEARER = 0.6, 4.0, 0.8
+# Faults within this factor of the best distance tie, and keep their order of likelihood.
+TIED = 1.25
+# So many of the nearest faults are computed in full, which costs about a reference's run each.
+MOST_CONFIRMED = 4
+# A fault must also fit this many passing slices: one that would show there is not the cause.
+PASSING_WITNESSES = 3
+# A passing tensor refutes a fault that is this many times further from it than the reference is,
+# and REFUTING_SHARE of its size more. The fault's own budget may be wide enough to hide that.
+REFUTING_FACTOR, REFUTING_SHARE = 3, 0.02
+# A fault is preferred to a plain gain if it leaves under this share of the gain's distance, or if
+# it is of a kind that rescales results and the gain is over CLEAR_GAIN from 1.
+BEATS_GAIN, CLEAR_GAIN = 0.8, 0.05
+
+# Causes that need no knowledge of the operation
+
+# Fewer elements than this match too many patterns by chance, so no cause is claimed for them.
+FEWEST_ELEMENTS = 8
+# Many faults look like a gain this close to 1, so such a gain must explain every failing slice.
+SLIGHT_GAIN = 0.1
+# Gains of two tensors that differ by less than this share are reported as one.
+SAME_GAIN = 0.005
+# A fitted gain is matched to a known factor, such as a descale, if it is within this share of it.
+SAME_FACTOR = 0.012
+# The share of a set of elements that counts as nearly all of it.
+NEARLY_ALL = 0.9
+# The source of misplaced rows is looked for on the first count of them, and only if that finds
+# one, on the second. Each costs a product with the whole tensor.
+ROWS_TRACED = (16, 512)
+# A row holds another's values if it is within this many deviations of them, in rms.
+SAME_ROW = 1.5
+# Errors under this share of the values' size could come from a rounding that the reference was
+# not told of, so the report passes on the reference's hint.
+LIKE_ROUNDING = 0.5

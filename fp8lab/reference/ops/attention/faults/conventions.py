@@ -1,0 +1,141 @@
+"""Other legitimate readings of attention's arguments, which a failing kernel may follow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ....contract.expected import Expected
+from ....contract.fault import Fault, Places, Rerun, Sample
+from ....numerics.arrays import Array
+from ....numerics.formats import E4M3, E4M3FNUZ, E5M2
+from ....numerics.rounding import InputCast
+from ..problem import FORWARD, Problem
+from ..recipes import CUDNN_MXFP8, FP8LAB, GENERIC, MXFP8, RECIPES, ROCM, Recipe
+from ..solve import solve
+from .masks import other_corner
+from .rerun import sampled_values
+from .softmax import other_base
+
+_RIGHT_LSE = 0.002
+_PER_HEAD, _PER_ROW = (-1, 1, -1), (1, 1, -1)
+# What a kernel may do to its inputs, with the recipe for that, and how to write the recipe.
+# "cudnn" is left out: its sums may shrink so far that it would excuse a real gain.
+_CASTS = {
+    "casts its inputs to e4m3 as fp8lab's own does": (FP8LAB, '"fp8lab"'),
+    "does not cast its inputs": (GENERIC, '"generic"'),
+    "casts its inputs to e4m3 with power-of-two scales": (
+        GENERIC.with_inputs(InputCast(block=_PER_HEAD, rule="pow2")),
+        f'GENERIC.with_inputs(InputCast(block={_PER_HEAD}, rule="pow2"))',
+    ),
+    "casts its inputs to e4m3 with one scale for each tensor": (
+        GENERIC.with_inputs(InputCast()),
+        "GENERIC.with_inputs(InputCast())",
+    ),
+    "casts its inputs to e4m3 with one scale for each sequence and head": (
+        GENERIC.with_inputs(InputCast(block=_PER_HEAD)),
+        f"GENERIC.with_inputs(InputCast(block={_PER_HEAD}))",
+    ),
+    "casts its inputs to e4m3 with one scale for each token and head": (
+        GENERIC.with_inputs(InputCast(block=_PER_ROW)),
+        f"GENERIC.with_inputs(InputCast(block={_PER_ROW}))",
+    ),
+    "casts its inputs to e5m2 with one scale for each sequence and head": (
+        GENERIC.with_inputs(InputCast(E5M2, _PER_HEAD)),
+        f'GENERIC.with_inputs(InputCast("e5m2", {_PER_HEAD}))',
+    ),
+    "casts its inputs to e4m3fnuz as ROCm's does": (ROCM, '"rocm"'),
+    "casts its inputs to MXFP8 in 32x32 blocks": (MXFP8, '"mxfp8"'),
+    "casts its inputs to MXFP8 as cuDNN's does": (CUDNN_MXFP8, '"cudnn_mxfp8"'),
+}
+
+
+class _Reading(Rerun):
+    """The problem as another convention reads it. `right` holds the results of the `original`."""
+
+    def __init__(self, problem: Problem, original: Problem, right: Mapping[str, Expected]) -> None:
+        self.problem, self.original, self.right = problem, original, right
+        self._whole: dict[str, Expected] = {}
+
+    def preview(self, sample: Sample) -> Array | None:
+        problem, recipe = self.problem, self.original.recipe
+        if sample.name not in problem.results:
+            return None
+        if problem.recipe.inputs != recipe.inputs and has_right_lse(sample, self.right):
+            raise ValueError("another cast of q and k would have moved the LSE")
+        problem = problem.forward_alone if sample.name in FORWARD else problem
+        return sampled_values(replace(problem, casts_per_unit=problem.recipe != recipe), sample)
+
+    def results(self, places: Places | None = None) -> dict[str, Expected]:
+        problem = self.problem
+        if places and all(place for _, place in places) and len(problem.unit_keys()) > 1:
+            return solve(problem, sorted({problem.locate(*where)[0] for where in places}))
+        self._whole = self._whole or solve(problem)
+        return self._whole
+
+
+def conventions(problem: Problem, right: Mapping[str, Expected]) -> Iterator[Fault]:
+    if not problem.given:  # a given LSE belongs to one reading
+        for kind, message, fix, change in _other_options(problem):
+            other = problem.changed(options=problem.options._replace(**change))
+            yield Fault(kind, message, _Reading(other, problem, right), {"variety": fix}, fix)
+    if problem.has_float_inputs:
+        own, casts = problem.recipe, list(_other_formats(problem))
+        if not any(cast.descale for _, cast in own.casts):  # which the caller has fixed
+            casts += [(habit, *pair) for habit, pair in _CASTS.items()]
+        for habit, recipe, source in casts:
+            if (recipe.inputs, recipe.casts) != (own.inputs, own.casts):
+                run = _Reading(replace(problem, recipe=recipe, made={}), problem, right)
+                fix = f"recipe={source}"
+                yield Fault("input_quantization", f"the kernel {habit}", run, {"variety": fix}, fix)
+
+
+@np.errstate(invalid="ignore")
+def has_right_lse(sample: Sample, right: Mapping[str, Expected]) -> bool:
+    """Whether the LSE is too close for any score to be off. Its budget alone is wider than that."""
+    if "lse" not in sample.actual or "lse" in sample.failing:
+        return False
+    return not (np.abs(sample.actual["lse"] - right["lse"].exact) > _RIGHT_LSE).any()
+
+
+def _other_options(problem: Problem) -> Iterator[tuple[str, str, str, dict[str, Any]]]:
+    """Each convention's kind, its message, the argument to pass, and the option that it changes."""
+    options = problem.options
+    has_diagonal = options.left >= 0 or options.right >= 0 or problem.slopes is not None
+    if has_diagonal and problem.all_lengths(0) != problem.all_lengths(1):
+        corner = other_corner(problem)
+        what = "its causal mask" if options.right == 0 else "its diagonal"
+        message = f"the kernel anchors {what} in another corner"
+        yield "causal_alignment", message, f'causal_align="{corner}"', {"causal_align": corner}
+    base = other_base(problem)
+    message = f"the kernel's LSE has the base {base}"
+    yield "lse_base", message, f'lse_base="{base}"', {"lse_base": base}
+    units = (problem.unit((sequence, 0)) for sequence in range(problem.shape.sequences))
+    if any(unit.live_rows != slice(0, unit.sizes[0]) for unit in units):
+        for value, source in ((0.0, "0"), (math.inf, "math.inf"), (-math.inf, "-math.inf")):
+            if value != options.empty_lse:
+                message = f"the kernel's LSE is {value:g} where a row sees no key"
+                yield "empty_lse", message, f"empty_lse={source}", {"empty_lse": value}
+
+
+def _other_formats(problem: Problem) -> Iterator[tuple[str, Recipe, str]]:
+    """The problem's own recipe in other FP8 formats, in the form of `_CASTS`."""
+    recipe = problem.recipe
+    if recipe.inputs is None:
+        return
+    preset = RECIPES.get(recipe.name)
+    name = recipe.name.upper() if preset and preset.inputs == recipe.inputs else "recipe"
+    if recipe.inputs.element == E4M3FNUZ:
+        habit = "uses e4m3, as GPUs without fnuz formats do"
+        yield habit, recipe.with_formats(E4M3), f'{name}.with_formats("e4m3")'
+    else:
+        other = recipe.with_inputs(replace(recipe.inputs, format=E5M2))
+        source = f"{name}.with_inputs(replace({name}.inputs, format=E5M2))"
+        yield "casts its inputs to e5m2", other, source
+    if recipe.inputs.element == E4M3 and "dout" in problem.inputs:
+        source = f'{name}.with_formats(gradients="e5m2")'
+        yield "has its gradients in e5m2", recipe.with_formats(gradients=E5M2), source

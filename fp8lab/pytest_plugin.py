@@ -25,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
-    """Under xdist's `--dist each`, all workers run every test."""
+    """Under xdist's `--dist each` all workers run every test, so each needs its own folders."""
     if node.config.getoption("dist") == "each":
         node.workerinput["fp8lab_worker"] = node.workerinput["workerid"]
 
@@ -45,17 +45,19 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, None]:
     running.test = outer
 
 
-@pytest.hookimpl(hookwrapper=True, tryfirst=True)  # outermost, to see what xfail made of it
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)  # outermost, to see the outcome after xfail
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     report = (yield).get_result()
     if running.test is None:
         return
     failures, running.test.failures = running.test.failures, []
-    if report.failed:  # and not a check that the test expected to fail
+    if report.failed:  # a test that expected its check to fail is not listed
         for summary, folder in failures:
-            found = [(_SUMMARY, summary), *([(_FOLDER, str(folder))] if folder else [])]
+            found = [(_SUMMARY, summary)]
+            if folder:
+                found.append((_FOLDER, str(folder)))
             report.user_properties.extend(found)
-            item.user_properties.extend(found)  # JUnit XML reads those of the teardown
+            item.user_properties.extend(found)  # JUnit XML reads the teardown's copy of these
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
@@ -68,7 +70,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
                 if key == _SUMMARY:
                     lines += [report.nodeid, f"  {value}"]
                 else:
-                    lines.append(f"  {_near(Path(value) / 'report.html', config)}")
+                    lines.append(f"  {_shortened(Path(value) / 'report.html', config)}")
     if lines:
         terminalreporter.section("fp8lab reports")
         for line in lines:
@@ -83,6 +85,6 @@ def _root(config: pytest.Config) -> Path | None:
     return None
 
 
-def _near(path: Path, config: pytest.Config) -> Path:
+def _shortened(path: Path, config: pytest.Config) -> Path:
     start = config.invocation_params.dir
     return path.relative_to(start) if path.is_relative_to(start) else path

@@ -18,10 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not crash an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        module = import_module(f".{options.module}", __name__)
-        if options.command == "demo":
-            return int(module.run(options.out_dir, options.device))
-        return int(module.run(options))
+        return int(import_module(f".{options.module}", __name__).run(options))
     except Exception as error:  # Python's own exit code, 1, would read as "differs"
         from ..vis.text import printable
 

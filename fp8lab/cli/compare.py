@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,9 +18,10 @@ def run(options: Namespace) -> int:
     output.drawing(options)
     paths = options.actual, options.expected
     first, second = dumps = read_dumps(options, [[path] for path in paths])
-    held = [_compared(dump) for dump in dumps]
+    held = [[n for n in dump.chosen if not _is_setting(n, dump.entries[n])] for dump in dumps]
     pairs = names.matched(*held)
-    if not pairs and len(held[0]) == len(held[1]) == 1 and any(map(_is_nameless, dumps, paths)):
+    is_nameless = list(first.entries) == [paths[0].stem] or list(second.entries) == [paths[1].stem]
+    if not pairs and len(held[0]) == len(held[1]) == 1 and is_nameless:
         pairs = {held[0][0]: held[1][0]}
     if not pairs:
         raise ValueError(
@@ -33,11 +33,11 @@ def run(options: Namespace) -> int:
     actual, expected, used = {}, {}, (set(pairs), set(pairs.values()))
     for name, other in pairs.items():
         sides = [first.tensor(name), second.tensor(other)]
-        if is_fp8(sides[0]) != is_fp8(sides[1]):  # codes against values
+        if is_fp8(sides[0]) != is_fp8(sides[1]):  # one side has codes, which need their descale
             i = int(is_fp8(sides[1]))
             sides[i], taken = joined(options, dumps[i], (name, other)[i])
             used[i].update(taken)
-        actual[name], expected[name] = _exactly(name, *sides)
+        actual[name], expected[name] = _integers_as_floats(name, *sides)
     for dump, all_names, taken_names in zip(dumps, held, used, strict=True):
         if rest := [name for name in all_names if name not in taken_names]:
             notes.append(f"not compared, as only {dump.path} has them: {names.listed(rest)}")
@@ -45,12 +45,8 @@ def run(options: Namespace) -> int:
     return output.finish(report, notes, options, paths)
 
 
-def _compared(dump: Dump) -> list[str]:
-    return [name for name in dump.chosen if not _is_setting(name, dump.entries[name])]
-
-
 def _is_setting(name: str, x: Any) -> bool:
-    """An .npz holds its options as arrays."""
+    """Whether an entry is an option and not a result. An .npz holds even options as arrays."""
     usual = names.usual(name)
     return (
         not is_tensor(x)
@@ -59,12 +55,8 @@ def _is_setting(name: str, x: Any) -> bool:
     )
 
 
-def _is_nameless(dump: Dump, path: Path) -> bool:
-    return list(dump.entries) == [path.stem]
-
-
-def _exactly(name: str, actual: Any, expected: Any) -> tuple[Any, Any]:
-    """Integers have no rounding, so they must be equal."""
+def _integers_as_floats(name: str, actual: Any, expected: Any) -> tuple[Any, Any]:
+    """Integers have no rounding, so they are compared as floats with no error allowed."""
     whole = [isinstance(x, np.ndarray) and x.dtype.kind in "iub" for x in (actual, expected)]
     if not any(whole):
         return actual, expected
@@ -74,7 +66,7 @@ def _exactly(name: str, actual: Any, expected: Any) -> tuple[Any, Any]:
             f"If the integers are bits, pass --format {name}=FORMAT"
         )
     got, wanted = actual.astype(np.float64), expected.astype(np.float64)
-    if got.shape == wanted.shape:  # beyond 2**53, different integers may meet in one float
+    if got.shape == wanted.shape:  # beyond 2**53, different integers may give the same float
         got = np.where((got == wanted) & (actual != expected), np.nextafter(got, np.inf), got)
     return got, Expected(wanted)
 
@@ -97,4 +89,4 @@ def _differing_values(first: Dump, second: Dump) -> list[str]:
             if names.usual(name) in names.OFFSETS:
                 raise ValueError(f"the files must hold the same sequences, but {words}")
             notes.append(words)
-    return notes[:8] + [f"{len(notes) - 8} more values differ"] * (len(notes) > 8)
+    return notes if len(notes) <= 8 else [*notes[:8], f"{len(notes) - 8} more values differ"]

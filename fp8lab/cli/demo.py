@@ -1,12 +1,12 @@
-"""`fp8lab demo`: a sound kernel and a faulty one, on a real model's activations."""
+"""`fp8lab demo`: a correct kernel and a faulty one, on a real model's activations."""
 
 from __future__ import annotations
 
+from argparse import Namespace
 from contextlib import nullcontext
 from functools import partial
 from importlib.resources import files
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,8 @@ def load_activations(device: str) -> dict[str, torch.Tensor]:
     }
 
 
-def run(out_dir: Path, device: str | None) -> int:
+def run(options: Namespace) -> int:
+    out_dir, device = options.out_dir, options.device
     if device == "cuda" and not torch.cuda.is_available():
         raise RuntimeError("--device cuda needs a GPU, and torch sees none")
     if device is None:

@@ -9,18 +9,22 @@ import numpy as np
 
 from ..reference import Quantized
 from ..reference.numerics.arrays import Array, dtype_name
-from ..reference.numerics.formats import DTYPE_FORMATS
+from ..reference.numerics.formats import DTYPE_FORMATS, Format
 from ..reference.ops.attention.shapes import KEY_SIDE, LAYOUT_AXES
 from . import names
 from .dumps import Dump, offsets_of
 
 
+def format_of(x: Any) -> Format | None:
+    return DTYPE_FORMATS.get(dtype_name(x)) if isinstance(x, np.ndarray) else None
+
+
 def is_fp8(x: Any) -> bool:
-    format = DTYPE_FORMATS.get(dtype_name(x)) if isinstance(x, np.ndarray) else None
+    format = format_of(x)
     return bool(format and format.bits <= 8 and format.signed)
 
 
-def beside(dump: Dump, name: str, part: str) -> str | None:
+def _beside(dump: Dump, name: str, part: str) -> str | None:
     """The entry that holds a tensor's "descale", "scale" or "block"."""
     path, last = names.split(name)
     found = names.find(dump.entries, f"{last}_{part}", path)
@@ -28,7 +32,7 @@ def beside(dump: Dump, name: str, part: str) -> str | None:
 
 
 def joined(options: Namespace, dump: Dump, name: str) -> tuple[Any, list[str]]:
-    """`with_descale`, in the layout that the options or the dump give."""
+    """`with_descale`, with the layout and offsets that the command's options or the dump give."""
     path, last = names.split(name)
     offsets = offsets_of(options, [dump], "k" if last in KEY_SIDE else "q", path)
     layout = options.layout or dump.value("layout", path) if offsets is None else "thd"
@@ -36,12 +40,13 @@ def joined(options: Namespace, dump: Dump, name: str) -> tuple[Any, list[str]]:
 
 
 def with_descale(dump: Dump, name: str, layout: Any, offsets: Any) -> tuple[Any, list[str]]:
-    """The tensor, as a `Quantized` if it has a descale, and the other entries that this took.
+    """The tensor, as a `Quantized` if it has a descale, and the names of the entries used.
 
-    A `layout` lets a descale be one for each sequence and head.
+    With a `layout`, there may be one descale for each sequence and head.
     """
-    codes, layout = dump.tensor(name), layout if layout in tuple(LAYOUT_AXES) else None
-    descale, scale, block = (beside(dump, name, part) for part in ("descale", "scale", "block"))
+    codes = dump.tensor(name)
+    layout = layout if layout in tuple(LAYOUT_AXES) else None
+    descale, scale, block = (_beside(dump, name, part) for part in ("descale", "scale", "block"))
     if is_fp8(codes) and scale and not descale:
         raise ValueError(
             f"{dump.path}: {scale!r} may multiply before the cast or after it. If value = code * "
@@ -54,31 +59,27 @@ def with_descale(dump: Dump, name: str, layout: Any, offsets: Any) -> tuple[Any,
         if block:
             sizes = np.atleast_1d(dump.entries[block]).tolist()
             along_tokens = len(sizes) == codes.ndim and sizes[0] != 1
-            found = Quantized(
-                codes, values, format, sizes, cu_seqlens=offsets if along_tokens else None
-            )
-            return found, [descale, block]
-        values, sizes, offsets = _blocks(codes.shape, values, layout, offsets)
-        return Quantized(codes, values, format, sizes, cu_seqlens=offsets), [descale]
+            offsets, used = offsets if along_tokens else None, [descale, block]
+        else:
+            values, sizes, offsets = _infer_blocks(codes.shape, values, layout, offsets)
+            used = [descale]
+        return Quantized(codes, values, format, sizes, cu_seqlens=offsets), used
     except (TypeError, ValueError) as error:
         raise ValueError(f"{dump.path}: {descale!r} does not fit {name!r}: {error}") from None
 
 
-def _blocks(
+def _infer_blocks(
     shape: tuple[int, ...], descale: Array, layout: str | None, offsets: Any
 ) -> tuple[Array, Any, Any]:
-    """The descale with an axis for each of the tensor's, its block, and its offsets if any."""
+    """Read the blocks from the descale's shape. Returns the descale, block and offsets."""
     if descale.size == 1:
         return descale.reshape(()), None, None
-    if (
-        layout
-        and len(layout) == len(shape)
-        and descale.shape[2:] in ((), (1,))
-        and descale.ndim > 1
-    ):
+    is_matrix = descale.ndim > 1 and descale.shape[2:] in ((), (1,))
+    if is_matrix and layout and len(layout) == len(shape):
         sequences = shape[0] if offsets is None else len(offsets) - 1
         heads = shape[layout.index("h")]
-        if descale.shape[0] == sequences and heads % descale.shape[1] == 0:  # FA3's Q has K's
+        # FlashAttention-3 gives even Q one descale for each KV head.
+        if descale.shape[0] == sequences and heads % descale.shape[1] == 0:
             each = np.repeat(descale.reshape(sequences, -1), heads // descale.shape[1], 1)
             if layout == "bhsd":
                 return each[:, :, None, None], (-1, -1), None
@@ -95,13 +96,13 @@ def _blocks(
 
 
 def _block_size(length: int, count: int) -> int:
-    """A power of two, unless the count of blocks could mean another size too."""
+    """The power of two that cuts `length` into `count` blocks. If in doubt, it is an error."""
     if count in (1, length):
         return -1 if count == 1 else 1
     size = 1 << (-(-length // max(count, 1)) - 1).bit_length()
     if -(-length // size) != count or (length % count == 0 and length // count != size):
         raise ValueError(
-            f"{count} descales for an axis of {length} leave the block's size open: "
+            f"{count} descales for an axis of {length} do not settle the block's size: "
             "dump it too, as in q_block=[1, 1, 32]"
         )
     return size

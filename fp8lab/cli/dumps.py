@@ -18,12 +18,13 @@ from ..interop.files.reading import describes_itself
 from ..reference import Expected, Quantized
 from ..reference.ops.attention.shapes import KEY_SIDE, LAYOUT_AXES
 from . import names
-from .parser import integers
+from .parser import as_flag, integers
 
 
 @dataclass
 class Dump:
-    """`declared` are the entries whose format the user gave, and `chosen` those of --only."""
+    """The `entries` of one or more files. `declared` names those whose format the user gave, and
+    `chosen` those that --only picks."""
 
     path: str
     entries: dict[str, Any]
@@ -31,7 +32,7 @@ class Dump:
     chosen: list[str]
 
     def tensor(self, name: str) -> Any:
-        """Refused if it may be the bits of floats."""
+        """An entry. Small integers of no declared format are refused, as they may be codes."""
         x = self.entries[name]
         if may_be_codes(x) and name not in self.declared:
             raise ValueError(
@@ -43,7 +44,7 @@ class Dump:
     def value(self, wanted: str, path: str | None = None) -> Any:
         """An option, as a Python value if it is one number."""
         x = self.entries.get(names.find(self.entries, wanted, path) or "")
-        return x.item() if isinstance(x, np.ndarray) and x.size == 1 and x.ndim == 0 else x
+        return x.item() if isinstance(x, np.ndarray) and x.ndim == 0 else x
 
 
 def is_tensor(x: Any) -> bool:
@@ -64,20 +65,22 @@ def read_dumps(options: Namespace, groups: Sequence[Sequence[Path]]) -> list[Dum
         dump = Dump(", ".join(map(str, paths)), {}, set(), [])
         for path in paths:
             key = path.stem if path.stem in shapes else None
-            shape = None if key not in shapes or describes_itself(path) else _shape(shapes[key])
-            unused -= {("--shape", key)} if shape is not None else set()
+            shape = None
+            if key in shapes and not describes_itself(path):
+                shape = _shape(shapes[key])
+                unused.discard(("--shape", key))
             formats.declared.clear()
             for old, x in read(path, path.stem, formats, shape, most).items():
                 name = new_names.get(old, old)
                 if name in dump.entries:
-                    raise ValueError(
-                        f"{dump.path}: two entries are called {name!r}"
-                        + f"; give the other a name too, as in --name old={name}" * bool(renames)
-                    )
+                    how = f"; rename the other too, as in --name old={name}" if renames else ""
+                    raise ValueError(f"{dump.path}: two entries are called {name!r}{how}")
                 dump.entries[name] = x
-                dump.declared |= {name} if old in formats.declared else set()
+                if old in formats.declared:
+                    dump.declared.add(name)
                 hits = {("--only", p) for p in options.only if p == name or fnmatchcase(name, p)}
-                dump.chosen += [name] * bool(hits or not options.only)
+                if hits or not options.only:
+                    dump.chosen.append(name)
                 unused -= {("--name", old), *hits}
         dumps.append(dump)
     formats.check_all_used()
@@ -118,15 +121,12 @@ def axes_of(
         layout = layout if len(shape) == rank and offsets is None else None
         tolerances = getattr(options, "atol", None), getattr(options, "rtol", None)
         found[name] = Options(*tolerances, offsets, layout)
-    packed = any(x.cu_seqlens is not None for x in found.values())
+    packed = [x.cu_seqlens for x in found.values() if x.cu_seqlens is not None]
     shapes = names.listed(f"{name} {x.shape}" for name, x in tensors.items())
-    for flag in ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"):
-        given = getattr(options, flag)
-        if given is not None and not any(
-            np.array_equal(x.cu_seqlens, given) for x in found.values()
-        ):
-            flag = flag.replace("_", "-")
-            raise ValueError(f"--{flag} must end at the token count of one of {shapes}")
+    for option in names.OFFSETS:
+        given = getattr(options, option)
+        if given is not None and not any(np.array_equal(x, given) for x in packed):
+            raise ValueError(f"{as_flag(option)} must end at the token count of one of {shapes}")
     fitted = any(x.layout for x in found.values()) or (packed and options.layout == "thd")
     if options.layout and not fitted:
         raise ValueError(f"--layout {options.layout} fits none of {shapes}")
@@ -134,7 +134,7 @@ def axes_of(
 
 
 def _keyed(given: Sequence[str], flag: str) -> dict[str | None, str]:
-    """Options of the form [NAME=]VALUE."""
+    """The values of an option of the form [NAME=]VALUE by name, with None for no name."""
     found: dict[str | None, str] = {}
     for text in given:
         name, _, value = text.rpartition("=")

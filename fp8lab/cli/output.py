@@ -12,17 +12,18 @@ from pathlib import Path
 from ..check import Report, folders
 from ..check.writing import check_count, write_report
 from ..vis import text
+from .parser import as_flag
 
 _DRAWING = {"max_tensors": 0, "max_sequences": 0, "tile": 1}  # and the least that each may be
 
 
 def drawing(options: Namespace) -> dict[str, int]:
-    """The options for images that were given. Checked before any work is done."""
+    """The options for images that were given. Commands call this first, to refuse bad ones."""
     given = {name: x for name in _DRAWING if (x := getattr(options, name, None)) is not None}
     for name, value in given.items():
-        check_count(value, _flag(name), _DRAWING[name])
+        check_count(value, as_flag(name), _DRAWING[name])
     if options.no_images and (given or options.out_dir):
-        raise ValueError(f"{_flag(next(iter(given), 'out_dir'))} has no use with --no-images")
+        raise ValueError(f"{as_flag(next(iter(given), 'out_dir'))} has no use with --no-images")
     return given
 
 
@@ -32,7 +33,7 @@ def folder_for(options: Namespace, paths: Sequence[Path]) -> Path:
 
 
 def finish(report: Report, notes: Sequence[str], options: Namespace, paths: Sequence[Path]) -> int:
-    """A passing report is written only to an --out-dir."""
+    """Print the report, and return the exit code. A passing one is written only to --out-dir."""
     report = replace(report, notes=(*report.notes, *notes))
     lines, document = report._lines(), json.loads(report.to_json()) | {"folder": None}
     if not options.no_images and (report.findings or options.out_dir):
@@ -52,7 +53,3 @@ def finish(report: Report, notes: Sequence[str], options: Namespace, paths: Sequ
     else:
         print(text.plain(lines))
     return 0 if report.ok else 1
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -11,13 +11,16 @@ from .. import __version__
 
 _EXITS = "Exit codes: 0 passes, 1 differs, 2 bad input."
 _KINDS = ".pt, .safetensors, .npy, .npz or raw"
-_SIGNED = ("--block", "--shape", "--empty-lse")
-_LAYOUTS = ("bshd", "bhsd", "thd")
+_SIGNED = ("--block", "--shape", "--empty-lse")  # flags whose values may start with a minus
 
 
 def integers(text: str) -> list[int]:
     """Such as "2,128,64", "2x128x64" or "(2, 128, 64)"."""
     return [int(part) for part in text.strip("()[] ").replace("x", ",").replace(",", " ").split()]
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -39,17 +42,10 @@ def _parser() -> argparse.ArgumentParser:
 
     about = "check fp8lab's attention kernel on real activations, then a copy with a planted fault"
     add = _command(commands, "demo", "demo", about).add_argument
-    add(
-        "--out-dir",
-        type=Path,
-        default=Path("fp8lab-report", "demo"),
-        help="where to write the images (default: %(default)s)",
-    )
-    add(
-        "--device",
-        choices=("cpu", "cuda"),
-        help="cpu simulates the kernels (default: cuda if there is a Hopper GPU)",
-    )
+    about = "where to write the images (default: %(default)s)"
+    add("--out-dir", type=Path, default=Path("fp8lab-report", "demo"), help=about)
+    about = "cpu simulates the kernels (default: cuda if there is a Hopper GPU)"
+    add("--device", choices=("cpu", "cuda"), help=about)
     _diff(_command(commands, "diff", "compare", "compare the tensors of two files"))
     _show(_command(commands, "show", "show", "list and draw the tensors of a file"))
     about = "judge a kernel's results in a dump by fp8lab's reference"
@@ -71,7 +67,7 @@ def _diff(command: argparse.ArgumentParser) -> None:
     add("actual", type=Path, help=f"the kernel's results: {_KINDS}")
     add("expected", type=Path, help="what they should be")
     add("--atol", type=float, help="allow this absolute error, in place of the dtype's rounding")
-    add("--rtol", type=float, help="allow this relative error, likewise")
+    add("--rtol", type=float, help="allow this relative error, in place of the dtype's rounding")
     _files(command)
     _outputs(command, report=True)
 
@@ -88,9 +84,9 @@ def _show(command: argparse.ArgumentParser) -> None:
 
 def _attention(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "dump", type=Path, nargs="+", help=f"{_KINDS}. A file of one array gives it its own name"
+        "dump", type=Path, nargs="+", help=f"{_KINDS}. A lone array is named after its file"
     )
-    group = command.add_argument_group("attention", "Each replaces the dump's entry of that name.")
+    group = command.add_argument_group("attention", "Each overrides the dump's entry of that name.")
     add = group.add_argument
     add("--recipe", help="what the kernel rounds, if it casts its inputs itself (default: generic)")
     add("--causal", action=argparse.BooleanOptionalAction)
@@ -103,7 +99,7 @@ def _attention(command: argparse.ArgumentParser) -> None:
     add("--lse-base", choices=("e", "2"))
     add("--lse-layout", choices=("bhs", "bsh", "ht", "th"))
     add("--empty-lse", type=float, metavar="VALUE", help="the LSE of a row that sees no key")
-    add("--backward", action="store_true", help="take out, lse and delta as given to a backward")
+    add("--backward", action="store_true", help="judge only dq, dk and dv, given out and lse")
     _files(command)
     _outputs(command, report=True)
 
@@ -116,11 +112,11 @@ def _files(command: argparse.ArgumentParser) -> None:
     add("--shape", metavar="[NAME=]SIZES", help="a raw file's shape, as in 2,128,64", **many)
     add("--name", metavar="NEW=OLD", help="rename an entry, as in out=result", **many)
     add("--only", metavar="PATTERN", help="take only the tensors that match, as in 'd*'", **many)
-    add("--layout", choices=_LAYOUTS, help="the axes of attention's tensors")
-    for side in ("", "-q", "-k"):
-        about = f"those of the {'queries' if side == '-q' else 'keys'} alone"
-        about = about if side else "the offsets of packed sequences, as in 0,130,200"
-        add(f"--cu-seqlens{side}", type=integers, metavar="OFFSETS", help=about)
+    add("--layout", choices=("bshd", "bhsd", "thd"), help="the axes of attention's tensors")
+    offsets: dict[str, Any] = {"type": integers, "metavar": "OFFSETS"}
+    add("--cu-seqlens", help="the offsets of packed sequences, as in 0,130,200", **offsets)
+    add("--cu-seqlens-q", help="the offsets of the queries alone", **offsets)
+    add("--cu-seqlens-k", help="the offsets of the keys alone", **offsets)
     add("--max-bytes", type=int, metavar="N", help="refuse a larger file (default: 8 GiB)")
 
 
@@ -131,5 +127,5 @@ def _outputs(command: argparse.ArgumentParser, report: bool) -> None:
     add("--no-images", action="store_true", help="write no file")
     add("--max-tensors", type=int, metavar="N", help="draw this many tensors (default: 8)")
     if report:
-        add("--max-sequences", type=int, metavar="N", help="and this many sequences (default: 30)")
+        add("--max-sequences", type=int, metavar="N", help="draw this many sequences (default: 30)")
         add("--tile", type=int, metavar="N", help="the kernel's tile size, whose edges are drawn")

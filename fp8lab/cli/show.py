@@ -12,11 +12,9 @@ from ..check.viewing import gallery, views_of
 from ..check.writing import MAX_TENSORS
 from ..interop.files.dtypes import advice, may_be_codes
 from ..reference import quantize
-from ..reference.numerics.arrays import dtype_name
-from ..reference.numerics.formats import DTYPE_FORMATS
 from ..vis import text, usage
 from . import names, output
-from .descales import is_fp8, joined
+from .descales import format_of, is_fp8, joined
 from .dumps import Dump, axes_of, is_tensor, read_dumps
 
 
@@ -48,12 +46,12 @@ def run(options: Namespace) -> int:
         return 0
     if values:
         blocks.insert(0, text.columns([[name, f"{x!r:.100}"] for name, x in values.items()], 2))
-    print("\n\n".join([*blocks, *map(text.printable, notes)]) or "it holds nothing")
+    print("\n\n".join([*blocks, *map(text.printable, notes)]) or "the file holds nothing")
     return 0
 
 
 def _tensors(options: Namespace, dump: Dump, chosen: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """FP8 ones are joined with their descales. What is in doubt is shown as it is, with a note."""
+    """The tensors to show, FP8 ones joined with their descales, and notes on any in doubt."""
     tensors, notes, taken, doubtful = {}, [], set(), []
     for name in chosen:
         x = tensors[name] = dump.entries[name]
@@ -79,12 +77,12 @@ def _is_value(dump: Dump, name: str) -> bool:
 
 
 def _is_wide(x: Any) -> bool:
-    format = DTYPE_FORMATS.get(dtype_name(x)) if isinstance(x, np.ndarray) else None
+    format = format_of(x)
     return bool(format and format.bits > 8)
 
 
 def _plain(x: Any) -> Any:
-    """What strict JSON holds; anything else as text."""
+    """A value that strict JSON can hold, or else its text."""
     if is_tensor(x):
         x = np.asarray(x.dequantize() if hasattr(x, "dequantize") else x).tolist()
     try:

@@ -1,4 +1,4 @@
-"""One recorded attention call."""
+"""One recorded attention call, and how a call of torch's attention becomes one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from ..interop.arrays import in_own_dtype
 from ..reference.numerics.arrays import Array, on_host
-from .masks import as_visible, read_mask
+
+_HIDDEN = -1e4  # to hide a key, models add this, the dtype's lowest value or -inf to its score
 
 
 @dataclass(eq=False, repr=False)
@@ -32,11 +33,13 @@ class Call:
         tensors = {"q": self.q, "k": self.k, "v": self.v, "dout": self.dout}
         words = [f"{name}={None if x is None else x.shape}" for name, x in tensors.items()]
         words += [f"{name}={value!r}" for name, value in self.options.items()]
-        words += [f"unsupported={self.unsupported!r}"] * bool(self.unsupported)
+        if self.unsupported:
+            words.append(f"unsupported={self.unsupported!r}")
         return f"Call({', '.join(words)})"
 
     def follow(self, out: Any, arranged: Callable[[Array], Array] = np.asarray) -> None:
-        """Take `dout` from the gradient of `out`. Those of several backward passes add up."""
+        """Set `dout` from the gradient of `out` once a backward pass reaches it. `arranged` gives
+        it the layout of q. The gradients of several backward passes add up."""
 
         def keep(gradient: Any) -> None:
             if gradient is not None:
@@ -59,42 +62,94 @@ def from_sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Call:
-    """From torch's call, as (batch, seq, head, dim). A padded batch is packed."""
-    lead = tuple(out.shape[:-3])
+    """Record a call of torch's `scaled_dot_product_attention` that returned `out`.
 
-    def dense(x: Array) -> Array:
+    The tensors become (batch, seq, head, dim), or packed sequences if the mask shows padding.
+    """
+    batch = tuple(out.shape[:-3])
+
+    def as_bshd(x: Array) -> Array:
         x = x.reshape((1,) * (3 - x.ndim) + x.shape)
-        x = np.broadcast_to(x, (*lead, *x.shape[-3:]))
-        return x.reshape(int(np.prod(lead)), *x.shape[-3:]).swapaxes(1, 2).copy()
+        x = np.broadcast_to(x, (*batch, *x.shape[-3:]))
+        return x.reshape(int(np.prod(batch)), *x.shape[-3:]).swapaxes(1, 2).copy()
 
     tensors = {"query": query, "key": key, "value": value}
-    q, k, v = (dense(in_own_dtype(x, name)) for name, x in tensors.items())
+    q, k, v = (as_bshd(in_own_dtype(x, name)) for name, x in tensors.items())
     options: dict[str, Any] = {"causal": bool(is_causal)}
     if is_causal and q.shape[1] != k.shape[1]:
         options["causal_align"] = "top_left"
     unsupported = f"dropout of {dropout_p:g}: call model.eval()" if dropout_p else None
-    rows = None
+    real_queries: Any = ...  # an index that leaves out the padding
     variant = getattr(getattr(attn_mask, "variant", None), "name", None)
-    if variant:  # of torch.nn.attention.bias, which holds no values
+    if variant:  # a causal mask from torch.nn.attention.bias, which holds no values
         align = "top_left" if variant == "UPPER_LEFT" else "bottom_right"
         options = {"causal": True, "causal_align": align}
     elif attn_mask is not None:
-        visible = (
-            as_visible(on_host(attn_mask), (*q.shape[:2], k.shape[1])) if len(lead) < 2 else None
-        )
-        if visible is not None and is_causal:
-            visible = np.tril(visible)
-        found = None if visible is None else read_mask(visible)
+        shape, found = (*q.shape[:2], k.shape[1]), None
+        if len(batch) < 2 and (visible := _visible_keys(on_host(attn_mask), shape)) is not None:
+            found = _padding_and_options(np.tril(visible) if is_causal else visible)
         if found is None:
             unsupported = "an attn_mask that is not made of padding, causality and a window"
         else:
             queries, keys, options = found
             if not (queries.all() and keys.all()):
-                q, k, v, rows = q[queries], k[keys], v[keys], queries
+                q, k, v, real_queries = q[queries], k[keys], v[keys], queries
                 for name, kept in (("cu_seqlens_q", queries), ("cu_seqlens_k", keys)):
                     options[name] = np.cumsum([0, *kept.sum(1)]).tolist()
     if scale is not None:
         options["softmax_scale"] = float(scale)
     call = Call(q, k, v, None, options, unsupported)
-    call.follow(out, lambda dout: dense(dout) if rows is None else dense(dout)[rows])
+    call.follow(out, lambda dout: as_bshd(dout)[real_queries])
     return call
+
+
+def _visible_keys(mask: Array, shape: tuple[int, int, int]) -> Array | None:
+    """The mask as booleans of (batch, query, key). None if it is a bias, or differs by head."""
+    if mask.dtype != bool:
+        if not ((mask == 0) | (mask <= _HIDDEN + 16)).all():  # bf16 rounds it to -9984
+            return None
+        mask = mask == 0
+    mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
+    if mask.ndim != 4 or (mask != mask[:, :1]).any():
+        return None
+    return np.broadcast_to(mask[:, 0], shape)
+
+
+def _padding_and_options(visible: Array) -> tuple[Array, Array, dict[str, Any]] | None:
+    """Which queries and keys are not padding, each as (batch, token), and the options that give
+    the mask on those. None if no options do."""
+    keys, queries = np.asarray(visible.any(1)), np.asarray(visible.any(2))
+    choices = [queries & keys] if queries.shape == keys.shape else []
+    for chosen in (*choices, queries):
+        parts = [mask[np.ix_(q, k)] for mask, q, k in zip(visible, chosen, keys, strict=True)]
+        for align in ("bottom_right", "top_left"):
+            options = _window_options([part for part in parts if part.size], align)
+            # Only in self-attention, which causality or a window implies, is a padding key sure
+            # to be a padding query too.
+            if options and (chosen is queries or options != {"causal": False}):
+                return chosen, keys, options
+            if options:
+                break
+    return None
+
+
+def _window_options(masks: list[Array], align: str) -> dict[str, Any] | None:
+    """`causal` and `window`, if every mask is the same band round the diagonal."""
+    if not masks:
+        return None
+    ahead = []  # how far each key lies after its query's diagonal
+    for queries, keys in (mask.shape for mask in masks):
+        shift = keys - queries if align == "bottom_right" else 0
+        diagonal = np.arange(queries, dtype=np.int32) + shift
+        ahead.append(np.arange(keys, dtype=np.int32) - diagonal[:, None])
+    seen = [x[mask] for x, mask in zip(ahead, masks, strict=True)]
+    low = min(int(x.min(initial=0)) for x in seen)
+    high = max(int(x.max(initial=0)) for x in seen)
+    if any(((x >= low) & (x <= high) != mask).any() for x, mask in zip(ahead, masks, strict=True)):
+        return None
+    left = -low if any(x.min() < low for x in ahead) else -1
+    right = high if any(x.max() > high for x in ahead) else -1
+    options: dict[str, Any] = {"causal": right == 0}
+    if left >= 0 or right > 0:
+        options["window"] = (left, right)
+    return options | ({"causal_align": align} if align == "top_left" else {})

@@ -12,10 +12,11 @@ from typing import Any
 from ..interop import files
 from ..interop.arrays import in_own_dtype, need_torch
 from ..interop.files.saved import kind_of
+from ..reference import recipe_costs
 from ..reference.numerics.arrays import on_host
 from ..vis.text import printable
 from .calls import Call, from_sdpa
-from .costs import LayerCosts, layer_costs
+from .costs import LayerCosts
 
 FORMAT = "fp8lab-capture"
 _FIELDS = ("q", "k", "v", "dout", "unsupported")
@@ -39,25 +40,37 @@ class Capture(Mapping[str, Call]):
 
     def __repr__(self) -> str:
         lines = [printable(f"{name}: {call}") for name, call in self.items()]
-        return "\n".join([f"Capture of {len(self)} attention call{'s' * (len(self) != 1)}", *lines])
+        noun = "call" if len(self) == 1 else "calls"
+        return "\n".join([f"Capture of {len(self)} attention {noun}", *lines])
 
     def record(self, name: str, q: Any, k: Any, v: Any, out: Any, **options: Any) -> None:
         """Add a call that `capture` cannot see, such as flash-attention's. Its torch tensors are
         laid out as `reference.attention` takes them with these `options`."""
-        tensors = (in_own_dtype(x, role) for role, x in zip("qkv", (q, k, v), strict=True))
         plain = {
             key: on_host(x).tolist() if hasattr(x, "dtype") else x for key, x in options.items()
         }
-        call = Call(next(tensors), next(tensors), next(tensors), None, plain)
+        call = Call(in_own_dtype(q, "q"), in_own_dtype(k, "k"), in_own_dtype(v, "v"), None, plain)
         call.follow(out)
         self._add(name, call)
 
     def costs(self, recipes: Any = None) -> LayerCosts:
         """`reference.recipe_costs` of each call. It prints as a table, and has a plot."""
-        return layer_costs(self, recipes)
+        skipped = {name: call.unsupported for name, call in self.items() if call.unsupported}
+        if len(skipped) == len(self):
+            reasons = "; ".join(dict.fromkeys(skipped.values())) or "there are none"
+            raise ValueError(f"none of the calls can be given to the reference: {reasons}")
+        costs = {}
+        for name, call in self.items():
+            if name not in skipped:
+                try:
+                    tensors = call.q, call.k, call.v, call.dout
+                    costs[name] = recipe_costs(*tensors, recipes=recipes, **call.options)
+                except ValueError as error:
+                    raise ValueError(f"{name}: {error}") from None
+        return LayerCosts(costs, skipped)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """As safetensors, with entries such as "NAME.q". Only an earlier capture is replaced."""
+        """Write safetensors with entries such as "NAME.q". It overwrites only a capture."""
         if Path(path).suffix != ".safetensors":
             raise ValueError(f"path must end in .safetensors, got {str(path)!r}")
         entries = {
@@ -70,7 +83,7 @@ class Capture(Mapping[str, Call]):
 
     @classmethod
     def load(cls, path: str | PathLike[str], *, max_bytes: int = files.MAX_BYTES) -> Capture:
-        """What `save` wrote. It needs no torch."""
+        """Read a file that `save` wrote. This needs no torch."""
         entries = files.load(path, max_bytes=max_bytes)
         if kind_of(Path(path)) != FORMAT:
             raise ValueError(f"path must be a file from Capture.save, got {str(path)!r}")
@@ -86,7 +99,7 @@ class Capture(Mapping[str, Call]):
         )
 
     def _add(self, name: str, call: Call) -> None:
-        names = (name + f"#{n}" * (n > 1) for n in range(1, len(self) + 2))
+        names = (name, *(f"{name}#{n}" for n in range(2, len(self) + 2)))
         self._calls[next(free for free in names if free not in self._calls)] = call
 
 

@@ -1,8 +1,9 @@
-"""What each recipe costs in each layer of a model."""
+"""The table and the plot of each recipe's error in each layer of a model."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import cycle
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from ..check import folders
-from ..reference import RecipeCosts, recipe_costs
+from ..reference import RecipeCosts
 from ..vis import page, text
-from .calls import Call
+
+_PLOT_PITCH = 290  # pixels from one row of plots to the next
+_MOST_TICKS = 16
 
 
 class LayerCosts(Mapping[str, RecipeCosts]):
@@ -32,56 +35,78 @@ class LayerCosts(Mapping[str, RecipeCosts]):
         return len(self._costs)
 
     def __repr__(self) -> str:
-        totals: dict[tuple[str, str], dict[str, float]] = {}
-        for layer, costs in self.items():
-            for recipe, tensors in costs.items():
-                for tensor, cost in tensors.items():
-                    totals.setdefault((tensor, layer), {})[recipe] = cost.total
         recipes, rows = list(next(iter(self.values()))), []
-        for tensor in dict.fromkeys(tensor for tensor, _ in totals):
-            found = {layer: x for (name, layer), x in totals.items() if name == tensor}
-            having = [r for r in recipes if all(r in x for x in found.values())]
-            if len(found) > 1:
-                means = {r: float(np.mean([x[r] for x in found.values()])) for r in having}
-                found["(mean)"] = means
-            rows += [
-                [tensor, layer, *(f"{x[r]:.2%}" if r in x else "-" for r in recipes)]
-                for layer, x in found.items()
-            ]
-        notes = (
-            f"\n{text.printable(f'left out: {n}, for {why}')}" for n, why in self.skipped.items()
-        )
-        return text.columns([["tensor", "layer", *recipes], *rows], 2) + "".join(notes)
+        for tensor, by_layer in self._totals().items():
+            if len(by_layer) > 1:
+                layers = list(by_layer.values())
+                by_layer["(mean)"] = {r: float(np.mean([x[r] for x in layers])) for r in layers[0]}
+            for layer, x in by_layer.items():
+                rows.append([tensor, layer, *(f"{x[r]:.2%}" if r in x else "-" for r in recipes)])
+        table = text.columns([["tensor", "layer", *recipes], *rows], 2)
+        notes = (f"{name} is left out, as it has {why}" for name, why in self.skipped.items())
+        return "\n".join([table, *map(text.printable, notes)])
 
     def plot(self, path: str | PathLike[str]) -> Path:
-        """Write the plot as a PNG. Only an image of fp8lab's own is replaced."""
-        from ..vis.costs import costs_picture
-
+        """Write the plot as a PNG. It overwrites only an image that fp8lab wrote."""
         path = Path(path)
         if path.suffix != ".png":
             raise ValueError(f"path must end in .png, got {str(path)!r}")
         folders.check_free(path.parent, [path.name])
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(costs_picture(self).png())
+        path.write_bytes(self._picture().png())
         return path
 
     def _repr_html_(self) -> str:
-        from ..vis.costs import costs_picture
+        return page.fragment(repr(self), [self._picture()])
 
-        return page.fragment(repr(self), [costs_picture(self)])
+    def _totals(self) -> dict[str, dict[str, dict[str, float]]]:
+        """The total errors by tensor, then by layer, then by recipe."""
+        totals: dict[str, dict[str, dict[str, float]]] = {}
+        for layer, costs in self.items():
+            for recipe, tensors in costs.items():
+                for tensor, cost in tensors.items():
+                    totals.setdefault(tensor, {}).setdefault(layer, {})[recipe] = cost.total
+        return totals
+
+    def _picture(self) -> Any:
+        from ..vis.canvas import Picture  # only now, as it loads matplotlib
+
+        return Picture("costs", self._draw, "Each layer's error under each recipe")
+
+    def _draw(self) -> Any:
+        from ..vis import canvas
+
+        recipes, totals = list(next(iter(self.values()))), self._totals()
+        rows = -(-len(totals) // 2)
+        height = rows * _PLOT_PITCH + 100
+        title = "Error of each layer against exact attention: relative L2 norm, in percent"
+        figure = canvas.new_figure(height, [title])
+        names, pattern = _shortened(list(self))
+        ticks = range(0, len(names), -(-len(names) // _MOST_TICKS))
+        slant = {"rotation": 20, "ha": "right"} if max(map(len, names)) * len(ticks) > 70 else {}
+        for number, (tensor, by_layer) in enumerate(totals.items()):
+            row, column = divmod(number, 2)
+            bottom, width = (rows - 1 - row) * _PLOT_PITCH + 65, 540 if len(totals) > 1 else 1175
+            axes = canvas.add_axes(figure, 90 + 635 * column, bottom, width, _PLOT_PITCH - 75)
+            for recipe, (colour, marker) in zip(recipes, cycle(canvas.LINE_STYLES)):
+                errors = [100 * by_layer.get(layer, {}).get(recipe, np.nan) for layer in self]
+                axes.plot(errors, color=colour, marker=marker, mfc="none", linewidth=1.1)
+            axes.set_xticks(ticks, [names[i][-24:] for i in ticks], parse_math=False, **slant)
+            axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+            axes.grid(axis="y", color="0.9")
+            canvas.label(axes, "" if slant else pattern, "error, %", tensor)
+        labels = [f" {text.printable(recipe)}" for recipe in recipes]  # "_x" would be left out
+        place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, 1 - 35 / height)}
+        for label in figure.legend(axes.lines, labels, ncols=8, frameon=False, **place).get_texts():
+            label.set_parse_math(False)
+        return figure
 
 
-def layer_costs(calls: Mapping[str, Call], recipes: Any) -> LayerCosts:
-    skipped = {name: call.unsupported for name, call in calls.items() if call.unsupported}
-    if len(skipped) == len(calls):
-        reasons = "; ".join(dict.fromkeys(skipped.values())) or "there are none"
-        raise ValueError(f"none of the calls can be given to the reference: {reasons}")
-    costs = {}
-    for name, call in calls.items():
-        if name not in skipped:
-            try:
-                tensors = call.q, call.k, call.v, call.dout
-                costs[name] = recipe_costs(*tensors, recipes=recipes, **call.options)
-            except ValueError as error:
-                raise ValueError(f"{name}: {error}") from None
-    return LayerCosts(costs, skipped)
+def _shortened(names: list[str]) -> tuple[list[str], str]:
+    """The parts in which dotted names differ, and their pattern: "3" and "layers.*.attn"."""
+    parts = [text.printable(name).split(".") for name in names]
+    if len(names) < 2 or len(set(map(len, parts))) > 1:
+        return [".".join(name) for name in parts], "attention call"
+    differs = [len(set(column)) > 1 for column in zip(*parts, strict=True)]
+    short = [".".join(x for x, d in zip(name, differs, strict=True) if d) for name in parts]
+    return short, ".".join("*" if d else x for x, d in zip(parts[0], differs, strict=True))

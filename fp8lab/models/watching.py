@@ -16,29 +16,29 @@ _SDPA = functional.scaled_dot_product_attention
 
 
 class _Watch(TorchFunctionMode):
-    def __init__(self, seen: Callable[..., None]) -> None:
+    def __init__(self, record: Callable[..., None]) -> None:
         super().__init__()
-        self._seen = seen
+        self._record = record
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is _SDPA:
             return self._attend(*args, **kwargs)
-        if func is functional.multi_head_attention_forward:  # a mode is off inside what it handles
+        if func is functional.multi_head_attention_forward:  # torch hides its inner calls from us
             with mock.patch.object(functional, "scaled_dot_product_attention", self._attend):
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
 
     def _attend(self, *args: Any, **kwargs: Any) -> Any:
         out = _SDPA(*args, **kwargs)
-        self._seen(out, *args, **kwargs)
+        self._record(out, *args, **kwargs)
         return out
 
 
 @contextmanager
-def watch(model: Any, seen: Callable[..., None]) -> Iterator[list[str]]:
-    """Calls `seen(out, *arguments)` after each `scaled_dot_product_attention`. Gives a list of the
-    names of the modules that are running, the innermost last."""
+def watch(model: Any, record: Callable[..., None]) -> Iterator[list[str]]:
+    """Call `record(out, *arguments)` after each `scaled_dot_product_attention`. This yields a list
+    that always holds the names of the modules that are running, the innermost last."""
     if model is not None and not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module or None, got {type(model).__name__}")
     running: list[str] = []
@@ -54,5 +54,5 @@ def watch(model: Any, seen: Callable[..., None]) -> Iterator[list[str]]:
             if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
                 undo.enter_context(module.register_forward_pre_hook(partial(enter, name)))
                 undo.enter_context(module.register_forward_hook(leave, always_call=True))
-        undo.enter_context(_Watch(seen))
+        undo.enter_context(_Watch(record))
         yield running

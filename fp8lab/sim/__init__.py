@@ -7,7 +7,7 @@ except ImportError as error:
         'fp8lab.simulate needs triton. In a clone of fp8lab, run: pip install ".[kernels]"'
     ) from error
 
-from .context import simulate
 from .errors import SimulationError
+from .launch import simulate
 
 __all__ = ["SimulationError", "simulate"]

@@ -19,7 +19,7 @@ from .errors import SimulationError
 from .memory import Memory
 from .values import format_of, handle_of, values_of
 
-_NEVER_PROMOTE = 2**30  # Triton's default on Hopper
+_NEVER_PROMOTE = 2**30  # Triton's default for max_num_imprecise_acc on Hopper
 _REDUCTIONS = {
     "ADD": np.add,
     "MIN": np.fmin,
@@ -75,13 +75,14 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         product = np.multiply(values_of(x), values_of(y), dtype=np.float64)
         return handle_of(product + values_of(z), z.dtype)
 
-    # The compiler folds an addition into the multiplication or the dot before it. The results of
-    # those remember, as "plus", how they would be computed with the addend folded in.
+    # The compiler fuses an addition with the multiplication or the dot before it. So the result of
+    # either keeps a function in attr["plus"] that computes it again with an addend fused in.
+    # Products also have it as attr["minus"], since only they are fused with a subtraction.
 
     def create_fmul(self, lhs: Any, rhs: Any) -> Any:
         result = self.binary_op(lhs, rhs, np.multiply)
         if self.fusing:
-            factors = lhs.clone(), rhs.clone()  # a clone remembers nothing, so no chain grows
+            factors = lhs.clone(), rhs.clone()  # clones drop attr, so no chain of these grows
             result.attr["plus"] = result.attr["minus"] = partial(self.create_fma, *factors)
         return result
 
@@ -134,7 +135,7 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         b: Any, b_scales: Any, b_type: Any,
         fast_math: bool, a_packs_k: bool, b_packs_k: bool, acc: Any,
     ) -> Any:  # fmt: skip
-        """Hopper has no scaled instruction: the operands are scaled in 16 bits."""
+        """Hopper has no instruction for this, so Triton scales the operands in 16 bits."""
         wide = tl.float16 if a.dtype.is_fp16() or b.dtype.is_fp16() else tl.bfloat16
         left = dots.scaled(a, a_scales, wide, summed=-1, packs_k=a_packs_k)
         right = dots.scaled(b, b_scales, wide, summed=-2, packs_k=b_packs_k)

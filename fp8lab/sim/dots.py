@@ -65,8 +65,8 @@ def _cut_to_tf32(x: Array) -> Array:
 
 
 def _widened_order(depth: int) -> Array:
-    """FP8 operands that are widened to fp16 keep their registers, so of each 32 values of K one
-    step takes the even pairs and the next the odd ones."""
+    """FP8 operands that are widened to fp16 keep their registers, so in every 32 values of K
+    one step takes the even pairs, and the next step the odd ones."""
     return np.arange(depth).reshape(-1, 8, 2, 2).swapaxes(1, 2).ravel()
 
 

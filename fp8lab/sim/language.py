@@ -1,4 +1,4 @@
-"""Point `triton.language` at the simulator for one launch."""
+"""Patch `triton.language` to run on the simulator for one launch, and restore it afterwards."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,10 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 from .builder import Builder
-from .patches import restoring
 from .rewrite import as_python, unwrap
 from .values import format_of, handle_of, values_of
 
-# Triton's interpreter patches whichever of its modules a kernel's globals name.
+# Triton's interpreter patches only the modules that a kernel's globals name. This names them all.
 _NAMES_ALL_OF_TL = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
 _PATCHED = (
     interpreter,
@@ -47,7 +46,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 
 
 class _FormatName(str):
-    """Triton reads a format of `dot_scaled` as a constexpr up to 3.7, and then as a string."""
+    """A format for `dot_scaled`. Triton reads it as a constexpr up to 3.7, later as a string."""
 
     @property
     def value(self) -> str:
@@ -63,8 +62,25 @@ class _Semantic(TritonSemantic):  # type: ignore[misc]
 
 
 @contextmanager
+def restoring(*owners: Any) -> Iterator[None]:
+    """On exit, give each module or class exactly the attributes that it had on entry."""
+    before = [(owner, dict(vars(owner))) for owner in owners]
+    try:
+        yield
+    finally:
+        for owner, saved in before:
+            now = vars(owner)
+            for name in now.keys() - saved.keys():
+                if not isinstance(now[name], ModuleType):  # a submodule imported meanwhile stays
+                    delattr(owner, name)
+            for name, value in saved.items():
+                if name not in now or now[name] is not value:
+                    setattr(owner, name, value)
+
+
+@contextmanager
 def interpreting(builder: Builder) -> Iterator[Any]:
-    """Inside, calling a jitted function runs it on `builder`. Yields the semantic to go with it."""
+    """Inside the block, a jitted function runs on `builder`. Yields its `TritonSemantic`."""
     semantic = _Semantic(builder)
     functions: dict[Any, Callable[..., Any]] = {}
 
@@ -94,7 +110,7 @@ def interpreting(builder: Builder) -> Iterator[Any]:
 
 
 def _in_float32(reduce: Callable[..., Any]) -> Callable[..., Any]:
-    """The interpreter would add up bf16 codes as integers."""
+    """Wrap a sum to run in float32, as the interpreter would add up bf16 codes as integers."""
 
     def widened(self: Any, x: Any) -> Any:
         return reduce(self, x.to(tl.float32)).to(x.dtype) if format_of(x.dtype) else reduce(self, x)

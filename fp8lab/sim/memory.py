@@ -13,12 +13,12 @@ from .errors import SimulationError
 class Memory:
     """The storages of one launch's tensors. Those on a GPU are copied to the host and back.
 
-    The interpreter follows raw addresses, so a stray one would corrupt Python itself.
+    The interpreter follows raw addresses, so each is checked: a stray one would corrupt Python.
     """
 
     def __init__(self, kernel_name: str) -> None:
         self.kernel_name = kernel_name
-        self.bounded = True
+        self._checks_bounds = True
         self._storages: dict[int, tuple[Any, Any]] = {}
         self._spans: list[tuple[int, int]] = []
 
@@ -33,19 +33,17 @@ class Memory:
         return int(on_host.data_ptr() + base.storage_offset() * base.element_size())
 
     def trust_addresses(self) -> None:
-        """The kernel makes pointers from integers, which may lead to tensors it was not handed."""
+        """Stop checking bounds: a pointer made from an integer may lead to any tensor."""
         if any(storage.device.type != "cpu" for storage, _ in self._storages.values()):
             raise SimulationError(
                 f"{self.kernel_name} casts integers to pointers, which simulate() can follow only "
                 "when every tensor is on the CPU"
             )
-        self.bounded = False
+        self._checks_bounds = False
 
     def check(self, action: str, addresses: Array, mask: Any, size: int, program: Any) -> None:
-        if not self.bounded:
-            return
         used = addresses[np.broadcast_to(mask, addresses.shape)]
-        if not used.size:
+        if not self._checks_bounds or not used.size:
             return
         low, high = int(used.min()), int(used.max()) + size
         if any(start <= low and high <= stop for start, stop in self._spans):

@@ -7,7 +7,7 @@ import inspect
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache, partial, reduce
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -22,7 +22,7 @@ def as_python(function: Any, semantic: Any) -> Callable[..., Any]:
     for name in names & scope.keys():
         scope[name] = value = unwrap(scope[name])
         if isinstance(value, FunctionType | type) and value.__module__.startswith("triton."):
-            # Imported by name, so it missed the patches that its module has had.
+            # It was imported by name, so take the patched one from its module.
             scope[name] = getattr(sys.modules[value.__module__], value.__name__, value)
     scope.update(
         __assigned__=partial(_assigned, semantic),
@@ -106,25 +106,21 @@ def _counted(semantic: Any, steps: range) -> Iterator[Any]:
     return (semantic.scalar_constant(i, tl.int64 if wide else tl.int32) for i in steps)
 
 
-def _logical(conjunction: bool, *operands: Callable[[], Any]) -> Any:
+def _logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
     """`and` and `or` go element by element on tensors, and stop early only at a constant."""
-    result = value = None
+    tensors = []
     for operand in operands:
         value = unwrap(operand())
-        if not isinstance(value, tl.tensor):
-            if bool(value) != conjunction:
-                return value
-        elif result is None:
-            result = value
-        else:
-            result = result.logical_and(value) if conjunction else result.logical_or(value)
-    return value if result is None else result
+        if isinstance(value, tl.tensor):
+            tensors.append(value)
+        elif bool(value) != is_and:
+            return value
+    combine = tl.tensor.logical_and if is_and else tl.tensor.logical_or
+    return reduce(combine, tensors) if tensors else value
 
 
 def _extreme(builtin: Callable[..., Any], name: str, *values: Any) -> Any:
+    """Python's `min` or `max`, which goes element by element on tensors."""
     if not any(isinstance(value, tl.tensor) for value in values):
         return builtin(*values)
-    result = values[0]
-    for value in values[1:]:
-        result = getattr(tl, name)(result, value)
-    return result
+    return reduce(getattr(tl, name), values)

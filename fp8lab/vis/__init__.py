@@ -1,1 +1,1 @@
-"""A comparison's data in; text and figures out. Judges nothing."""
+"""Turn the result of a comparison into text, images and an HTML page. Nothing is judged here."""

@@ -1,27 +1,23 @@
-"""Which images a comparison gets."""
+"""Choose the images that a comparison gets, and give them their titles."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
 from ..diff import Finding, Outcome, TensorResult
 from .canvas import Picture
-from .figure import draw
-from .marks import Mark
-from .sheet import Layout, Sheet, is_padded, sheet_of
+from .comparison import Comparison
 from .summary import draw_summary
 from .text import failed_results
-
-_MOST_MARKS = 6
-Numbered = list[tuple[int, Finding]]
 
 
 @dataclass(frozen=True)
 class Album:
-    """One failing tensor's pictures. Its `parts` are its failing segments, the worst first."""
+    """All the pictures of one failing tensor. `parts` has one for each failing sequence or group,
+    the worst first."""
 
     result: TensorResult
     whole: Picture
@@ -36,65 +32,52 @@ class Album:
 def albums(
     outcome: Outcome, max_sequences: int | None, max_tensors: int | None, tile: int | None = None
 ) -> tuple[list[Album], list[str]]:
-    """Those of the worst failing tensors, and notes on what was left out."""
+    """The pictures of the worst failing tensors, and notes on those that were left out."""
     failed = failed_results(outcome)
     found = [_album(result, outcome, tile) for result in failed[:max_tensors]]
-    # Each tensor's worst, then each one's second worst.
+    # Every tensor's worst sequence is kept before any tensor's second worst.
     ranked = sorted((rank, i) for i, album in enumerate(found) for rank in range(len(album.parts)))
-    dropped = ranked[len(ranked) if max_sequences is None else max_sequences :]
+    dropped = [] if max_sequences is None else ranked[max_sequences:]
     for rank, i in dropped:
         del found[i].parts[rank:]
     notes = []
     if rest := [result.name for result in failed[len(found) :]]:
-        names = ", ".join(rest[:8]) + ", ..." * (len(rest) > 8)
+        names = ", ".join(rest if len(rest) <= 8 else [*rest[:8], "..."])
         notes.append(f"{len(rest)} more failing tensors need max_tensors=None to be drawn: {names}")
     if dropped:
-        notes.append(f"{len(dropped)} more sequence images need max_sequences=None")
+        notes.append(f"{len(dropped)} more failing sequences need max_sequences=None to be drawn")
     return found, notes
 
 
 def _album(result: TensorResult, outcome: Outcome, tile: int | None) -> Album:
-    name, sheet, layout = result.name, sheet_of(result), Layout(result.expected)
-    findings = [(n, f) for n, f in enumerate(outcome.findings, 1) if name in f.tensors]
-    marks = [
-        Mark(f"{n} {f.kind}", *(layout.covered(f.where, x) for x in (layout.down, layout.across)))
-        for n, f in findings[:_MOST_MARKS]
-    ]
-    title = [
-        f"{name} {result.actual.shape}",
-        *(f"{n} {f.kind}: {f.place}: {f.cause}" for n, f in findings),
-    ]
-    return Album(
-        result,
-        Picture(
-            name,
-            partial(draw, sheet, title, result.unit, result.limit, marks),
-            f"{name}: the reference, the kernel and the error",
-        ),
-        Picture(
-            f"{name}.summary",
-            partial(draw_summary, result, title, tile),
-            f"{name}: the error by part, by size and along each axis",
-        ),
-        list(_segment_pictures(result, sheet, findings, marks)),
+    name = result.name
+    findings = {n: f for n, f in enumerate(outcome.findings, 1) if name in f.tensors}
+    comparison = Comparison(result, findings)
+    title = [f"{name}, of shape {result.actual.shape}"]
+    title += [f"Finding {n} ({f.kind}): {f.place}: {f.cause}" for n, f in findings.items()]
+    whole = Picture(
+        name, partial(comparison.draw, title), f"{name}: the reference, the kernel and the error"
     )
+    summary = Picture(
+        f"{name}.summary",
+        partial(draw_summary, result, title, tile),
+        f"{name}: where the errors are, and how large",
+    )
+    return Album(result, whole, summary, list(_part_pictures(comparison, findings)))
 
 
-def _segment_pictures(
-    result: TensorResult, sheet: Sheet, findings: Numbered, marks: list[Mark]
-) -> Iterator[Picture]:
-    segments = result.expected.segments
-    if not segments and not is_padded(result.expected):
+def _part_pictures(comparison: Comparison, findings: Mapping[int, Finding]) -> Iterator[Picture]:
+    result, noun = comparison.result, comparison.layout.part_name
+    if noun is None:
         return
-    name, spans = segments.name if segments else "group", list(pairwise(sheet.across.edges))
-    failing, error = sheet.failing.max(0), sheet.error.max(0)
+    spans = list(pairwise(comparison.layout.across.edges))
+    failing, error = comparison.failing.any(0), comparison.error.max(0)
     worst = {i: error[a:b].max() for i, (a, b) in enumerate(spans) if failing[a:b].any()}
     for i in sorted(worst, key=lambda i: -worst[i]):
         start, stop = spans[i]
-        span = f": length {stop - start}, {segments.axis}s {start}-{stop - 1}" if segments else ""
-        title = [f"{result.name}, {name} {i}{span}"]
-        title += [f"{n} {f.kind}: {f.cause}" for n, f in findings if i in f.where.get(name, [i])]
-        part = sheet.part(i, f"row within the {name}")
-        within = [mark.part(start, stop) for mark in marks]
-        figure = partial(draw, part, title, result.unit, result.limit, within)
-        yield Picture(f"{result.name}.{name}{i}", figure, title[0])
+        caption = f"{result.name}, {noun} {i}"
+        if segments := result.expected.segments:
+            caption += f": length {stop - start}, {segments.axis}s {start}-{stop - 1}"
+        here = {n: f for n, f in findings.items() if i in f.where.get(noun, [i])}
+        title = [caption, *(f"Finding {n} ({f.kind}): {f.cause}" for n, f in here.items())]
+        yield Picture(f"{result.name}.{noun}{i}", partial(comparison.draw, title, i), caption)

@@ -1,4 +1,4 @@
-"""HTML that needs no other file and no script. Every user's word goes through `escape`."""
+"""A report as HTML that needs no other file and no script. All text from users is escaped."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..diff import Outcome, TensorResult
 from .text import Line, plain, printable, times
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # they load matplotlib, which a passing check must not
     from .canvas import Picture
     from .images import Album
 
@@ -18,7 +18,7 @@ _MEANINGS = {
     "noise": "Rounding explains every difference.",
     "convention": "The kernel is right under another convention or recipe.",
     "fault": "Rounding does not explain the difference.",
-    "inconclusive": "It passes, but so would all zeros.",
+    "inconclusive": "Nothing fails, but the check is too weak: all zeros would pass too.",
 }
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1b1b1b; background: #fff;
@@ -34,9 +34,11 @@ figure { margin: 18px 0; } figcaption { font-weight: 600; }
 img { max-width: 100%; } summary { cursor: pointer; padding: 4px 0; }
 """
 _READING = (
-    "The error is what is left beyond the last rounding, in units of what rounding could add. "
-    "Grey is within the limit, and yellow to red is beyond it. Blue boxes mark the findings, by "
-    "number, and a ring the worst element. Small errors fail too if many, or if they lean one way."
+    "The pictures show each error as a multiple of what rounding explains (or of what is allowed, "
+    "as with atol and rtol), after subtracting the rounding of the result to its dtype. So 1 is "
+    "the limit: grey is within it, and yellow to red is over it. Grey elements can fail together, "
+    "if too many are near the limit or if they are consistently too large or too small. A blue box "
+    "marks each finding, and a ring marks the worst element."
 )
 
 
@@ -52,7 +54,7 @@ def image(png: bytes, caption: str) -> str:
 
 
 def fragment(text: str, pictures: Iterable[Picture]) -> str:
-    """For a notebook. `text` is printable already."""
+    """Text and pictures for a notebook. `text` must have been through `printable`."""
     images = "".join(image(picture.png(), picture.caption) for picture in pictures)
     style = "white-space:pre-wrap;font-family:monospace;font-size:13px;line-height:1.3"
     return f'<pre style="{style}">{html.escape(text)}</pre>{images}'
@@ -61,7 +63,7 @@ def fragment(text: str, pictures: Iterable[Picture]) -> str:
 def document(
     outcome: Outcome, lines: Sequence[Line], albums: Sequence[Album], pngs: Mapping[int, bytes]
 ) -> str:
-    """`pngs` holds each picture that could be drawn, by its `id`."""
+    """The whole page. `pngs` holds each picture that could be drawn, under `id(picture)`."""
     verdict = escape(outcome.verdict)
     anchors = {album.result.name: f"tensor{i}" for i, album in enumerate(albums)}
     body = [
@@ -74,20 +76,22 @@ def document(
             list(map(escape, (n, f.kind, ", ".join(f.tensors), f.place, f.cause)))
             for n, f in enumerate(outcome.findings, 1)
         ]
-        body += ["<h2>Findings</h2>", _table(("", "kind", "tensors", "where", "what"), rows)]
+        body += ["<h2>Findings</h2>", _table(("", "kind", "tensors", "where", "cause"), rows)]
     rows = [_tensor_row(result, anchors.get(name)) for name, result in outcome.tensors.items()]
     titles = ("tensor", "result", "shape", "failing elements", "largest error")
-    body += ["<h2>Tensors</h2>", _table(titles, rows), f"<p>{_READING}</p>" * bool(albums)]
+    body += ["<h2>Tensors</h2>", _table(titles, rows)]
+    if albums:
+        body.append(f"<p>{_READING}</p>")
     for album in albums:
         body.append(f'<h2 id="{anchors[album.result.name]}">{escape(album.result.name)}</h2>')
-        for number, picture in enumerate(album.pictures):
-            if id(picture) in pngs:
-                shown, caption = image(pngs[id(picture)], picture.caption), escape(picture.caption)
-                body.append(
-                    f"<figure><figcaption>{caption}</figcaption>{shown}</figure>"
-                    if number < 2
-                    else f"<details><summary>{caption}</summary>{shown}</details>"
-                )
+        for picture in album.pictures:
+            if id(picture) not in pngs:
+                continue
+            shown, caption = image(pngs[id(picture)], picture.caption), escape(picture.caption)
+            if picture in album.parts:
+                body.append(f"<details><summary>{caption}</summary>{shown}</details>")
+            else:
+                body.append(f"<figure><figcaption>{caption}</figcaption>{shown}</figure>")
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
@@ -113,7 +117,7 @@ def _tensor_row(result: TensorResult, anchor: str | None) -> list[str]:
 
 
 def _table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """The cells are HTML already."""
+    """The cells must be escaped already."""
     head = "".join(f"<th>{title}</th>" for title in titles)
     body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>\n" for row in rows)
     return f"<table><tr>{head}</tr>\n{body}</table>"

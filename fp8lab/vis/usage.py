@@ -1,4 +1,4 @@
-"""What a tensor holds, in numbers, with no reference to compare it with."""
+"""Describe a tensor in numbers: its range, its zeros and NaNs, and what a cast to FP8 lost."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ import numpy as np
 from ..reference.contract.expected import Expected
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.quantized import Quantized
-from ..reference.numerics.statistics import CastStatistics, cast_statistics
+from ..reference.numerics.statistics import cast_statistics, lost_in_cast
 from .text import columns
 
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """`frame` has the values and their axes. An FP8 tensor is `quantized` too, and may come with
-    the `original` that it was cast from."""
+    """A tensor to be shown. `frame` holds its values and the names of its axes. An FP8 tensor is
+    `quantized` too, and may come with the `original` that it was cast from."""
 
     name: str
     frame: Expected
@@ -28,32 +28,22 @@ class View:
     original: Array | None = None
 
     @cached_property
-    def cast(self) -> CastStatistics | None:
-        if self.quantized is None or self.original is None:
-            return None
-        return cast_statistics(self.original, self.quantized)
-
-    @cached_property
     def extremes(self) -> dict[str, Array]:
-        """The elements beyond each end of the range. Without the original, those at each end."""
+        """Masks of the elements that went past the top and the bottom of the format's range.
+        Without the original that cannot be known, so they mark those at the top and at zero."""
         assert self.quantized is not None
-        sizes, top = np.abs(self.quantized.decoded()), self.quantized.format.max
-        if self.original is None:
-            return {"at the maximum": sizes == top, "zero": sizes == 0}
-        slack = 1 + 2.0**-21  # an amax times its own float32 scale may just exceed the maximum
-        return {
-            "clipped": np.abs(self.original) > np.abs(self.descale()) * (top * slack),
-            "flushed": (self.original != 0) & (self.frame.exact == 0),
-        }
+        if self.original is not None:
+            return lost_in_cast(self.original, self.frame.exact, self.quantized)
+        sizes = np.abs(self.quantized.decoded())
+        return {"at the maximum": sizes == self.quantized.format.max, "zero": sizes == 0}
 
-    def descale(self) -> Array:
-        """Each element's."""
+    def element_descales(self) -> Array:
         assert self.quantized is not None
         spread = self.quantized.blocks.spread(self.quantized.descales().astype(np.float64))
         return np.broadcast_to(spread, self.frame.shape)
 
     def facts(self) -> dict[str, Any]:
-        """What strict JSON holds. `min`, `max` and `rms` are of the finite values."""
+        """Plain data for JSON. `min`, `max` and `rms` are of the finite values."""
         x = self.frame.exact
         finite = x[np.isfinite(x)]
         sizes: list[float | None] = [None] * 3
@@ -62,7 +52,8 @@ class View:
             rms = top * np.sqrt(np.mean((finite / top) ** 2))
             sizes = [float(value) for value in (finite.min(), finite.max(), rms)]
         marked = {"zeros": x == 0, "nan": np.isnan(x), "inf": np.isinf(x)}
-        marked |= self.extremes if self.cast else {}
+        if self.original is not None:
+            marked |= self.extremes
         return {
             "format": self.dtype,
             "shape": x.shape,
@@ -80,13 +71,14 @@ class View:
             f"{share(np.count_nonzero(marked), sizes.size)} {name}"
             for name, marked in shares.items()
         ]
-        if self.cast:
-            words.append(f"signal over error {self.cast.sqnr_db:.1f} dB")
+        if self.original is not None:
+            decibels = cast_statistics(self.original, self.quantized).sqnr_db
+            words.append(f"signal-to-noise ratio {decibels:.1f} dB")
         return ", ".join(words)
 
 
 def share(count: Any, total: int) -> str:
-    """A count, where a percentage would round it away."""
+    """A percentage, or the count itself where that would round to 0% or 100%."""
     return f"{count / total:.1%}" if 0.999 * total >= count >= total / 1000 > 0 else f"{count:,}"
 
 

@@ -122,7 +122,7 @@ def test_saving_and_loading_and_the_table_and_plot(encoder):
     assert costs[name]["fp8lab"] == wanted
     rows = [line.split() for line in str(costs).splitlines()]
     assert ["dq", name, f"{wanted['dq'].total:.2%}", "-"] in rows
-    assert "left out: attention, for an attn_mask" in str(costs)
+    assert "attention is left out, as it has an attn_mask" in str(costs)
     assert costs.plot("costs.png").read_bytes().startswith(b"\x89PNG")
 
     for path, write in (("mine.safetensors", calls.save), ("mine.png", costs.plot)):

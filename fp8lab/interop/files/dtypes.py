@@ -47,8 +47,8 @@ def advice(name: str, itemsize: int) -> str:
 class Formats:
     """One format for all bytes of unknown format, or a format for each name or pattern.
 
-    The key None stands for the former. It leaves out scales and offsets, which seldom share the
-    format of the tensors beside them.
+    The one for all is kept under the key None. It is not applied to scales and offsets, which
+    seldom share the format of the tensors beside them. `declared` collects the names that got one.
     """
 
     def __init__(self, formats: Any) -> None:
@@ -56,7 +56,8 @@ class Formats:
             formats = {} if formats is None else {None: formats}
         self._dtypes = {key: as_dtype(format) for key, format in formats.items()}
         self._used: set[str | None] = set()
-        self._misfits: dict[str | None, str] = {}  # no error yet: they may fit another file
+        # What a key's tensor held instead. That is no error yet, as the key may fit another file.
+        self._misfits: dict[str | None, str] = {}
         self.declared: set[str] = set()
 
     def of(self, name: str) -> np.dtype[Any] | None:
@@ -67,6 +68,7 @@ class Formats:
         return None
 
     def applied(self, name: str, x: Any) -> Any:
+        """A file's entry, viewed in the format that the user gave for it, if any."""
         if not isinstance(x, np.ndarray):
             return x
         unknown = x.dtype.type is np.void
@@ -75,13 +77,13 @@ class Formats:
             if dtype == x.dtype or (
                 (unknown or x.dtype.kind in "iu") and dtype.itemsize == x.itemsize
             ):
-                return checked(name, x.view(self._use(key, name)))
+                return check_fp4(name, x.view(self._use(key, name)))
             self._misfits[key] = f"{x.itemsize}-byte elements" if unknown else x.dtype.name
         common = self._dtypes.get(None)
-        apart = "scale" in name.lower() or "seqlen" in name.lower()
-        fits = common is not None and common.itemsize == x.itemsize and not apart
+        is_exempt = "scale" in name.lower() or "seqlen" in name.lower()
+        fits = common is not None and common.itemsize == x.itemsize and not is_exempt
         if fits and (unknown or may_be_codes(x)):
-            return checked(name, x.view(self._use(None, name)))
+            return check_fp4(name, x.view(self._use(None, name)))
         if unknown:
             raise ValueError(
                 f"{name!r} holds {x.itemsize}-byte elements whose format the file does not "
@@ -103,7 +105,7 @@ class Formats:
             )
 
     def _keys(self, name: str) -> list[str]:
-        """Those that fit a name, or its last part if it was nested; its own first."""
+        """The keys that match a name or its last dotted part. Exact ones come before patterns."""
         names = name, name.rpartition(".")[2]
         keys = [k for k in self._dtypes if k and any(k == n or fnmatchcase(n, k) for n in names)]
         return sorted(keys, key=lambda key: key not in names)
@@ -114,7 +116,7 @@ class Formats:
         return self._dtypes[key]
 
 
-def checked(name: str, x: Array) -> Array:
+def check_fp4(name: str, x: Array) -> Array:
     if x.dtype == DTYPES["e2m1"] and (x.view(np.uint8) > 15).any():
         raise ValueError(
             f"{name!r} is not e2m1 with one code to a byte. "

@@ -13,8 +13,8 @@ from ...reference.numerics.arrays import Array
 _CHUNK = 1 << 24
 
 
-class Allowance:
-    """The bytes that one file's tensors may take together."""
+class ByteLimit:
+    """Counts the bytes of one file's tensors, and refuses the file once they pass `max_bytes`."""
 
     def __init__(self, max_bytes: int) -> None:
         if not isinstance(max_bytes, int | np.integer) or max_bytes < 0:
@@ -24,24 +24,24 @@ class Allowance:
 
     def take(self, size: int) -> None:
         self._taken += size
-        if self._taken > self._most:
+        self.check(self._taken)
+
+    def check(self, size: int) -> None:
+        if size > self._most:
             raise ValueError(
-                f"its tensors claim {self._taken:,} bytes or more, over the limit of "
+                f"its tensors claim {size:,} bytes or more, over the limit of "
                 f"{self._most:,}. If that is right, raise max_bytes (--max-bytes)"
             )
-
-    def fresh(self) -> Allowance:
-        return Allowance(self._most)
 
 
 def as_shape(shape: Any, name: str) -> tuple[int, ...]:
     if not isinstance(shape, list | tuple) or not all(type(n) is int and n >= 0 for n in shape):
-        raise ValueError(f"the header gives {name!r} the shape {shape!r:.80}, which is not one")
+        raise ValueError(f"the header gives {name!r} the shape {shape!r:.80}, which is not valid")
     return tuple(shape)
 
 
-def claimed(name: str, shape: tuple[int, ...], dtype: np.dtype[Any], held: int) -> int:
-    """The size of a tensor, if the `held` bytes are enough for it."""
+def checked_size(name: str, shape: tuple[int, ...], dtype: np.dtype[Any], held: int) -> int:
+    """The bytes that a tensor takes. It is an error if that is more than the `held` bytes."""
     size = math.prod(shape) * dtype.itemsize
     if size > held:
         raise ValueError(
@@ -52,7 +52,7 @@ def claimed(name: str, shape: tuple[int, ...], dtype: np.dtype[Any], held: int) 
 
 
 def read_array(file: IO[bytes], name: str, count: int, dtype: np.dtype[Any]) -> Array:
-    """`count` elements from where the file stands, in the machine's byte order."""
+    """Read `count` elements from the file's position, into the machine's byte order."""
     assert isinstance(file, io.BufferedIOBase)
     raw = np.empty(count * dtype.itemsize, np.uint8)
     for start in range(0, raw.size, _CHUNK):

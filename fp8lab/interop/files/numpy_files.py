@@ -12,20 +12,20 @@ from typing import IO, Any
 import numpy as np
 
 from ...reference.numerics.arrays import Array
-from .dtypes import DTYPES, checked
-from .limits import Allowance, as_shape, claimed, read_array
+from .dtypes import DTYPES, check_fp4
+from .limits import ByteLimit, as_shape, checked_size, read_array
 
 MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 10_000  # numpy's own limit
 
 
-def read_npy(file: IO[bytes], size: int, name: str, allowance: Allowance) -> Any:
+def read_npy(file: IO[bytes], size: int, name: str, limit: ByteLimit) -> Any:
     start = file.read(len(MAGIC) + 2)
     if len(start) < len(MAGIC) + 2 or not start.startswith(MAGIC):
         raise ValueError(f"{name!r} is truncated or not a .npy array: it lacks numpy's first bytes")
     length = int.from_bytes(file.read(2 if start[-2] == 1 else 4), "little")
     if length > _LONGEST_HEADER:
-        raise ValueError(f"the header of {name!r} claims {length:,} bytes, which none needs")
+        raise ValueError(f"the header of {name!r} claims {length:,} bytes, which is too many")
     text = file.read(length)
     if len(text) < length or not length:
         raise ValueError(f"truncated: it ends inside the header of {name!r}")
@@ -44,40 +44,42 @@ def read_npy(file: IO[bytes], size: int, name: str, allowance: Allowance) -> Any
     if dtype.names or dtype.subdtype or not dtype.itemsize:
         raise ValueError(f"{name!r} must hold numbers, got elements of {dtype}")
     shape = as_shape(shape, name)
-    allowance.take(claimed(name, shape, dtype, size - file.tell()))
+    limit.take(checked_size(name, shape, dtype, size - file.tell()))
     array = read_array(file, name, math.prod(shape), dtype)
     array = array.reshape(shape, order="F" if fortran else "C")
     return array.tolist() if dtype.kind == "U" else array
 
 
-def read_npz(archive: zipfile.ZipFile, allowance: Allowance) -> dict[str, Any]:
+def read_npz(archive: zipfile.ZipFile, limit: ByteLimit) -> dict[str, Any]:
     found = {}
     for member in archive.infolist():
         name = member.filename.removesuffix(".npy")
         with archive.open(member) as file:
-            found[name] = read_npy(file, member.file_size, name, allowance)
+            found[name] = read_npy(file, member.file_size, name, limit)
     return found
 
 
 def read_raw(
-    path: Path, name: str, shape: Any, dtype: np.dtype[Any] | None, allowance: Allowance
+    path: Path, name: str, shape: Any, dtype: np.dtype[Any] | None, limit: ByteLimit
 ) -> Array:
     """Little-endian elements in row-major order. One size of `shape` may be -1."""
     size = path.stat().st_size
     if shape is None or dtype is None:
-        missing = ["shape= (--shape 2,128,64)"] * (shape is None)
-        missing += ["formats= (--format e4m3)"] * (dtype is None)
+        needed = {"shape= (--shape 2,128,64)": shape, "formats= (--format e4m3)": dtype}
+        missing = [words for words, given in needed.items() if given is None]
         raise ValueError(f"its {size:,} raw bytes need {' and '.join(missing)}")
     sizes = list(shape) if isinstance(shape, list | tuple) else [shape]
     if not all(isinstance(n, Integral) and int(n) >= -1 for n in sizes) or sizes.count(-1) > 1:
         raise ValueError(f"shape must hold sizes, of which one may be -1, got {shape!r}")
     wanted = math.prod(int(n) for n in sizes if n != -1) * dtype.itemsize
-    if size % (wanted or size + 1) if -1 in sizes else size != wanted:
+    is_open = -1 in sizes and wanted > 0
+    if size % wanted if is_open else size != wanted:
+        problem = "truncated, or not" if size < wanted else "not"
+        takes = f"a multiple of {wanted:,}" if is_open else f"{wanted:,}"
         raise ValueError(
-            f"{'truncated, or ' * (size < wanted)}not of that shape and format: {tuple(sizes)} of "
-            f"{dtype.name} takes {'a multiple of ' * (-1 in sizes)}{wanted:,} bytes, and the file "
-            f"holds {size:,}"
+            f"{problem} of that shape and format: {tuple(sizes)} of {dtype.name} takes {takes} "
+            f"bytes, and the file holds {size:,}"
         )
-    allowance.take(size)
+    limit.take(size)
     with path.open("rb") as file:
-        return checked(name, read_array(file, name, size // dtype.itemsize, dtype).reshape(sizes))
+        return check_fp4(name, read_array(file, name, size // dtype.itemsize, dtype).reshape(sizes))

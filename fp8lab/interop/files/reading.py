@@ -11,7 +11,7 @@ from typing import Any
 
 from ...reference.numerics.formats import Format
 from .dtypes import Formats
-from .limits import Allowance
+from .limits import ByteLimit
 from .numpy_files import MAGIC, read_npy, read_npz, read_raw
 from .safetensors_file import read_safetensors
 from .saved import restored
@@ -44,29 +44,30 @@ def load(
 
 
 def read(path: Path, name: str, formats: Formats, shape: Any, max_bytes: int) -> dict[str, Any]:
-    """`name` is for an array that the file gives none."""
-    allowance = Allowance(max_bytes)
+    """As `load`. An array that has no name in the file gets this `name`."""
+    limit = ByteLimit(max_bytes)
     try:
         if path.exists() and not path.is_file():
-            raise ValueError("it is not a file" + ". Name the files in it" * path.is_dir())
-        entries = _entries(path, name, formats, shape, allowance)
+            raise ValueError("it is not a file. For a folder, name the files in it")
+        entries = _entries(path, name, formats, shape, limit)
         return {key: formats.applied(key, value) for key, value in entries.items()}
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
 def describes_itself(path: Path) -> bool:
+    """Whether this kind of file records its tensors' shapes, as a raw one does not."""
     return path.suffix.lower() in _DESCRIBED
 
 
 def _entries(
-    path: Path, name: str, formats: Formats, shape: Any, allowance: Allowance
+    path: Path, name: str, formats: Formats, shape: Any, limit: ByteLimit
 ) -> Mapping[str, Any]:
     suffix, size = path.suffix.lower(), path.stat().st_size
     if shape is not None:
         if describes_itself(path):
             raise ValueError("shape is for raw files, and this one records its own")
-        return {name: read_raw(path, name, shape, formats.of(name), allowance)}
+        return {name: read_raw(path, name, shape, formats.of(name), limit)}
     if not size:
         raise ValueError("truncated: it is empty")
     with path.open("rb") as file:
@@ -75,19 +76,19 @@ def _entries(
         if start.startswith(b"version https://git-lfs"):
             raise ValueError("it is a Git LFS pointer, not the data: run git lfs pull")
         if start.startswith(MAGIC) or (suffix == ".npy" and not start.startswith(_ZIP)):
-            return {name: read_npy(file, size, name, allowance)}
+            return {name: read_npy(file, size, name, limit)}
     if start.startswith(_ZIP) or suffix == ".npz":
         try:
             with zipfile.ZipFile(path) as archive:
-                allowance.fresh().take(sum(member.file_size for member in archive.infolist()))
+                limit.check(sum(member.file_size for member in archive.infolist()))
                 if not any(member.endswith("/data.pkl") for member in archive.namelist()):
-                    return read_npz(archive, allowance)
+                    return read_npz(archive, limit)
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
             raise ValueError(f"its archive is truncated or damaged: {error}") from None
-        return read_torch(path, name, allowance)
+        return read_torch(path, name, limit)
     if suffix == ".safetensors":
-        return restored(*read_safetensors(path, allowance))
-    if suffix in _TORCH:  # torch's older format, which is no archive
-        allowance.fresh().take(size)
-        return read_torch(path, name, allowance)
-    return {name: read_raw(path, name, None, formats.of(name), allowance)}
+        return restored(*read_safetensors(path, limit))
+    if suffix in _TORCH:  # torch's older format, which is not a zip archive
+        limit.check(size)
+        return read_torch(path, name, limit)
+    return {name: read_raw(path, name, None, formats.of(name), limit)}

@@ -13,7 +13,7 @@ import numpy as np
 from ...reference.numerics.arrays import Array
 from ...reference.numerics.layouts import pack_fp4, unpack_fp4
 from .dtypes import DTYPES
-from .limits import Allowance, as_shape, claimed, read_array
+from .limits import ByteLimit, as_shape, checked_size, read_array
 
 _FLOATS = {"F64": "fp64", "F32": "fp32", "F16": "fp16", "BF16": "bf16", "F4": "e2m1"}
 _FP8 = {f"F8_{name.upper()}": name for name in ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0")}
@@ -43,12 +43,12 @@ def read_header(file: IO[bytes], size: int) -> tuple[dict[str, Any], dict[str, s
     return header, {key: str(text) for key, text in metadata.items()}
 
 
-def read_safetensors(path: Path, allowance: Allowance) -> tuple[dict[str, Array], dict[str, str]]:
+def read_safetensors(path: Path, limit: ByteLimit) -> tuple[dict[str, Array], dict[str, str]]:
     size = path.stat().st_size
     with path.open("rb") as file:
         header, metadata = read_header(file, size)
         base = file.tell()
-        entries = {n: _entry(n, entry, size - base, allowance) for n, entry in header.items()}
+        entries = {n: _entry(n, entry, size - base, limit) for n, entry in header.items()}
         tensors = {}
         for name, (start, shape, dtype) in entries.items():
             file.seek(base + start)
@@ -61,7 +61,7 @@ def read_safetensors(path: Path, allowance: Allowance) -> tuple[dict[str, Array]
 
 
 def _entry(
-    name: str, entry: Any, held: int, allowance: Allowance
+    name: str, entry: Any, held: int, limit: ByteLimit
 ) -> tuple[int, tuple[int, ...], np.dtype[Any]]:
     try:
         tag, shape, (start, stop) = str(entry["dtype"]), entry["shape"], entry["data_offsets"]
@@ -71,13 +71,13 @@ def _entry(
     if tag not in _DTYPES:
         raise ValueError(f"{name!r} must have one of the dtypes {', '.join(_DTYPES)}, got {tag!r}")
     shape, dtype, per_byte = as_shape(shape, name), _DTYPES[tag], 2 if tag == "F4" else 1
-    size = claimed(name, shape, dtype, (held - start) * per_byte)
+    size = checked_size(name, shape, dtype, (held - start) * per_byte)
     if size != (stop - start) * per_byte:
         raise ValueError(
             f"the header is damaged: it gives {name!r}, {tag} of shape {shape}, "
             f"{stop - start:,} bytes"
         )
-    allowance.take(size)
+    limit.take(size)
     return start, shape, dtype
 
 
@@ -86,7 +86,7 @@ def write_safetensors(
 ) -> None:
     header: dict[str, Any] = {_METADATA: dict(metadata)} | dict.fromkeys(tensors)
     data, end = [], 0
-    for name, x in sorted(tensors.items(), key=lambda pair: -pair[1].itemsize):  # stay aligned
+    for name, x in sorted(tensors.items(), key=lambda pair: -pair[1].itemsize):  # for alignment
         raw = np.ascontiguousarray(x).reshape(-1).view(np.uint8)
         data.append(pack_fp4(raw) if x.dtype == DTYPES["e2m1"] else raw)
         span = [end, end := end + data[-1].size]

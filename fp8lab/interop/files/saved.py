@@ -28,7 +28,7 @@ def save(path: Path, entries: Mapping[str, Any], kind: str) -> None:
     Only an earlier file of the same `kind` is replaced, and only by a complete new one.
     """
     if os.path.lexists(path) and kind_of(path) != kind:
-        raise FileExistsError(f"{path} exists and is no {kind} file, so it is not overwritten")
+        raise FileExistsError(f"{path} exists and is not an {kind} file, so it is not overwritten")
     tensors: dict[str, Array] = {}
     described = {}
     for name, x in entries.items():
@@ -64,6 +64,7 @@ def save(path: Path, entries: Mapping[str, Any], kind: str) -> None:
 
 
 def kind_of(path: Path) -> str | None:
+    """The `kind` that `save` wrote this file as, or None for any other file."""
     try:
         with path.open("rb") as file:
             return json.loads(read_header(file, path.stat().st_size)[1][KEY])["format"]
@@ -72,7 +73,7 @@ def kind_of(path: Path) -> str | None:
 
 
 def restored(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> dict[str, Any]:
-    """A file's entries. Other programs' metadata gives values too, as JSON where it is that."""
+    """A file's entries. Another program's metadata becomes entries too, parsed if it is JSON."""
     if KEY not in metadata:
         values = {key: _parsed(text) for key, text in metadata.items() if key != "format"}
         return dict(tensors) | {key: x for key, x in values.items() if key not in tensors}
@@ -102,7 +103,7 @@ def _entry(about: Mapping[str, Any], tensors: Mapping[str, Array]) -> Any:
 
 
 def _compact(x: Array) -> Array:
-    """Without the repeats of a broadcast."""
+    """A broadcast array, with each of its repeated axes cut down to length 1."""
     return x[(*(slice(None) if stride else slice(1) for stride in x.strides), ...)]
 
 

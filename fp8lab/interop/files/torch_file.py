@@ -1,4 +1,4 @@
-"""Read what `torch.save` wrote, with torch's restricted unpickler and never the other."""
+"""Read what `torch.save` wrote, using only torch's restricted unpickler (`weights_only`)."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from ...reference.numerics.arrays import Array
 from ..arrays import in_own_dtype, need_torch
-from .limits import Allowance
+from .limits import ByteLimit
 
 _OLDEST = (2, 6)  # before it, a crafted file could run code in spite of weights_only
 _DEEPEST, _MOST_ENTRIES = 32, 1_000_000
@@ -57,7 +57,7 @@ _STAND_INS = [
     (_Dtype, "numpy.dtype"),
     (_Inert, "numpy.ndarray"),
     *(
-        # A class for each name, as torch keeps one name for each.
+        # Each name needs a class of its own, as torch allows a class only one name.
         (type(kind.__name__, (kind,), {}), f"numpy.{core}.multiarray.{name}")
         for core in ("core", "_core")
         for kind, name in ((_Scalar, "scalar"), (_Array, "_reconstruct"))
@@ -65,7 +65,7 @@ _STAND_INS = [
 ]
 
 
-def read_torch(path: Path, name: str, allowance: Allowance) -> dict[str, Any]:
+def read_torch(path: Path, name: str, limit: ByteLimit) -> dict[str, Any]:
     """Nested names are joined with dots. A file of one tensor gives it the `name`."""
     torch = need_torch(f"Reading {path}", "; .safetensors and .npz files need no torch")
     if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST:
@@ -74,14 +74,12 @@ def read_torch(path: Path, name: str, allowance: Allowance) -> dict[str, Any]:
         )
     try:
         with torch.serialization.safe_globals(_STAND_INS), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about protocols, before the error that says the same
+            warnings.simplefilter("ignore")  # about pickle protocols; an error follows anyway
             with path.open("rb") as file:
                 content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise anything
-        refused = isinstance(error, pickle.UnpicklingError) and re.search(
-            r"GLOBAL (\S+)", str(error)
-        )
-        if refused:
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        if refused and isinstance(error, pickle.UnpicklingError):
             raise ValueError(
                 f"it holds a pickled {refused[1]}, which is never loaded, as that could run code. "
                 "Save tensors, numbers, strings and None, in dicts and lists"
@@ -96,14 +94,14 @@ def read_torch(path: Path, name: str, allowance: Allowance) -> dict[str, Any]:
         if len(found) == _MOST_ENTRIES:
             raise ValueError(f"it has over {_MOST_ENTRIES:,} entries")
         if isinstance(value, torch.Tensor):
-            allowance.take(value.numel() * value.element_size())  # a view may outgrow its storage
+            limit.take(value.numel() * value.element_size())  # a view may exceed its storage
             value = in_own_dtype(value, repr(key))
         found[key] = value
     return found
 
 
 def _leaves(content: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """A list of numbers is one leaf."""
+    """Each value in nested dicts and lists, by dotted name. A list of numbers stays whole."""
     if depth > _DEEPEST:
         raise ValueError(f"its entries are nested more than {_DEEPEST} deep")
     if isinstance(content, list | tuple):

@@ -16,7 +16,7 @@ from ..numerics.formats import FP32, Format
 
 _TILE = (16, 128)  # outputs at a time: a step's products stay in the cache
 _STEPS_AT_ONCE = 16
-_NAN = np.uint32(0x7FFFFFFF).view(np.float32)  # the only one that the GPU gives
+_NAN = np.uint32(0x7FFFFFFF).view(np.float32)  # the only NaN that the GPU gives
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def accumulate(
     acc: Array | None = None,
     promote_every: int | None = None,
 ) -> Array:
-    """`tensor_core_dot` on the codes' values, unchecked."""
+    """`tensor_core_dot` on decoded values, with no check of the arguments."""
     out = np.zeros((len(a), len(b)), np.float32) if acc is None else acc.astype(np.float32)
     depth = a.shape[1] if out.size else 0
     if promote_every is not None:
@@ -137,8 +137,8 @@ def accumulate(
     return out
 
 
-# A matmul of 2 ** (_SPREAD * exponent) finds the largest exponent among the products, because a
-# step has fewer than 2 ** _SPREAD of them.
+# Each value gets the weight 2 ** (_SPREAD * exponent). A matmul of the weights then shows the
+# largest exponent among a step's products, as there are fewer than 2 ** _SPREAD of them.
 _SPREAD = 7
 
 
@@ -159,7 +159,8 @@ def _top_exponents(a_weights: Array, b_weights: Array) -> Array:
 
 
 def _steps(a: Array, b: Array, exponents: Array, acc: Array, model: TensorCore) -> Array:
-    """Exponents are read and powers of two made by their bits: frexp and ldexp are far slower."""
+    """Add each step's products to `acc`. This works on the floats' bits, as frexp and ldexp are far
+    slower."""
     keep = np.int64(-1 << (52 - model.sum_bits))
     sum_dtype = np.float32 if model.fraction_bits <= 15 else np.float64  # either way it is exact
     terms = np.empty((model.products, *acc.shape), np.float32)

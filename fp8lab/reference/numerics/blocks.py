@@ -15,7 +15,7 @@ Block = tuple[int, ...] | None
 
 
 def as_block(block: Sequence[int] | int | None, rank: int) -> Block:
-    """Sizes on the last axes, each positive or -1; None for one scale."""
+    """A user's `block` as a tuple of sizes on the last axes. None means one scale for all."""
     if block is None:
         return None
     sizes = tuple(block) if isinstance(block, Sequence) else (block,)

@@ -13,7 +13,8 @@ from .formats import Format, as_format
 ROUNDINGS = ("nearest_even", "toward_zero", "stochastic")
 _CHUNK = 1 << 15  # a chunk's temporaries stay in the cache
 _FLOAT64_MAX = float(np.finfo(np.float64).max)
-_TABLE_MANTISSA_BITS = 5  # float32's top half has 7: one decides the rounding, one is sticky
+# float32's top 16 bits have 7 of its mantissa, less one for the rounding bit and one sticky bit.
+_TABLE_MANTISSA_BITS = 5
 
 
 def encode(
@@ -78,7 +79,7 @@ def code_distance(a: Any, b: Any, format: Format | str) -> Array:
 
 def step_at(x: Array, format: Format) -> Array:
     """The gap between `format`'s values at the magnitude of `x`."""
-    if getattr(x, "dtype", None) == np.float64 and x.ndim:  # faster by its bits
+    if getattr(x, "dtype", None) == np.float64 and x.ndim:  # masking bits beats frexp
         sizes = np.abs(x)
         np.fmin(np.maximum(sizes, 2.0**format.min_exponent, out=sizes), _FLOAT64_MAX, out=sizes)
         sizes.view(np.int64)[...] &= 0x7FF << 52
@@ -165,7 +166,7 @@ def _compute_codes(
 
 
 def _fits_table(format: Format) -> bool:
-    """Whether the top 16 bits of a float32, the last made sticky, decide its code."""
+    """Whether a float32's top 16 bits decide its code, once the lower bits are ORed into them."""
     return format.mantissa_bits <= _TABLE_MANTISSA_BITS and format.smallest_step >= 2.0**-131
 
 

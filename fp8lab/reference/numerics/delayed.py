@@ -1,4 +1,4 @@
-"""Delayed scaling: cast with the scale that earlier steps' amaxes call for."""
+"""Delayed scaling: cast a tensor with a scale that comes from the amaxes of earlier steps."""
 
 from __future__ import annotations
 

@@ -58,8 +58,8 @@ class Rounding:
     the whole tensor. The rule "amax" brings the amax to the format's maximum; "pow2" and
     "mx_rceil" take the largest power of two that clips nothing.
 
-    The noise budget also admits the formats in `admits`, scales up to `headroom` times smaller,
-    and with `any_tiling`, blocks of any size and origin within a head.
+    A kernel may deviate from this and still pass: it may use a format in `admits`, a scale up to
+    `headroom` times smaller, and with `any_tiling`, blocks of any size and origin within a head.
     """
 
     format: Format = E4M3
@@ -87,11 +87,11 @@ class Rounding:
 
     @property
     def mantissa_bits(self) -> int:
-        """The fewest of any admitted format."""
+        """The fewest mantissa bits of any format that is admitted."""
         return min(format.mantissa_bits for format in (self.format, *self.admits))
 
     def descale(self, amax: Array) -> Array:
-        """That of a block with this amax."""
+        """The descale of a block with this amax."""
         descale = np.maximum(amax, self.amax_floor) / self.format.max
         descale = np.where(descale > 0, descale, 1)
         if self.scale is None and self.rule != "amax":
@@ -100,7 +100,8 @@ class Rounding:
         return descale
 
     def step(self, amax: Array) -> Array:
-        """The largest that the smallest step may be, in the admitted format of least range."""
+        """A bound on the gap between the smallest values of a block with this amax, over every
+        format and scale that is admitted."""
         share = max(format.smallest_step / format.max for format in (self.format, *self.admits))
         unused = 2 if self.scale is None and self.rule != "amax" else 1
         return np.maximum(amax, self.amax_floor) * (share * self.headroom * unused)

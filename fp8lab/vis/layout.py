@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from ..diff import TensorResult
-from ..diff.slices import ROW_AXES
+from ..reference.contract.axes import ROW_AXES
 from ..reference.contract.expected import Expected
 from ..reference.numerics.arrays import Array
 

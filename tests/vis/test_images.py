@@ -3,12 +3,12 @@ import io
 import matplotlib.image
 import numpy as np
 import pytest
+from fp8lab.vis.figure import INF_COLOUR, NAN_COLOUR
+from fp8lab.vis.sheet import shrink
 from matplotlib.colors import to_rgb
 
 from fp8lab import compare
-from fp8lab.vis.figure import INF_COLOUR, NAN_COLOUR
 from fp8lab.vis.images import albums
-from fp8lab.vis.sheet import shrink
 
 
 def first_picture(*pair, **options):

@@ -2,12 +2,12 @@ import sys
 
 import numpy as np
 import pytest
+from fp8lab.vis.profiles import profiles
 
 from fp8lab import compare
 from fp8lab.reference import Expected
 from fp8lab.vis.heat import heat_map
 from fp8lab.vis.images import albums
-from fp8lab.vis.profiles import profiles
 from fp8lab.vis.summary import counts
 
 

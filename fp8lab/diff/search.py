@@ -37,7 +37,7 @@ class Match:
 class Search:
     """The search for one call's results, some of which fail.
 
-    `judges` goes by the names that the catalogue knows, and `labels` gives the user's name for each.
+    `judges` goes by the names that the catalogue knows, and `labels` gives the user's names.
     """
 
     def __init__(
@@ -76,8 +76,8 @@ class Search:
 
     @np.errstate(all="ignore")
     def beats_gain(self, match: Match) -> bool:
-        """Prefer the fault to a plain scale error if it fits clearly better, or if its kind rescales
-        and the factor is well away from 1. Many faults look like a small gain by chance."""
+        """Prefer the fault to a plain scale error if it fits clearly better, or if its kind
+        rescales and the factor is well away from 1. Many faults resemble a small gain."""
         sample = self.sample
         known = sample.judged & np.isfinite(sample.values * sample.exact)
         actual, exact = sample.values[known], sample.exact[known]
@@ -183,7 +183,7 @@ class Search:
         return [other for other in list(rivals.values())[:2] if self._explained(other, here)]
 
     def _explained(self, fault: Fault, places: Sequence[tuple[str, Slice]]) -> dict[str, Array]:
-        """`Match.explained`, or nothing if one of the fault's outputs does not fit in these slices."""
+        """`Match.explained`, or nothing unless all of the fault's outputs fit in these slices."""
         rounds = [[(name, piece.place) for name, piece in places]]
         if len({tuple(piece.place.items()) for _, piece in places}) > 2:
             rounds.insert(0, [(self.sample.name, self.sample.place)])  # most faults fail here

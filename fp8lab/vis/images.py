@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
+import numpy as np
+
 from ..diff import Finding, Outcome, TensorResult
 from .canvas import Picture
 from .comparison import Comparison
@@ -71,7 +73,7 @@ def _part_pictures(comparison: Comparison, findings: Mapping[int, Finding]) -> I
     if noun is None:
         return
     spans = list(pairwise(comparison.layout.across.edges))
-    failing, error = comparison.failing.any(0), comparison.error.max(0)
+    failing, error = np.asarray(comparison.failing.any(0)), comparison.error.max(0)
     worst = {i: error[a:b].max() for i, (a, b) in enumerate(spans) if failing[a:b].any()}
     for i in sorted(worst, key=lambda i: -worst[i]):
         start, stop = spans[i]

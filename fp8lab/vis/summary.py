@@ -110,7 +110,7 @@ def _grid_sides(expected: Expected, tile: int | None) -> tuple[_GridSide, _GridS
     preferred = [expected.segments.axis] if expected.segments else []
     preferred += [axis for axis in SLICED_AXES if axis in longer]
     others = [axis for axis in longer if axis not in preferred]
-    across, down, *_ = *preferred, *(others if preferred else reversed(others)), None, None
+    across, down, *_ = *preferred, *(others if preferred else others[::-1]), None, None
     if across == "head" and down:
         across, down = down, across
     return _grid_side(expected, down, tile, 64), _grid_side(expected, across, tile, 256)

@@ -51,8 +51,8 @@ def sweep(
     """Check `impl` on seeded inputs that are built to reveal faults, and stop at the first.
 
     `ref` is an `Operation`, such as one of fp8lab's references, or a `functools.partial` of one.
-    `impl` is called with its keyword names. A failing case is shrunk, and written to `out_dir` as a pytest file.
-    `progress` is shown on a terminal unless it is False. The limits:
+    `impl` is called with its keyword names. A failing case is shrunk, and written to `out_dir` as
+    a pytest file. `progress` is shown on a terminal unless it is False. The limits:
 
     skip, also: features to leave out, and optional ones to add. A feature whose keyword `impl`
         does not know is skipped, with a note.
@@ -127,7 +127,7 @@ def _shrunk(
     limits: SweepLimits,
     show: Callable[[str], None],
 ) -> tuple[Case, Report]:
-    """Take each smaller case that fails in the same way, and leaves no more open, while time lasts."""
+    """Take each smaller case that fails in the same way, with no more doubt, for a while."""
     deadline, tried = time.monotonic() + _SHRINKING_TIME, list[Spec]()
     while True:
         for spec in case.reference.sweep_cases.smaller(case.spec, limits):

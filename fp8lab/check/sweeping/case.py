@@ -69,7 +69,8 @@ class Case:
         if operation := operation_of(self.operation):
             return operation
         raise ValueError(
-            f"operation must be an Operation or one of {', '.join(BUILT_IN)}, got {self.operation!r}"
+            f"operation must be an Operation or one of {', '.join(BUILT_IN)}, "
+            f"got {self.operation!r}"
         )
 
     def arguments(self, padding: float = math.nan) -> tuple[list[Any], dict[str, Any]]:

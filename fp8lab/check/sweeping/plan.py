@@ -48,7 +48,11 @@ def plan(
     cases = ref.sweep_cases
     max_length = cases.max_length if max_length is None else max_length
     dims = (int(dims),) if isinstance(dims, Integral) else dims
-    counts = [("seed", seed, 0), ("count", count, 0), ("repeats", repeats, 1)]
+    counts: list[tuple[str, Any, int]] = [
+        ("seed", seed, 0),
+        ("count", count, 0),
+        ("repeats", repeats, 1),
+    ]
     counts += [("multiple_of", multiple_of, 1), ("max_length", max_length, multiple_of)]
     counts += [] if dims is None else [("dims", dim, 1) for dim in tuple(dims) or [None]]
     for name, value, least in counts:

@@ -42,8 +42,8 @@ def test_case():
 
 
 def write_reproducer(case: Case, impl: Any, folder: Path) -> tuple[Path, bool]:
-    """The file, and whether it can import the kernel and the operation. Its name is a hash of its text, and a file
-    that is there already is left as it is."""
+    """The file, and whether it can import the kernel and the operation. Its name is a hash of its
+    text, and a file that is there already is left as it is."""
     paths: list[str] = []
     values = {field.name: repr(getattr(case, field.name)) for field in fields(case)}
     operation = values["operation"] = _source_of(case.operation, paths) or ""

@@ -18,7 +18,7 @@ _FLOAT32_ROUNDINGS = 2.0**-21  # a descale is a float32 quotient, which kernels 
 
 
 def code_for_code(cast: Quantized) -> dict[str, Expected]:
-    """The "codes" and the "descale" of a cast, with no budget: a kernel must give these very ones."""
+    """The "codes" and the "descale" of a cast, which a kernel must give exactly."""
     parts = {"codes": cast.decoded(), "descale": cast.descales()}
     return {name: Expected(x, name=name, catalogue=cast.catalogue) for name, x in parts.items()}
 

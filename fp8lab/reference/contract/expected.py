@@ -60,7 +60,7 @@ class Expected:
 
     `noise` is the standard deviation of the random error, and `bias` a bound on the one-sided
     error. Neither includes the rounding to the output's dtype. `axes` names the axes. `segments`
-    cuts one of them, as `Segments` or as `cu_seqlens`. Elements that are not `valid` are not judged.
+    cuts one of them, as `Segments` or as `cu_seqlens`. Only `valid` elements are judged.
 
     A reference may add:
 
@@ -76,7 +76,7 @@ class Expected:
     variants: conventions to try, for a tensor that has no catalogue.
     gradient_of: the input of which this is the gradient.
 
-    `lean`, `reach` and `suspects` are other names for `signed_bias`, `replay_limit` and `catalogue`.
+    `lean`, `reach` and `suspects` are aliases of `signed_bias`, `replay_limit` and `catalogue`.
     """
 
     def __init__(
@@ -152,8 +152,8 @@ class Expected:
 
     def with_values(self, exact: Any, **budget: Any) -> Expected:
         """Other values and another budget, on the same axes and segments."""
-        frame = {"axes": self.axes, "segments": self.segments, "valid": self.valid}
-        return Expected(exact, **(frame | budget))
+        budget.setdefault("valid", self.valid)
+        return Expected(exact, axes=self.axes, segments=self.segments, **budget)
 
     @property
     def variants(self) -> tuple[Variant, ...]:

@@ -163,7 +163,5 @@ class _Variants(Rerun):
         return variant.glance(sample) if variant and variant.glance else None
 
     def results(self, places: Places | None = None) -> dict[str, Expected]:
-        wanted = places or [(name, None) for name in self.by_tensor]
-        return {
-            name: self.by_tensor[name].result(at) for name, at in wanted if name in self.by_tensor
-        }
+        wanted = dict(places) if places else dict.fromkeys(self.by_tensor)
+        return {n: x.result(wanted[n]) for n, x in self.by_tensor.items() if n in wanted}

@@ -245,7 +245,7 @@ class _Run(Rerun):
 
     def preview(self, sample: Sample) -> Array | None:
         call, crop = self.call, self.call.operation.crop
-        inputs, changed = call.inputs, {}
+        inputs, changed = call.inputs, dict[str, Any]()
         if crop:
             inputs, changed = as_arguments(crop(sample.place, *call.inputs, **call.options))
         values = self._values(inputs, {**call.options, **changed}).get(sample.name)

@@ -130,7 +130,7 @@ class Quantized:
 
 
 def as_quantized_if_fp8(x: Any) -> Any:
-    """An array of an FP8 or FP4 dtype as `Quantized` with a descale of 1; anything else as it is."""
+    """An array of an FP8 or FP4 dtype as `Quantized` with a descale of 1; all else as it is."""
     format = DTYPE_FORMATS.get(dtype_name(x)) if hasattr(x, "dtype") else None
     return Quantized(x, 1.0, format) if format and format.bits <= 8 else x
 

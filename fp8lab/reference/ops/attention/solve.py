@@ -26,7 +26,7 @@ _PROGRESS = "fp8lab reference: {} heads (sample_heads= checks fewer)"
 
 
 def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected]:
-    """With `only`, or `sample_heads`, just those units are solved. The rest is marked as not valid."""
+    """With `only`, or `sample_heads`, just those units are solved. The rest is not `valid`."""
     only = list(problem.sampled) if only is None and problem.sampled is not None else only
     keys = problem.unit_keys() if only is None else only
     ranges, amaxes = Ranges(problem, keys), Amaxes() if problem.return_amax else None

@@ -81,8 +81,9 @@ class CastFaults(Catalogue):
         if sample is None or sample.name == "codes":
             yield from self._of_codes()
         if sample is None or sample.name == "descale":
-            yield from self._of_stored_descales(sample and sample.actual["descale"])
-            yield from self._of_amaxes(sample and sample.actual["descale"])
+            theirs = sample.actual["descale"] if sample else None
+            yield from self._of_stored_descales(theirs)
+            yield from self._of_amaxes(theirs)
 
     def _of_codes(self) -> Iterator[Fault]:
         for kind, message, cast in _casts(self.format):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -44,6 +44,7 @@ class AttentionFaults(Catalogue):
             yield from self._forward_faults(None) if not self.problem.given else ()
             yield from self._backward_faults(None) if "dq" in self.right else ()
             return
+        stage: Sequence[str]
         if sample.name in FORWARD:
             stage, found, usual = FORWARD, self._forward_faults(sample), set(FORWARD)
         else:

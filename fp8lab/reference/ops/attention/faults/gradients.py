@@ -42,7 +42,7 @@ def faults(problem: Problem) -> Iterator[Fault]:
         source = "out" if name == "delta" and name not in unit.given else name
         return replace(unit, given={**unit.given, source: unit.given[source] * factor})
 
-    for factor, how in ((0, "left out"), (-1, "added")):
+    for factor, how in ((0.0, "left out"), (-1.0, "added")):
         message = f"delta is {how}: dS = P * (dP - delta), with delta = rowsum(O * dO)"
         yield fault(problem, "missing_delta", how, message, partial(times, "delta", factor))
     for factor, function, base in ((1 / _LN2, "exp", "base-2"), (_LN2, "exp2", "natural")):

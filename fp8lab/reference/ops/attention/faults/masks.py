@@ -16,7 +16,7 @@ from ..exact import Unit
 from ..problem import Key, Problem
 from .rerun import as_subclass, fault, with_keys
 
-# `filler(problem, key, use, rows, count)` gives the rows that a kernel reads past the end of `rows`.
+# `filler(problem, key, use, rows, count)` gives what a kernel reads past the end of `rows`.
 Filler = Callable[[Problem, Key, str, Array, int], Array]
 _FILLERS: dict[str, Filler] = {
     "zeros past the end": lambda problem, key, use, x, n: np.zeros_like(x[[0] * n]),

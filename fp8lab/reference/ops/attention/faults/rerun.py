@@ -58,7 +58,8 @@ class Changed(Rerun):
                 problem = problem.forward_alone
         results = {name: x for name, x in solve(problem, keys).items() if name in self.names}
         for name in results.keys() & self.added_noise.keys():
-            results[name].noise = np.hypot(results[name].noise, self.added_noise[name])
+            noise = np.asarray(results[name].noise)
+            results[name].noise = np.hypot(noise, self.added_noise[name])
         return results
 
 
@@ -87,7 +88,7 @@ def as_subclass(subclass: type[Unit], **fields: Any) -> Edit:
 
 
 def with_keys(unit: Unit, values: Callable[[str, Array], Array]) -> Unit:
-    """`values(use, old)` gives each of K's and V's operands anew. The masks stay where they were."""
+    """`values(use, old)` gives each of K's and V's operands anew. The masks stay as they are."""
     made = {
         use: Operand.of(values(use, x.values)) for use, x in unit.operands.items() if of_keys(use)
     }

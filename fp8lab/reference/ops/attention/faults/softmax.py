@@ -145,7 +145,7 @@ def other_base(problem: Problem) -> str:
 
 
 def unscaled(x: Array) -> Array:
-    """What e4m3's range does to `x` at a scale of 1. The mantissa's rounding is left to the noise."""
+    """What e4m3's range does to `x` at a scale of 1. The noise covers the mantissa."""
     return np.where(np.abs(x) < 2.0**E4M3.min_exponent, round_to(x, E4M3), x)
 
 

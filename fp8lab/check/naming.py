@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..reference.contract.expected import Expected
 from ..reference.numerics.arrays import dtype_name
 from ..reference.numerics.quantized import Quantized
 
@@ -25,8 +26,8 @@ def named_like(result: Any, wanted: Mapping[str, Any], argument: str) -> dict[st
     Where that expects a quantized output, the kernel may give codes followed by their descales, or
     a mapping that has "NAME.descale". They become one `Quantized`.
     """
-    casts = {n: x.storage for n, x in wanted.items() if getattr(x, "storage", None)}
-    casts = {name: storage for name, storage in casts.items() if storage.descales}
+    storages = {name: x.storage for name, x in wanted.items() if isinstance(x, Expected)}
+    casts = {name: (x, x.descales.shape) for name, x in storages.items() if x and x.descales}
     names = list(wanted)
     if casts and is_sequence_of_tensors(result):
         for name in casts:
@@ -34,9 +35,9 @@ def named_like(result: Any, wanted: Mapping[str, Any], argument: str) -> dict[st
             if at + 1 < len(result) and _is_codes(result[at]):
                 names.insert(at + 1, f"{name}.descale")
     parts = named(result, names, argument)
-    for name, storage in casts.items():
+    for name, (storage, shape) in casts.items():
         if f"{name}.descale" in parts and _is_codes(parts.get(name)):
-            descale, shape = parts.pop(f"{name}.descale"), storage.descales.shape
+            descale = parts.pop(f"{name}.descale")
             if math.prod(np.shape(descale)) == math.prod(shape) and np.ndim(descale) < len(shape):
                 descale = descale.reshape(shape)  # such as one for each row, with no second axis
             parts[name] = Quantized(parts[name], descale, storage.format, storage.block)

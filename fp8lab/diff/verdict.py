@@ -100,11 +100,10 @@ def _gains(search: Search) -> dict[str, list[Cause]]:
 
 
 def _finding(search: Search, match: Match, wrong: Mapping[str, Array]) -> Finding:
-    """A convention's place is that in the sampled tensor, and a fault's that in its first one."""
     fault, names = match.fault, [name for name in search.labels if name in match.explained]
-    text, shown = fault.advice, search.sample.name
+    text, shown = fault.advice, names[0]
     if fault.fix is None:
-        text, shown = f"{text} (done that way, the reference matches the kernel)", names[0]
+        text += " (done that way, the reference matches the kernel)"
     text += "".join(f". This fits as well: {tie.kind}: {tie.message}" for tie in match.ties)
     where, place = locate(wrong[search.labels[shown]], search.judges[shown].expected)
     tensors, ties = tuple(search.labels[n] for n in names), tuple(x.kind for x in match.ties)

@@ -79,7 +79,7 @@ def test_an_exception_is_reported_with_its_smallest_case():
     assert report.findings[0].kind == "exception"
     assert "IndexError: too deep" in report.findings[0].cause
     assert (report.case.spec["rows"], report.case.spec["depth"] < 200) == ([1], True)
-    assert "once it names your kernel" in str(report)
+    assert "once it can import your code" in str(report)
     with pytest.raises(AssertionError, match=r"the case: .* depth=1\d\d"):
         report.check()
 

@@ -60,7 +60,7 @@ def test_a_cause_that_other_sequences_refute_is_not_claimed():
     ]
     finding = first(out, expected)
     assert (finding.kind, finding.where["sequence"]) == ("unexplained", [0])
-    assert "times the values' size" in finding.cause
+    assert "times as large as the values" in finding.cause
 
 
 def test_any_temperature_is_fitted():
@@ -100,9 +100,7 @@ def test_each_row_or_column_may_have_a_gain_of_its_own(shape, words, rng):
     expected = reference.scaled_matmul(*operands(rng, (200, 128), (256, 128)))
     finding = first(expected["out"].emulated * rng.uniform(0.5, 2, shape), expected)
     assert finding.kind == "gain"
-    assert (
-        f"each {words} is within noise of the reference times a factor of its own" in finding.cause
-    )
+    assert f"each {words} is right but for a factor of its own" in finding.cause
 
 
 def test_a_gain_on_one_block(rng):
@@ -137,6 +135,7 @@ def test_a_cast_is_replayed_only_from_the_input_that_it_had(rng):
     x = rng.standard_normal((64, 64), np.float32)
     wanted, cut = (quantize(x, "e4m3", rounding=r) for r in ("nearest_even", "toward_zero"))
     assert "the cast rounds toward zero" in first(cut, wanted).cause
+    wanted = quantize(x, "e4m3")
     x *= -1
     assert first(cut, wanted).kind == "unexplained"
 
@@ -192,7 +191,7 @@ def test_an_operation_of_ones_own(via, constant, rng):
 def test_a_passing_report_gives_the_gain_that_it_could_have_seen():
     expected = reference.attention(*gaussian(200, 200)[0])
     report = compare({name: x.exact for name, x in expected.items()}, expected)
-    assert re.search(r"smallest gain that would have failed: out 0\.\d+%", str(report))
+    assert re.search(r"smallest scale error that would have been caught: out 0\.\d+%", str(report))
     for name in ("out", "dq", "dv"):
         least = report.tensors[name].sensitivity
         assert compare({name: expected[name].exact * (1 + 0.8 * least)}, expected).ok
@@ -211,7 +210,7 @@ def test_the_tight_check_counts_and_places_what_differs(rng):
         "out: 1,999 of 2,000 elements (99.95%) equal the emulation; the others are up to 1 steps "
         "off, the first at [7, 9]",
     )
-    with pytest.raises(TypeError, match=r"expected\['out'\] must be an Expected"):
+    with pytest.raises(TypeError, match=r"expected\['out'\] must be a result of one of"):
         compare_emulated(out, out)
 
 

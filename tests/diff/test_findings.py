@@ -118,7 +118,7 @@ def test_one_wild_element_leaves_the_other_slices_their_gain(actual, expected):
     actual["out"][5, 1, 3] += 3
     gain, wild = compare(actual, expected).findings
     assert gain.factor == pytest.approx(2, rel=0.004)
-    assert gain.place.endswith("in 11 of those 12 slices")
+    assert gain.place.endswith("in 11 of those 12 combinations")
     assert (wild.kind, wild.where["sequence"], wild.where["head"]) == ("unexplained", [0], [1])
 
 

@@ -209,7 +209,7 @@ def test_claims_are_checked_before_anything_is_allocated():
         ([], "not a JSON object"),
         ({"x": 3}, "entry for 'x' is damaged"),
         ({"x": {"dtype": "F6", "shape": [1], "data_offsets": [0, 1]}}, "one of the dtypes"),
-        ({"x": {"dtype": "U8", "shape": [-1], "data_offsets": [0, 1]}}, "which is not one"),
+        ({"x": {"dtype": "U8", "shape": [-1], "data_offsets": [0, 1]}}, "which is not valid"),
         ({"x": {"dtype": "U8", "shape": [2], "data_offsets": [0, 1]}}, "header is damaged"),
         ({"__metadata__": {"fp8lab": '{"version": 2}'}}, "of version 2"),
     ],

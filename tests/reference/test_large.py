@@ -122,5 +122,5 @@ def test_a_unit_that_is_cast_alone_has_the_same_operands(cast, layout):
         dict(zip(("q", "k", "v", "dout"), tensors, strict=True)), {}, **options
     )
     for key in problem.unit_keys():
-        for use, x in replace(problem, piecemeal=True).unit(key).operands.items():
+        for use, x in replace(problem, casts_per_unit=True).unit(key).operands.items():
             np.testing.assert_array_equal(x.values, problem.unit(key).operands[use].values)

@@ -3,12 +3,12 @@ import io
 import matplotlib.image
 import numpy as np
 import pytest
-from fp8lab.vis.figure import INF_COLOUR, NAN_COLOUR
-from fp8lab.vis.sheet import shrink
 from matplotlib.colors import to_rgb
 
 from fp8lab import compare
 from fp8lab.vis.images import albums
+from fp8lab.vis.layout import shrink
+from fp8lab.vis.panels import INF_COLOUR, NAN_COLOUR
 
 
 def first_picture(*pair, **options):
@@ -28,9 +28,8 @@ def count(pixels, colour):
 
 def test_shrinking_keeps_the_largest_magnitude_and_nan():
     x = np.array([[1, -5, 2, np.nan, 7], [3, 4, np.inf, 0, -1], [0, 0, 0, 0, -np.inf]])
-    small, spans = shrink(x, (2, 3))
+    small = shrink(x, (2, 2))
     np.testing.assert_array_equal(small, [[-5, np.nan, 7], [0, 0, -np.inf]])
-    assert spans == (2, 2)
 
 
 @pytest.mark.parametrize("index", [(0, 0, 0), (4000, 3, 17), (5002, 7, 63)])

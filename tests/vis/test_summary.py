@@ -2,13 +2,12 @@ import sys
 
 import numpy as np
 import pytest
-from fp8lab.vis.profiles import profiles
 
 from fp8lab import compare
 from fp8lab.reference import Expected
 from fp8lab.vis.heat import heat_map
 from fp8lab.vis.images import albums
-from fp8lab.vis.summary import counts
+from fp8lab.vis.summary import errors_along_axes, histogram_counts
 
 
 @pytest.fixture
@@ -31,7 +30,8 @@ def test_the_overview_marks_the_sequence_and_head(report):
 
 def test_profiles_count_rows_from_the_start_of_their_sequence(report):
     failing = {
-        p.title.split(" (")[0]: np.flatnonzero(p.failing) for p in profiles(report.tensors["out"])
+        p.title.split(" (")[0]: np.flatnonzero(p.failing)
+        for p in errors_along_axes(report.tensors["out"])
     }
     assert failing["token"].tolist() == list(range(194, 200))
     assert failing["row within the sequence"].tolist() == list(range(64, 70))
@@ -45,10 +45,10 @@ def test_tile_edges_are_drawn_at_the_given_size(report):
 
 
 def test_the_histogram_counts_every_judged_element_once(report):
-    found = counts(report.tensors["out"])
+    found = histogram_counts(report.tensors["out"])
     assert (found.sum(), found[len(found) // 2 :].sum()) == (200 * 3 * 8, 6 * 8)
     half = compare([np.nan, 5, 1], Expected([1.0, 1, 1], valid=[1, 0, 1])).tensors["out"]
-    assert counts(half)[[0, -1]].tolist() == [1, 1]
+    assert histogram_counts(half)[[0, -1]].tolist() == [1, 1]
 
 
 def test_the_finding_is_boxed_and_named(report):
@@ -66,7 +66,7 @@ def test_the_heat_map_needs_neither_colour_nor_unicode(report):
     assert [row.count("X") > 0 for row in rows] == [False, True, False]
     assert rows[1].startswith("head 1 |..")
     assert rows[1].endswith("X|")
-    assert "X 10 x the limit" in key
-    assert "between sequences" in axis
+    assert "X off by 10+ times what rounding explains" in key
+    assert "before each sequence" in axis
     assert str(report).isascii()
     assert max(map(len, rows)) <= 70

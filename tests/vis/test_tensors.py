@@ -4,11 +4,11 @@ import matplotlib.image
 import numpy as np
 import pytest
 import torch
-from fp8lab.vis.colours import ORANGE
 
 from fp8lab import reference, vis_tensors
 from fp8lab.check.pairing import Options
 from fp8lab.check.viewing import views_of
+from fp8lab.vis.canvas import ORANGE
 from fp8lab.vis.tensors import tensor_picture
 from tests.vis.test_images import count
 

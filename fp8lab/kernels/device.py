@@ -9,7 +9,8 @@ import torch
 import triton
 
 _FIRST_WITH_FP8 = (8, 9)
-_capability = cache(torch.cuda.get_device_capability)
+_SIMULATED_PROCESSORS = 3
+properties = cache(torch.cuda.get_device_properties)
 
 
 def check_float_tensor(x: object, name: str) -> None:
@@ -17,6 +18,15 @@ def check_float_tensor(x: object, name: str) -> None:
         raise TypeError(f"{name} must be a torch tensor, got {type(x).__name__}")
     if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise TypeError(f"{name} must be bfloat16, float16 or float32, got {x.dtype}")
+
+
+def is_simulated() -> bool:
+    """Whether this runs inside `simulate()`."""
+    return getattr(triton.JITFunction, "fp8lab_needs_no_gpu", False)
+
+
+def processor_count(device: torch.device) -> int:
+    return _SIMULATED_PROCESSORS if is_simulated() else properties(device).multi_processor_count
 
 
 @cache
@@ -36,11 +46,11 @@ def may_wait(device: torch.device) -> bool:
 
 def launching_on(device: torch.device, operation: str) -> AbstractContextManager[object]:
     """The context in which to launch `operation`'s kernels on tensors of `device`."""
-    if getattr(triton.JITFunction, "fp8lab_needs_no_gpu", False):  # set inside simulate()
+    if is_simulated():
         return nullcontext()
     if device.type != "cuda":
         problem = f"its tensors are on {device}"
-    elif _capability(device) < _FIRST_WITH_FP8:
+    elif (properties(device).major, properties(device).minor) < _FIRST_WITH_FP8:
         problem = f"{torch.cuda.get_device_name(device)} has no FP8 tensor cores"
     else:
         return torch.cuda.device(device)

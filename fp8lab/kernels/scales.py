@@ -1,6 +1,6 @@
 """Scales on the device, from an amax held as the bits of a float32."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
@@ -12,7 +12,8 @@ INF_BITS = tl.constexpr(0x7F800000)
 _ONE = 1 << 23  # the significand 1.0, as bits
 
 
-class Rule(NamedTuple):
+@dataclass(frozen=True)
+class Rule:
     """A rule of `reference.quantize` for one format, as constants for a kernel."""
 
     top: float  # the format's maximum
@@ -44,3 +45,24 @@ def power_of_two_scales(
     if not MX:
         exponent = tl.where(amax_bits == 0, 127, exponent)
     return ((254 - exponent) << 23).to(tl.float32, bitcast=True), exponent
+
+
+@triton.jit
+def scales_of(amax_bits: tl.tensor, bounds: tl.tuple, RULE: tl.constexpr) -> tl.tuple:
+    """The scale, 0 if the amax is not finite, and the descale as it is stored. The amax is first
+    clamped to `bounds`, which are bits too."""
+    clamped = tl.minimum(tl.maximum(amax_bits, bounds[0]), bounds[1])
+    finite = (amax_bits <= INF_BITS) & (clamped < INF_BITS)
+    if RULE.power_of_two:
+        scale, exponent = power_of_two_scales(clamped, RULE.addend, RULE.mx)
+        descale = (exponent << 23).to(tl.float32, bitcast=True)
+    else:
+        amax = tl.where(clamped == 0, RULE.top, clamped.to(tl.float32, bitcast=True))
+        top = tl.full(amax.shape, RULE.top, tl.float32)
+        scale = tl.minimum(tl.div_rn(top, amax), 2.0**126)
+        descale = tl.maximum(tl.div_rn(amax, top), 2.0**-126)
+    if RULE.mx:
+        stored = tl.where(finite, exponent, 255).to(tl.uint8)
+    else:
+        stored = tl.where(finite, descale, float("nan"))
+    return tl.where(finite, scale, 0.0), stored

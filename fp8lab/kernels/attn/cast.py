@@ -12,8 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...reference.numerics.formats import E4M3
 from ...reference.numerics.rounding import InputCast
-from ..quant.tile import scales_of
-from ..scales import INF_BITS, magnitude_bits, rule_for
+from ..scales import INF_BITS, magnitude_bits, rule_for, scales_of
 from .padding import PAD, Tokens, operand_order, padded_dim, sequence_at, span, tile_pointers
 from .rounding import mx_rounded
 from .scheme import PER_HEAD, TRITON_DTYPES, is_mx
@@ -60,8 +59,7 @@ def _cast_kernel(
     slots: tl.tensor,
     sharing: tl.tensor,
     FLOOR_BITS: tl.constexpr,
-    TOP: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr,
+    RULE: tl.constexpr,
     ADDEND: tl.constexpr,
     ARE_CODES: tl.constexpr,
     TYPE: tl.constexpr,
@@ -94,7 +92,7 @@ def _cast_kernel(
     else:
         if given is None:
             bounds = (FLOOR_BITS, INF_BITS)
-            scale, own = scales_of(tl.load(amax + slot), bounds, TOP, POWER_OF_TWO, False, ADDEND)
+            scale, own = scales_of(tl.load(amax + slot), bounds, RULE)
         else:  # the dots' callers take a descale to be positive
             signed = tl.load(given + slot)
             own = tl.where(signed == 0, 1.0, tl.abs(signed))
@@ -150,8 +148,7 @@ def cast(
     rule = rule_for((first or of_head).element, of_head.rule)
     constants: dict[str, Any] = {
         "FLOOR_BITS": int(np.float32(of_head.amax_floor).view(np.int32)),
-        "TOP": rule.top,
-        "POWER_OF_TWO": rule.power_of_two,
+        "RULE": rule,
         "ADDEND": rule.addend,
         "ARE_CODES": first is None,
         "TYPE": first and TRITON_DTYPES[first.element],

@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ..scales import magnitude_bits
-from .tile import elements, scales_of, store_codes, tile_at
+from ..scales import magnitude_bits, scales_of
+from .tile import elements, store_codes, tile_at
 
 _MOST_ELEMENTS = 1 << 15
 # Elements in a tile, and for each warp. Blocks that are short columns do best on few warps.
@@ -28,10 +28,7 @@ def _one_pass_kernel(
     transposed: tl.tensor,
     descales: tl.tensor,
     bounds: tl.tuple,
-    TOP: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr,
-    MX: tl.constexpr,
-    ADDEND: tl.constexpr,
+    RULE: tl.constexpr,
     HIGH: tl.constexpr,
     WIDE: tl.constexpr,
     DOWN: tl.constexpr,
@@ -45,7 +42,7 @@ def _one_pass_kernel(
     values = tl.load(x + offsets, mask, 0.0)
 
     amax = tl.max(tl.max(magnitude_bits(values).reshape(DOWN, HIGH, ACROSS, WIDE), 3), 1)
-    scale, descale = scales_of(amax, bounds, TOP, POWER_OF_TWO, MX, ADDEND)
+    scale, descale = scales_of(amax, bounds, RULE)
     scale = tl.broadcast_to(scale[:, None, :, None], DOWN, HIGH, ACROSS, WIDE).reshape(values.shape)
     store_codes(x + offsets, values, scale, codes, transposed, shape, batch, rows, columns, mask)
 

@@ -132,5 +132,4 @@ def _launch(x: torch.Tensor, sizes: tuple[int, ...], arguments: dict[str, Any]) 
 @np.errstate(over="ignore")
 def _constants(format: Format, rule: str, amax_floor: float, amax_cap: float) -> dict[str, Any]:
     bounds = tuple(np.abs(np.array([amax_floor, amax_cap], np.float32)).view(np.int32).tolist())
-    names = {name.upper(): value for name, value in rule_for(format, rule)._asdict().items()}
-    return {"bounds": bounds, "enable_fp_fusion": False, **names}
+    return {"bounds": bounds, "RULE": rule_for(format, rule), "enable_fp_fusion": False}

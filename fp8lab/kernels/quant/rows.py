@@ -4,12 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
+from ...reference.numerics.formats import E4M3
 from ..device import launching_on
 from ..registry import custom_op
-from ..scales import magnitude_bits
-from .tile import scales_of
+from ..scales import INF_BITS, magnitude_bits, rule_for, scales_of
 
 _FLOOR_BITS = tl.constexpr(0x2B8CBCCC)  # 1e-12
+_RULE = tl.constexpr(rule_for(E4M3, "amax"))
 _MOST_AT_ONCE = 8192
 
 
@@ -35,8 +36,8 @@ def _rows_kernel(
     for at in range(0, length, WIDE):
         values = tl.load(x + (at + lanes) * strides[1], (at + lanes < length) & wanted, 0.0)
         bits = tl.maximum(bits, magnitude_bits(values))
-    most = 0x7F800000 if cap is None else magnitude_bits(tl.load(cap))
-    scale, _ = scales_of(tl.max(bits, 0), (_FLOOR_BITS, most), 448.0, False, False, 0)
+    most = INF_BITS if cap is None else magnitude_bits(tl.load(cap))
+    scale, _ = scales_of(tl.max(bits, 0), (_FLOOR_BITS, most), _RULE)
     tl.store(descales + row, tl.where(scale == 0, float("nan"), tl.div_rn(1.0, scale)))
     for at in range(0, padded, WIDE):
         values = tl.load(x + (at + lanes) * strides[1], (at + lanes < length) & wanted, 0.0)

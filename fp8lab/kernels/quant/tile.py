@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from ..scales import INF_BITS, power_of_two_scales
-
 
 @triton.jit
 def tile_at(
@@ -28,33 +26,6 @@ def elements(
     """The offsets of a tile's elements, and which of them exist."""
     offsets = batch * strides[0] + rows[:, None] * strides[1] + columns[None, :] * strides[2]
     return offsets, (rows < shape[1])[:, None] & (columns < shape[2])[None, :]
-
-
-@triton.jit
-def scales_of(
-    amax_bits: tl.tensor,
-    bounds: tl.tuple,
-    TOP: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr,
-    MX: tl.constexpr,
-    ADDEND: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The scale, 0 if the amax is not finite, and the descale as it is stored."""
-    clamped = tl.minimum(tl.maximum(amax_bits, bounds[0]), bounds[1])
-    finite = (amax_bits <= INF_BITS) & (clamped < INF_BITS)
-    if POWER_OF_TWO:
-        scale, exponent = power_of_two_scales(clamped, ADDEND, MX)
-        descale = (exponent << 23).to(tl.float32, bitcast=True)
-    else:
-        amax = tl.where(clamped == 0, TOP, clamped.to(tl.float32, bitcast=True))
-        top = tl.full(amax.shape, TOP, tl.float32)
-        scale = tl.minimum(tl.div_rn(top, amax), 2.0**126)
-        descale = tl.maximum(tl.div_rn(amax, top), 2.0**-126)
-    if MX:
-        stored = tl.where(finite, exponent, 255).to(tl.uint8)
-    else:
-        stored = tl.where(finite, descale, float("nan"))
-    return tl.where(finite, scale, 0.0), stored
 
 
 @triton.jit

@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ..scales import magnitude_bits
-from .tile import elements, scales_of, store_codes, tile_at
+from ..scales import magnitude_bits, scales_of
+from .tile import elements, store_codes, tile_at
 
 _TILE_ELEMENTS = 1 << 12
 _USUAL_ROWS = 32
@@ -26,10 +26,7 @@ def _two_pass_kernel(
     transposed: tl.tensor,
     descales: tl.tensor,
     bounds: tl.tuple,
-    TOP: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr,
-    MX: tl.constexpr,
-    ADDEND: tl.constexpr,
+    RULE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ONE_BLOCK_ACROSS: tl.constexpr,
@@ -69,7 +66,7 @@ def _two_pass_kernel(
         else:
             tl.atomic_max(amax + blocks, bits, sem="relaxed")
     else:
-        scale, descale = scales_of(tl.load(amax + blocks), bounds, TOP, POWER_OF_TWO, MX, ADDEND)
+        scale, descale = scales_of(tl.load(amax + blocks), bounds, RULE)
         tl.store(descales + blocks, descale, first)
         store_codes(
             x + offsets, values, scale, codes, transposed, shape, batch, rows, columns, mask

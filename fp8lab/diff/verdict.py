@@ -102,6 +102,8 @@ def _gains(search: Search) -> dict[str, list[Cause]]:
 def _finding(search: Search, match: Match, wrong: Mapping[str, Array]) -> Finding:
     fault, names = match.fault, [name for name in search.labels if name in match.explained]
     text, shown = fault.advice, names[0]
+    if fault.fix is not None and search.lead.expected.noise is not None:
+        shown = search.sample.name
     if fault.fix is None:
         text += " (done that way, the reference matches the kernel)"
     text += "".join(f". This fits as well: {tie.kind}: {tie.message}" for tie in match.ties)

@@ -120,7 +120,7 @@ def test_a_finding_of_any_kind_and_place_is_printed_and_drawn(pair):
 def test_sequences_beyond_the_cap_are_counted(pair):
     paths = compare(*pair, cu_seqlens=OFFSETS).save("here", max_sequences=1)
     assert len([path for path in paths if "sequence" in path.name]) == 1
-    assert "1 more sequence images need" in Path("here/report.txt").read_text()
+    assert "1 more failing sequences need" in Path("here/report.txt").read_text()
 
 
 def test_json_is_strict_and_versioned(pair):

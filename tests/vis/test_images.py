@@ -67,7 +67,8 @@ def test_sequences_are_marked_with_their_lengths(rng):
     panels = [axes for axes in figure.axes if axes.images]
     labels = [label.get_text() for label in panels[0].child_axes[0].get_xticklabels()]
     assert labels == ["sequence 0\nlength 30", "sequence 1\nlength 70"]
-    assert all(any(line.get_xdata()[0] == 29.5 for line in axes.lines) for axes in panels)
+    lines = [[x[0, 0] for each in axes.collections for x in each.get_segments()] for axes in panels]
+    assert all(29.5 in starts for starts in lines)
     assert len(figure.axes) == 6  # each panel has a colour bar
 
 

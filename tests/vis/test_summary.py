@@ -58,7 +58,9 @@ def test_the_finding_is_boxed_and_named(report):
         (box,) = (patch.get_bbox() for patch in error.patches)
         assert rows[0] - 2 < box.x0 < rows[0] < rows[1] < box.x1 < rows[1] + 2
         assert 6 < box.y0 < 8 < 15 < box.y1 < 17
-        assert [text.get_text() for text in error.texts] == [f"1 {report.findings[0].kind}"]
+        assert [text.get_text() for text in error.texts] == [
+            f"finding 1: {report.findings[0].kind}"
+        ]
 
 
 def test_the_heat_map_needs_neither_colour_nor_unicode(report):

@@ -7,10 +7,10 @@ import pytest
 from fp8lab import compare, reference
 from fp8lab.reference import CUDNN, E5M2, MXFP8, ROCM, InputCast, quantize
 from fp8lab.reference.ops.attention.recipes import RECIPES, from_text
+from tests import oracles
+from tests.problems import gaussian, wide_range
+from tests.sound.inputs import KINDS, make_case
 
-from .. import oracles
-from ..problems import gaussian, wide_range
-from ..sound.inputs import KINDS, make_case
 from .test_attention import assert_exact
 
 ALL = RECIPES | {

@@ -9,11 +9,10 @@ import pytest
 
 from fp8lab import compare, reference
 from fp8lab.reference import CUDNN, FA3, Quantized, decode, encode
+from tests import oracles
+from tests.problems import gaussian
 
-from .. import oracles
-from ..problems import gaussian
-
-FOLDER = Path(__file__).parents[1] / "recordings"
+FOLDER = Path(__file__).parents[3] / "recordings"
 RECORDED = np.load(FOLDER / "cudnn_attention.npz")
 PARAMS = {key.partition("/")[2]: RECORDED[key] for key in RECORDED if key.startswith("params/")}
 INPUTS = [RECORDED[name].view(ml_dtypes.float8_e4m3fn) for name in ("q", "k", "v", "do")]

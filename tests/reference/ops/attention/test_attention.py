@@ -7,9 +7,8 @@ import torch
 
 from fp8lab import compare, reference
 from fp8lab.reference import GENERIC, InputCast, Quantized, Rounding, quantize
-
-from .. import oracles
-from ..problems import gaussian
+from tests import oracles
+from tests.problems import gaussian
 
 PROBLEMS = {
     "dense": gaussian(70, 70, kv_heads=2, batch=2),

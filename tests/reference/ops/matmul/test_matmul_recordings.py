@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from fp8lab import compare, reference
-
-from ..recordings.matmul import CASES, RECORDING, SIZES, operands
+from tests.recordings.matmul import CASES, RECORDING, SIZES, operands
 
 
 @pytest.mark.parametrize(("scaling", "accumulator", "data"), CASES)

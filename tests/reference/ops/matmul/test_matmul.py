@@ -8,8 +8,7 @@ import torch
 from fp8lab import compare, reference
 from fp8lab.reference import Quantized, grouped_matmul, scaled_matmul
 from fp8lab.reference.ops.matmul.activations import activate
-
-from ..matmuls import SCALINGS, operands, uneven
+from tests.matmuls import SCALINGS, operands, uneven
 
 FUNCTIONS = {
     None: lambda x: x,

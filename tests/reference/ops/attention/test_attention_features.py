@@ -5,9 +5,9 @@ import pytest
 
 from fp8lab import compare, reference
 from fp8lab.reference.ops.attention.dropout import philox
+from tests import oracles
+from tests.problems import gaussian
 
-from .. import oracles
-from ..problems import gaussian
 from .test_attention import KV, Q, assert_exact
 
 PROBLEMS = {

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from fp8lab.reference import ADA, BLACKWELL, TensorCore, decode, encode, tensor_core_dot
-
-from ..recordings import cases
+from tests.recordings import cases
 
 RECORDED = np.load(cases.RECORDING)
 

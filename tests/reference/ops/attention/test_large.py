@@ -12,9 +12,8 @@ from fp8lab.reference import InputCast
 from fp8lab.reference.numerics import working
 from fp8lab.reference.ops.attention import exact
 from fp8lab.reference.ops.attention.arguments import attention_problem
-
-from ..foreign import Foreign
-from ..problems import gaussian
+from tests.foreign import Foreign
+from tests.problems import gaussian
 
 FEATURES = {"window": (90, 4), "softcap": 3, "alibi_slopes": [0.1, 0.2], "return_amax": True}
 FEATURES |= {"dropout_p": 0.1, "dropout_seed": 2**63 + 1}

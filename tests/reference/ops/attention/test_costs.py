@@ -5,9 +5,8 @@ import pytest
 
 from fp8lab import reference
 from fp8lab.reference import FP8LAB, Rounding, recipe_costs
-
-from .. import oracles
-from ..problems import gaussian
+from tests import oracles
+from tests.problems import gaussian
 
 
 def test_the_total_is_the_error_against_float64_and_the_sites_make_it_up():

@@ -13,7 +13,7 @@ from .attn.inputs import draw_dropout_seed
 from .attn.op import attention, attention_backward
 from .delayed import DelayedScalingAttention
 from .matmul.api import grouped_matmul, scaled_matmul
-from .quant.op import quantize
+from .quantization.api import quantize
 from .rocm import (
     cast_to_fp8,
     cast_varlen_to_fp8,

@@ -1,9 +1,8 @@
 """What a kernel can take, and where it can run."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from typing import Any
 
 import torch
 import triton
@@ -11,13 +10,31 @@ import triton
 _FIRST_WITH_FP8 = (8, 9)
 _SIMULATED_PROCESSORS = 3
 properties = cache(torch.cuda.get_device_properties)
+_captured: list[torch.Tensor] = []  # a CUDA graph reads these again at each replay
 
 
-def check_float_tensor(x: object, name: str) -> None:
+def check_float_tensor(x: object, name: str, device: torch.device | None = None) -> None:
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{name} must be a torch tensor, got {type(x).__name__}")
     if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise TypeError(f"{name} must be bfloat16, float16 or float32, got {x.dtype}")
+    check_device(x, name, device or x.device)
+
+
+def check_device(x: torch.Tensor, name: str, device: torch.device) -> None:
+    if x.device != device:
+        raise ValueError(f"{name} must be on the first operand's device {device}, got {x.device}")
+
+
+def uploaded(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    """A small table from the host, copied to the device without waiting for it."""
+    table = torch.tensor(values, dtype=dtype)
+    if device.type != "cuda":
+        return table.to(device)
+    table = table.pin_memory()
+    if torch.cuda.is_current_stream_capturing():
+        _captured.append(table)
+    return table.to(device, non_blocking=True)
 
 
 def is_simulated() -> bool:

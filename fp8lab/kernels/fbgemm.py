@@ -3,8 +3,6 @@
 Its scales are descales, its output is bf16, and its accumulator is the fast one.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from numbers import Real
@@ -13,11 +11,10 @@ import torch
 from torch import Tensor
 
 from ..reference.ops.matmul.shapes import check_lists
-from .device import check_float_tensor
-from .matmul import ops
-from .matmul.api import multiply_lists, read_index
-from .matmul.operands import Operand, check_codes, check_device
-from .quant.rows import quantize_rows
+from .device import check_device, check_float_tensor
+from .matmul.api import multiply_groups, multiply_lists
+from .matmul.operands import Operand, check_codes
+from .quantization.rows import quantize_rows
 
 __all__ = [
     "f8f8bf16_rowwise_grouped",
@@ -42,7 +39,9 @@ def f8f8bf16_rowwise_grouped_stacked(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, M_sizes: Tensor
 ) -> Tensor:
     """(M, K) and (G, N, K) give (M, N). `M_sizes` counts each group's rows."""
-    return _grouped(XQ, WQ, x_scale, w_scale, M_sizes, "group_sizes", "M_sizes", False)
+    x, w = _rowwise(XQ, x_scale, "XQ", "x_scale"), _rowwise(WQ, w_scale, "WQ", "w_scale")
+    groups = (M_sizes, "group_sizes", ("XQ", "WQ", "M_sizes"))
+    return multiply_groups(x, w, *groups, torch.bfloat16, fast=True, zero_padding=False)[0]
 
 
 def f8f8bf16_rowwise_grouped_dynamic(
@@ -55,8 +54,10 @@ def f8f8bf16_rowwise_grouped_dynamic(
 ) -> Tensor:
     """(G, M, K) and (G, N, K) give (G, M, N). `zero_start_index_M` counts each group's valid rows;
     the others are zeros, or unwritten without `zeroing_output_tensor`."""
-    name, zeroing = "zero_start_index_M", bool(zeroing_output_tensor)
-    return _grouped(XQ, WQ, x_scale, w_scale, zero_start_index_M, "valid_rows", name, zeroing)
+    x, w = _rowwise(XQ, x_scale, "XQ", "x_scale"), _rowwise(WQ, w_scale, "WQ", "w_scale")
+    groups = (zero_start_index_M, "valid_rows", ("XQ", "WQ", "zero_start_index_M"))
+    zeroing = bool(zeroing_output_tensor)
+    return multiply_groups(x, w, *groups, torch.bfloat16, fast=True, zero_padding=zeroing)[0]
 
 
 def quantize_fp8_row(
@@ -80,9 +81,8 @@ def quantize_fp8_row(
             raise ValueError(f"scale_ub must be positive, got {scale_ub}")
         scale_ub = a.new_full((), float(scale_ub), dtype=torch.float32)
     elif scale_ub is not None:
-        check_float_tensor(scale_ub, "scale_ub")
+        check_float_tensor(scale_ub, "scale_ub", a.device)
         assert isinstance(scale_ub, Tensor)
-        check_device(scale_ub, "scale_ub", a.device)
         if scale_ub.numel() != 1:
             raise ValueError(f"scale_ub must be one number, got shape {tuple(scale_ub.shape)}")
     counts = zero_start_index_M
@@ -103,26 +103,10 @@ def quantize_fp8_row(
     return quantize_rows(a.detach(), scale_ub, counts, padded)
 
 
-def _grouped(
-    XQ: Tensor,
-    WQ: Tensor,
-    x_scale: Tensor,
-    w_scale: Tensor,
-    index: Tensor,
-    form: str,
-    name: str,
-    zeroing: bool,
-) -> Tensor:
-    x, w = _rowwise(XQ, x_scale, "XQ", "x_scale"), _rowwise(WQ, w_scale, "WQ", "w_scale")
-    index = read_index(x, w, index, form, ("XQ", "WQ", name))
-    return ops.grouped_matmul(*x, *w, torch.bfloat16, False, True, form, index, zeroing)[0]
-
-
 def _rowwise(codes: Tensor, descale: Tensor, name: str, descale_name: str) -> Operand:
     """FBGEMM's callers pass the descales in the rows' shape, with a last axis of 1, or flat."""
     check_codes(codes, name)
-    check_float_tensor(descale, descale_name)
-    check_device(descale, descale_name, codes.device)
+    check_float_tensor(descale, descale_name, codes.device)
     rows = tuple(codes.shape[:-1])
     shape = tuple(descale.shape)
     if shape != rows and shape != (*rows, 1) and shape != (math.prod(rows),):

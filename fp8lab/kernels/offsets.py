@@ -1,13 +1,12 @@
 """Bring `cu_seqlens` to the device, checked."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..reference.numerics.arrays import as_offsets
+from .device import uploaded
 
 _checked: Any = WeakIdKeyDictionary()  # a GPU tensor -> its state when read, and its values
 
@@ -18,9 +17,7 @@ def device_offsets(
     """Offsets on the host are always checked. Reading those on a GPU waits for it, so that is
     done once for each tensor, only with `check`, and never while a CUDA graph is captured."""
     if not isinstance(cu_seqlens, torch.Tensor) or cu_seqlens.device.type == "cpu":
-        offsets = as_offsets(cu_seqlens, total, name)
-        on_host = torch.tensor(offsets, dtype=torch.int32, pin_memory=device.type == "cuda")
-        return on_host.to(device, non_blocking=True)
+        return uploaded(as_offsets(cu_seqlens, total, name), device, torch.int32)
     if cu_seqlens.device != device:
         raise ValueError(f"{name} must be on the host or on {device}, got {cu_seqlens.device}")
     if cu_seqlens.dtype not in (torch.int32, torch.int64):

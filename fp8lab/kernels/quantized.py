@@ -1,20 +1,14 @@
 """Read a `Quantized` that holds torch tensors, on its device."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 import torch
 
 from ..reference.numerics.quantized import Quantized
 
-_DTYPES = {
-    "e4m3": torch.float8_e4m3fn,
-    "e5m2": torch.float8_e5m2,
-    "e4m3fnuz": torch.float8_e4m3fnuz,
-    "e5m2fnuz": torch.float8_e5m2fnuz,
-}
-_SCALE_DTYPES = _DTYPES | {"bf16": torch.bfloat16, "fp16": torch.float16}
+OCP_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+_DTYPES = OCP_DTYPES | {"e4m3fnuz": torch.float8_e4m3fnuz, "e5m2fnuz": torch.float8_e5m2fnuz}
+_SCALE_DTYPES = _DTYPES | {"e8m0": torch.uint8, "bf16": torch.bfloat16, "fp16": torch.float16}
 FP8_DTYPES = tuple(_DTYPES.values())
 
 
@@ -26,31 +20,56 @@ def codes_of(x: Quantized, name: str) -> torch.Tensor:
         )
     if x.format.name not in _DTYPES:
         raise ValueError(f"{name} must be in an FP8 format, got {x.format.name}")
-    if x.codes.dtype.itemsize != 1:
-        raise TypeError(f"{name} must hold its codes as FP8 or uint8, got {x.codes.dtype}")
-    return x.codes if x.codes.dtype in FP8_DTYPES else x.codes.view(_DTYPES[x.format.name])
+    return _viewed(x.codes, _DTYPES[x.format.name], f"{name}.codes")
+
+
+def stored_descales(x: Quantized, name: str) -> torch.Tensor:
+    """One for each block, beside the codes: floats, or e8m0 bytes. If possible, not a copy."""
+    values, device, shape = x.descale, x.codes.device, x.blocks.scale_shape
+    if not isinstance(values, torch.Tensor):
+        if shape or x.scale_format or x.tensor_descale is not None:
+            return torch.as_tensor(x.descales(), dtype=torch.float32).to(device)
+        return torch.full(
+            (), values.item(), dtype=torch.float32, device=device
+        )  # waits for no copy
+    if values.device not in (device, torch.device("cpu")):
+        raise ValueError(
+            f"{name}.descale must be on its codes' device {device}, got {values.device}"
+        )
+    values = values.to(device)
+    if x.scale_format is None:
+        values = values.float()
+    elif x.scale_format.name not in _SCALE_DTYPES:
+        raise ValueError(f"{name} must not have {x.scale_format.name} descales in this kernel")
+    else:
+        values = _viewed(values, _SCALE_DTYPES[x.scale_format.name], f"{name}.descale")
+    if x.scale_layout is not None:  # see reference.swizzle_scales
+        *groups, rows, columns = shape
+        down, across = (rows + 127) // 128, (columns + 3) // 4
+        tiles = values.reshape(*groups, down, across, 32, 4, 4).transpose(-4, -2)
+        values = tiles.reshape(*groups, down * 128, across * 4)[..., :rows, :columns]
+    if x.tensor_descale is not None:
+        values = _as_float32(values) * x.tensor_descale
+    return values.reshape(shape)
 
 
 def descales_of(x: Quantized, name: str) -> torch.Tensor:
     """In float32 beside the codes, one for each block."""
-    device, shape = x.codes.device, x.blocks.scale_shape
-    if not isinstance(x.descale, torch.Tensor):
-        return torch.as_tensor(x.descales(), dtype=torch.float32).to(device)
-    if x.descale.device not in (device, torch.device("cpu")):
-        raise ValueError(f"{name} must have its descales on {device}, got {x.descale.device}")
-    values = x.descale.to(device)
-    if x.scale_format is not None and x.scale_format.name == "e8m0":
-        bits = (values.view(torch.uint8) if values.itemsize == 1 else values).to(torch.int32) << 23
-        # Byte 0 is a subnormal, and byte 255 is NaN.
-        values = (bits | (((bits == 0) | (bits == 255 << 23)).int() << 22)).view(torch.float32)
-    elif x.scale_format is not None:
-        values = values.view(_SCALE_DTYPES[x.scale_format.name])
-    values = values.float()
-    if x.scale_layout is not None:
-        rows, columns = -(-shape[-2] // 128), -(-shape[-1] // 4)
-        tiles = values.reshape(*shape[:-2], rows, columns, 32, 4, 4).transpose(-4, -2)
-        values = tiles.reshape(*shape[:-2], rows * 128, columns * 4)[..., : shape[-2], : shape[-1]]
-    return values.reshape(shape) * (1.0 if x.tensor_descale is None else x.tensor_descale)
+    return _as_float32(stored_descales(x, name))
+
+
+def _as_float32(descales: torch.Tensor) -> torch.Tensor:
+    if descales.dtype != torch.uint8:
+        return descales.float()
+    bits = descales.to(torch.int32) << 23
+    # Byte 0 is a subnormal, and byte 255 is NaN.
+    return (bits | (((bits == 0) | (bits == 255 << 23)).int() << 22)).view(torch.float32)
+
+
+def _viewed(x: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
+    if x.dtype.itemsize != dtype.itemsize:
+        raise TypeError(f"{name} must have {8 * dtype.itemsize}-bit elements, got {x.dtype}")
+    return x if x.dtype == dtype else x.view(dtype)
 
 
 def restored(x: Quantized, name: str) -> torch.Tensor:

@@ -58,7 +58,7 @@ def test_quantization_compiles(target):
         kernels.quantize(x, "e4m3", block=-1)
         kernels.quantize(x, "e5m2", block=32, rule="mx_floor", transposed=True)
         kernels.quantize(x, "e4m3", block=(-1, 1, -1), rule="pow2")
-    assert [kernel.name for kernel in compiled] == ["_one_pass_kernel"] * 2 + [
+    assert [kernel.name for kernel in compiled] == ["one_pass_kernel"] * 2 + [
         "_two_pass_kernel"
     ] * 2
     assert all(kernel.kernel for kernel in compiled)

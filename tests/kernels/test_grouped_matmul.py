@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fp8lab import compare, compare_kernel, kernels, reference
-from fp8lab.kernels.matmul import ops
+from fp8lab.kernels.matmul import launch
 
 from ..matmuls import assert_emulated, on_device, operands, uneven
 
@@ -90,7 +90,7 @@ def test_wild_values_on_the_device_stay_in_bounds(form, wild, meant, device, rng
     rows = (3, 100) if form == "valid_rows" else (100,)
     a, b = operands(rng, (*rows, 32), (3, 24, 32), "row", device)
     # The simulator, which refuses any access out of bounds, keeps its tensors on the host.
-    with mock.patch.object(ops, "checked_index", lambda index, *_: index.tolist()):
+    with mock.patch.object(launch, "checked_index", lambda index, *_: index.tolist()):
         index = {form: torch.tensor(wild, device=device)}
         out = kernels.grouped_matmul(a, b, **index, padding="zero")
     compare(out, reference.grouped_matmul(a, b, **{form: meant}, padding="zero")).check()
@@ -164,5 +164,5 @@ A, B = torch.zeros(6, 16).to(torch.float8_e4m3fn), torch.zeros(2, 4, 16).to(torc
     ],
 )
 def test_bad_arguments_are_named(arguments, error, words):
-    with pytest.raises(error, match=words), mock.patch.object(ops, "launching_on"):
+    with pytest.raises(error, match=words), mock.patch.object(launch, "launching_on"):
         kernels.grouped_matmul(**{"a": A, "b": B} | arguments)

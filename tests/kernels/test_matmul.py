@@ -193,7 +193,7 @@ CODES = torch.zeros(4, 64).to(torch.float8_e4m3fn)
             TypeError,
             "a must be a Quantized, or a torch tensor of float8",
         ),
-        ({"a": reference.quantize(np.ones((4, 64)), "e4m3")}, TypeError, "a.codes must be a torch"),
+        ({"a": reference.quantize(np.ones((4, 64)), "e4m3")}, TypeError, "a must hold its codes"),
         ({"a": CODES[None]}, ValueError, r"a must have shape \(M, K\)"),
         ({"b": CODES.T}, ValueError, r"b must have shape \(N, 64\)"),
         ({"b": CODES.to("meta")}, ValueError, "b must be on the first operand's device"),

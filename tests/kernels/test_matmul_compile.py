@@ -9,6 +9,7 @@ import triton
 
 from fp8lab import kernels
 from fp8lab.kernels import fbgemm
+from fp8lab.kernels.hopper import support
 from fp8lab.kernels.matmul import launch
 
 from ..matmuls import operands
@@ -28,11 +29,13 @@ _FUSED = {"bias": torch.ones(512), "activation": "gelu", "out_scale": 2.0, "retu
     ],
 )
 def test_the_hopper_kernel_fits_and_is_not_serialised(scaling, processors, options, rng, tmp_path):
-    if not triton.__version__.startswith(launch.GLUON_RELEASES):
+    if support.RELEASE not in support.RELEASES["matmul"]:
         pytest.skip("this Triton gets the portable kernel")
     grouped = "group_sizes" in options or "group_ids" in options
     a, b = operands(rng, (256, 256), (2, 512, 256) if grouped else (512, 256), scaling, "cpu")
-    hopper = mock.patch.object(launch, "target", return_value=(True, processors))
+    hopper = mock.patch.multiple(
+        launch, is_supported=lambda *_: True, processor_count=lambda _: processors
+    )
     with compiling_for("sm_90") as compiled, hopper:
         (kernels.grouped_matmul if grouped else kernels.scaled_matmul)(a, b, **options)
     (kernel,) = compiled

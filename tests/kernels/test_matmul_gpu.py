@@ -31,7 +31,7 @@ def pair(a_shape, b_shape, scaling="row", **options):
 
 def assert_same_as_portable(run):
     """The portable kernel is the one whose bits the other tests hold to the emulation."""
-    with mock.patch.object(launch, "target", return_value=(False, 132)):
+    with mock.patch.object(launch, "is_supported", return_value=False):
         wanted = run()
     for _ in range(3):  # a race would move between runs
         for got, right in zip(run(), wanted, strict=True):

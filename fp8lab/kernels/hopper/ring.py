@@ -7,9 +7,11 @@ passed, from which the slot's index and its barriers' phase follow.
 
 from typing import NamedTuple
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 ROWS = gl.constexpr(64)  # of one warpgroup's matmul
 # These three were renamed after Triton 3.6.
@@ -24,6 +26,12 @@ class Ring(NamedTuple):
     buffers: gl.tuple
     loaded: gl.tensor
     free: gl.tensor
+
+
+def descriptor(x: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
+    """For TMA copies of tiles of x's last two axes, swizzled as the tensor core reads them."""
+    layout = gl.NVMMASharedLayout(min(columns * x.itemsize, 128), 8 * x.itemsize, rank=x.ndim)
+    return TensorDescriptor(x, x.shape, x.stride(), [1] * (x.ndim - 2) + [rows, columns], layout)
 
 
 @gluon.jit

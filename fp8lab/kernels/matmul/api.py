@@ -1,7 +1,5 @@
 """`kernels.scaled_matmul` and `kernels.grouped_matmul`: check the arguments, and call the ops."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -19,11 +17,13 @@ from ...reference.ops.matmul.shapes import (
     check_grouped,
     grouping,
 )
-from ..device import check_float_tensor
-from . import ops
-from .operands import FP8_DTYPES, Operand, check_device, read_operand
+from ..device import check_device, check_float_tensor
+from ..quantized import OCP_DTYPES
+from .launch import matmul
+from .lists import matmul_lists
+from .operands import Operand, read_operand
 
-_OUT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32} | FP8_DTYPES
+_OUT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32} | OCP_DTYPES
 
 Input = Quantized | torch.Tensor
 
@@ -51,17 +51,11 @@ def scaled_matmul(
     check_device(right.codes, "b", device)
     if isinstance(out_scale, Real):
         out_scale = torch.full((), out_scale, dtype=torch.float32, device=device)
-    shapes: list[Any] = []
-    for name, x in (("bias", bias), ("out_scale", out_scale)):
-        if x is not None:
-            check_float_tensor(x, name)
-            assert isinstance(x, torch.Tensor)
-            check_device(x, name, device)
-        shapes.append(None if x is None else x.shape)
-    check_epilogue(right.codes.shape[0], shapes[0], activation, shapes[1])
-    out, amax = ops.scaled_matmul(
+    bias_shape, scale_shape = _shape(bias, "bias", device), _shape(out_scale, "out_scale", device)
+    check_epilogue(right.codes.shape[0], bias_shape, activation, scale_shape)
+    out, amax = matmul(
         *left, *right, _dtype(out_format), bool(return_amax), _is_fast(accumulator),
-        bias, activation, out_scale,
+        "dense", None, False, bias, activation, out_scale,
     )  # fmt: skip
     return (out, amax) if return_amax else out
 
@@ -95,15 +89,25 @@ def grouped_matmul(
         rights = [read_operand(x, f"b[{g}]") for g, x in enumerate(b)]
         return multiply_lists(lefts, rights, dtype, fast, ("a", "b"))
     left, right = read_operand(a, "a"), read_operand(b, "b")
-    index = read_index(left, right, index, form, ("a", "b", form))
-    out, amax = ops.grouped_matmul(
-        *left, *right, dtype, bool(return_amax), fast, form, index, padding == "zero"
+    out, amax = multiply_groups(
+        left,
+        right,
+        index,
+        form,
+        ("a", "b", form),
+        dtype,
+        fast,
+        padding == "zero",
+        bool(return_amax),
     )
     return (out, amax) if return_amax else out
 
 
-def read_index(a: Operand, b: Operand, index: Any, form: str, names: Sequence[str]) -> torch.Tensor:
-    """The sizes or ids as a tensor, with all but their values checked against a and b."""
+def multiply_groups(
+    a: Operand, b: Operand, index: Any, form: str, names: Sequence[str],
+    dtype: torch.dtype, fast: bool, zero_padding: bool, return_amax: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
+    """`names` are those of a, b and `index`, the sizes or ids, for the errors."""
     device = a.codes.device
     if not isinstance(index, torch.Tensor):
         index = torch.as_tensor(index, device="cpu")
@@ -113,7 +117,7 @@ def read_index(a: Operand, b: Operand, index: Any, form: str, names: Sequence[st
         raise ValueError(f"{names[2]} must be on the host or on {device}, got {index.device}")
     if index.dtype not in (torch.int32, torch.int64) and index.numel():
         raise TypeError(f"{names[2]} must hold int32 or int64 integers, got {index.dtype}")
-    return index
+    return matmul(*a, *b, dtype, return_amax, fast, form, index, zero_padding, None, None, None)
 
 
 def multiply_lists(
@@ -131,7 +135,14 @@ def multiply_lists(
                     f"{name}[0], {_kind(operands[0])}, got {_kind(x)}"
                 )
         arguments += [[x.codes for x in operands], [x.descale for x in operands], operands[0].block]
-    return ops.grouped_matmul_lists(*arguments, dtype, fast)
+    return matmul_lists(*arguments, dtype, fast)
+
+
+def _shape(x: Any, name: str, device: torch.device) -> Sequence[int] | None:
+    """That of an optional tensor of floats, which is checked."""
+    if x is not None:
+        check_float_tensor(x, name, device)
+    return None if x is None else x.shape
 
 
 def _kind(x: Operand) -> tuple[Any, ...]:
@@ -145,8 +156,5 @@ def _is_fast(accumulator: str) -> bool:
 
 def _dtype(out_format: Format | str | None) -> torch.dtype:
     name = "bf16" if out_format is None else as_format(out_format, "out_format").name
-    if name not in _OUT_DTYPES:
-        raise ValueError(
-            f"out_format must be one of {', '.join(_OUT_DTYPES)} in this kernel, got {name}"
-        )
+    check_choice(name, tuple(_OUT_DTYPES), "out_format")
     return _OUT_DTYPES[name]

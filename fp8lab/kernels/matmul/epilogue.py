@@ -6,6 +6,8 @@ They are compiled without fusion: every FMA is written out, and the reference's 
 import triton
 import triton.language as tl
 
+from .plan import Descales
+
 _LOG2_E = 1.4426950408889634
 _TANH_LINEAR = tl.constexpr(-2 * _LOG2_E * 0.7978845608028654)
 _TANH_CUBIC = tl.constexpr(_TANH_LINEAR.value * 0.044715)
@@ -19,30 +21,23 @@ _TAIL_END = tl.constexpr(16.0)
 
 @triton.jit
 def row_descales(
-    descales: tl.tuple,
-    group: tl.tensor,
-    first: tl.tensor,
-    lanes: tl.tensor,
-    limit: tl.tensor,
-    HIGH: tl.constexpr,
-    SHARED: tl.constexpr,
+    descales: Descales, group: tl.tensor, rows: tl.tensor, limit: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Pointers to the descales of an operand's rows `first + lanes` at the start of K: a single
-    one if the rows share it. `descales` is the tensor and its group, row and K strides."""
-    pointers = descales[0] + group.to(tl.int64) * descales[1]
-    if HIGH != 0:
-        rows = first if SHARED else first + lanes
-        pointers += (tl.minimum(rows, limit - 1) // HIGH).to(tl.int64) * descales[2]
+    """Pointers to the descales of an operand's `rows` at the start of K: a single one if `BLOCK`
+    is 0, and all rows share it. Rows from `limit` on repeat the last."""
+    pointers = descales.tensor + group.to(tl.int64) * descales.group_stride
+    if BLOCK != 0:
+        pointers += (tl.minimum(rows, limit - 1) // BLOCK).to(tl.int64) * descales.row_stride
     return pointers
 
 
 @triton.jit
 def load_descales(
-    pointers: tl.tensor, descales: tl.tuple, at: tl.tensor, DEEP: tl.constexpr
+    pointers: tl.tensor, descales: Descales, at: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
     """Those for the value `at` of K, in float32. Bytes are e8m0."""
-    if DEEP != 0:
-        pointers += tl.cast(at // DEEP, tl.int64) * descales[3]
+    if BLOCK != 0:
+        pointers += tl.cast(at // BLOCK, tl.int64) * descales.depth_stride
     values = tl.load(pointers)
     if values.dtype == tl.uint8:
         exponent = values.to(tl.int32)
@@ -75,7 +70,7 @@ def finish(
     if PLAN.blockwise:
         y = sums + bias[None, :] if len(bias.shape) == 1 else sums
     else:
-        if PLAN.b_high == 0:
+        if PLAN.b_rows == 0:
             y, factor = tl.broadcast(sums, along(a_descale * b_descale, 0))
         else:
             y, factor = tl.broadcast(sums * along(b_descale, 1), along(a_descale, 0))

@@ -1,106 +1,82 @@
-"""Choose a matmul kernel and its tiles, and launch it."""
-
-from __future__ import annotations
+"""The custom op behind the dense and the grouped matmul: choose a kernel and tiles, and launch."""
 
 import math
-from functools import cache, lru_cache
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-import triton
+from torch import Tensor
+from triton import cdiv
 
+from ...reference.ops.matmul.shapes import checked_index
+from ..device import launching_on, processor_count, uploaded
+from ..hopper.support import is_supported
+from ..registry import custom_op
 from .operands import Operand
-from .plan import Plan, Tiles, hopper_tiles, portable_tiles
+from .plan import Plan, hopper_tiles, portable_tiles
 from .portable import portable_kernel
 
-GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")  # Gluon's interface changes with each
-_SIMULATED_PROCESSORS = 3
 _PORTABLE_PROGRAMS = 2  # for each processor
 
 
-def launch(
-    a: Operand,
-    b: Operand,
-    out: torch.Tensor,
-    *,
-    fast: bool,
-    form: str = "dense",
-    index: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
-    activation: str | None = None,
-    out_scale: torch.Tensor | None = None,
-    amax: torch.Tensor | None = None,
+def _results(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """An op cannot return None, so an amax that is not wanted is empty."""
+    a, _, _, b, _, _, dtype, return_amax, *_ = arguments
+    out = a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=dtype)
+    return out, a.new_zeros(() if return_amax else 0, dtype=torch.float32)
+
+
+@custom_op("matmul", _results)
+def matmul(
+    a: Tensor, a_descale: Tensor, a_block: Sequence[int],
+    b: Tensor, b_descale: Tensor, b_block: Sequence[int],
+    dtype: torch.dtype, return_amax: bool, fast: bool,
+    form: str, index: Tensor | None, zero_padding: bool,
+    bias: Tensor | None, activation: str | None, out_scale: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The output and its amax. The arguments have been checked, but for the values of `index`."""
+    left, right = Operand(a, a_descale, a_block), Operand(b, b_descale, b_block)
+    name = "scaled_matmul" if form == "dense" else "grouped_matmul"
+    with launching_on(a.device, f"fp8lab.kernels.{name}"):
+        if index is not None and index.device.type == "cpu":
+            index = uploaded(checked_index(index, form, len(b), a.shape[-2]), a.device)
+        out, amax = _results(*left, *right, dtype, return_amax)
+        if not out.numel():
+            return out, amax
+        if zero_padding:
+            out.view(torch.uint8).zero_()
+        index, bias = (None if x is None else x.contiguous() for x in (index, bias))
+        amax_bits = amax.view(torch.int32) if return_amax else None
+        tensors = (left.descales(), right.descales(), index, bias, out_scale, amax_bits)
+        matrices = (left.matrix(), right.matrix(), out.flatten(0, -2))
+        sizes = (math.prod(b.shape[:-2]), *out.shape[-2:], matrices[0].shape[1])
+        tiles = portable_tiles(*matrices[2].shape)
+        plan = Plan(form, a_block[0], a_block[1], b_block[0], b_block[1], fast, activation, tiles)
+        _launch(matrices, tensors, sizes, plan)
+    return out, amax
+
+
+def _launch(
+    matrices: tuple[Tensor, ...], tensors: tuple[Any, ...], sizes: tuple[int, ...], plan: Plan
 ) -> None:
-    """Write `out`, which is contiguous and not empty, and raise `amax`, an int32 of float bits."""
-    hopper, processors = target(out.device)
-    left, right = a.matrix(), b.matrix()
-    groups, rows, columns = math.prod(b.codes.shape[:-2]), *out.shape[-2:]
-    plan = _plan(
-        form, a.block, b.block, fast, activation, left.shape[0], columns, hopper, processors
-    )
-    tiles = plan.tiles
+    """`matrices` are a, b and out. `tensors` and `sizes` are the fields of a `Problem`."""
+    a, b, out = matrices
+    (rows, columns), processors = out.shape, processor_count(out.device)
+    if hopper := is_supported("matmul", out.device):
+        plan = replace(plan, tiles=hopper_tiles(plan, rows, columns, processors))
     # Each group may end in a partial tile.
-    down = -(-left.shape[0] // tiles.rows) + groups * (form in ("group_sizes", "valid_rows"))
-    most = down * -(-columns // tiles.columns)
-    shared = (a.descales(), b.descales(), index, bias, out_scale, amax)
-    shape = (groups, rows, columns, right.shape[1])
+    down = cdiv(rows, plan.tiles.rows) + sizes[0] * (plan.form in ("group_sizes", "valid_rows"))
+    jobs = down * cdiv(columns, plan.tiles.columns)
     if hopper:
-        from .hopper_launch import launch_hopper  # Gluon is imported only where it is used
+        from .hopper.kernel import launch_hopper  # Gluon is imported only where it is used
 
-        launch_hopper(most, processors, left, right, out, (*shared, *shape), plan)
+        programs = min(jobs, processors)
+        if plan.form == "dense":  # as few as take no more rounds: they compete for the L2 cache
+            programs = cdiv(jobs, cdiv(jobs, programs))
+        launch_hopper(programs, matrices, (tensors, *sizes), plan)
     else:
-        portable_kernel[min(most, _PORTABLE_PROGRAMS * processors),](
-            left, right, out, (left.stride(0), right.stride(0)), *shared, *shape, plan,
-            **portable_options(tiles),
+        portable_kernel[min(jobs, _PORTABLE_PROGRAMS * processors),](
+            matrices, (a.stride(0), b.stride(0)), tensors, *sizes, plan,
+            **plan.tiles.portable_options(),
         )  # fmt: skip
-
-
-@lru_cache(1024)
-def _plan(
-    form: str,
-    a_block: tuple[int, int],
-    b_block: tuple[int, int],
-    fast: bool,
-    activation: str | None,
-    rows: int,
-    columns: int,
-    hopper: bool,
-    processors: int,
-) -> Plan:
-    arithmetic = arithmetic_of(a_block, b_block, fast)
-    if hopper:
-        by_column = arithmetic["blockwise"] and b_block[0] % 128 != 0
-        tiles = hopper_tiles(rows, columns, arithmetic["promoted"], by_column, processors)
-    else:
-        tiles = portable_tiles(rows, columns)
-    return Plan(form, **arithmetic, activation=activation, tiles=tiles)
-
-
-def arithmetic_of(a_block: tuple[int, int], b_block: tuple[int, int], fast: bool) -> dict[str, Any]:
-    """The fields of a `Plan` that decide how the products are summed."""
-    blockwise = bool(a_block[1] or b_block[1])
-    return {
-        **dict(zip(("a_high", "a_deep", "b_high", "b_deep"), a_block + b_block, strict=True)),
-        "blockwise": blockwise,
-        "depth": math.gcd(128, a_block[1], b_block[1]),
-        "promoted": blockwise or not fast,
-    }
-
-
-def portable_options(tiles: Tiles) -> dict[str, Any]:
-    warps = 8 if tiles.rows * tiles.columns >= 128 * 128 else 4
-    return {"num_warps": warps, "num_stages": tiles.stages, "enable_fp_fusion": False}
-
-
-def target(device: torch.device) -> tuple[bool, int]:
-    """Whether to use the Hopper kernel, and how many processors there are to keep busy."""
-    if getattr(triton.JITFunction, "fp8lab_needs_no_gpu", False):
-        return False, _SIMULATED_PROCESSORS
-    return _gpu(device)
-
-
-@cache
-def _gpu(device: torch.device) -> tuple[bool, int]:
-    gpu = torch.cuda.get_device_properties(device)
-    hopper = gpu.major == 9 and not torch.version.hip  # AMD's gfx9 has that number too
-    return hopper and triton.__version__.startswith(GLUON_RELEASES), gpu.multi_processor_count

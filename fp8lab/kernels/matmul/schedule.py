@@ -1,43 +1,52 @@
 """Which outputs a program computes next. Both kernels walk their tiles with these functions.
 
-A piece of work is `(group, row, count, column)`: `count` rows from `row`, all of one group, and a
-tile's columns from `column`. There is none left when `group` reaches the number of groups. Sizes
-and ids are clamped here, so that no value of theirs leads outside a tensor.
+Sizes and ids are clamped here, so that no value of theirs leads outside a tensor.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from .plan import Problem
+
+
+class Job(NamedTuple):
+    """`height` rows from `row`, all of one group, and a tile's columns from `column`. No job is
+    left when `group` reaches the number of groups."""
+
+    group: tl.tensor
+    row: tl.tensor
+    height: tl.tensor
+    column: tl.tensor
+
 
 @triton.jit
-def first_work(shape: tl.tuple, index: tl.tensor, lanes: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
-    """The work, and the cursor for `next_work`. `shape` is (G, M, N, K), `index` the sizes or
-    ids, and `lanes` counts a tile's rows."""
+def first_job(problem: Problem, lanes: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
+    """The job, and the cursor for `next_job`. `lanes` counts a tile's rows."""
     tile = tl.program_id(0)
-    return next_work((tile, tile * 0, tile * 0, tile * 0), shape, index, lanes, PLAN)
+    return next_job((tile, tile * 0, tile * 0, tile * 0), problem, lanes, PLAN)
 
 
 @triton.jit
-def next_work(
-    cursor: tl.tuple, shape: tl.tuple, index: tl.tensor, lanes: tl.tensor, PLAN: tl.constexpr
-) -> tl.tuple:
+def next_job(cursor: tl.tuple, problem: Problem, lanes: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
     if PLAN.form == "dense":
         tile = cursor[0]
-        row, column = tile_place(tile, shape[1], shape[2], PLAN)
-        done = (tile >= _tile_count(shape[1], shape[2], PLAN)).to(tl.int32)
-        work = (done, row, tl.minimum(shape[1] - row, PLAN.tiles.rows), column)
+        row, column = tile_place(tile, problem.rows, problem.columns, PLAN)
+        done = (tile >= _tile_count(problem.rows, problem.columns, PLAN)).to(tl.int32)
+        job = Job(done, row, tl.minimum(problem.rows - row, PLAN.tiles.rows), column)
         cursor = (tile + tl.num_programs(0), cursor[1], cursor[2], cursor[3])
     elif PLAN.form == "group_ids":
-        work, cursor = _next_run(cursor, shape, index, lanes, PLAN)
+        job, cursor = _next_by_ids(cursor, problem, lanes, PLAN)
     else:
-        work, cursor = _next_of_sizes(cursor, shape, index, PLAN)
-    return work, cursor
+        job, cursor = _next_by_sizes(cursor, problem, PLAN)
+    return job, cursor
 
 
 @triton.jit
-def first_row(group: tl.tensor, shape: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
+def first_row(job: Job, problem: Problem, PLAN: tl.constexpr) -> tl.tensor:
     """Where the group's `row` 0 lies in a and the output, with their leading axes merged."""
-    return group * (shape[1] if PLAN.form == "valid_rows" else 0)
+    return job.group * (problem.rows if PLAN.form == "valid_rows" else 0)
 
 
 @triton.jit
@@ -58,46 +67,44 @@ def tile_place(
 
 
 @triton.jit
-def _size(sizes: tl.tensor, group: tl.tensor, start: tl.tensor, shape: tl.tuple) -> tl.tensor:
-    size = tl.load(sizes + group, group < shape[0], 0)
-    return tl.minimum(tl.maximum(size, 0), shape[1] - start).to(tl.int32)
+def _group_size(problem: Problem, group: tl.tensor, start: tl.tensor) -> tl.tensor:
+    size = tl.load(problem.grouping + group, group < problem.groups, 0)
+    return tl.minimum(tl.maximum(size, 0), problem.rows - start).to(tl.int32)
 
 
 @triton.jit
-def _next_of_sizes(
-    cursor: tl.tuple, shape: tl.tuple, sizes: tl.tensor, PLAN: tl.constexpr
-) -> tl.tuple:
+def _next_by_sizes(cursor: tl.tuple, problem: Problem, PLAN: tl.constexpr) -> tl.tuple:
     """Tiles are numbered through the groups: `before` tiles and `start` rows precede `group`."""
     tile, group, before, start = cursor
-    size = _size(sizes, group, start, shape)
-    while (group < shape[0]) & (tile >= before + _tile_count(size, shape[2], PLAN)):
-        before += _tile_count(size, shape[2], PLAN)
+    size = _group_size(problem, group, start)
+    while (group < problem.groups) & (tile >= before + _tile_count(size, problem.columns, PLAN)):
+        before += _tile_count(size, problem.columns, PLAN)
         if PLAN.form == "group_sizes":
             start += size
         group += 1
-        size = _size(sizes, group, start, shape)
-    row, column = tile_place(tile - before, size, shape[2], PLAN)
-    work = (group, start + row, tl.minimum(size - row, PLAN.tiles.rows), column)
-    return work, (tile + tl.num_programs(0), group, before, start)
+        size = _group_size(problem, group, start)
+    row, column = tile_place(tile - before, size, problem.columns, PLAN)
+    job = Job(group, start + row, tl.minimum(size - row, PLAN.tiles.rows), column)
+    return job, (tile + tl.num_programs(0), group, before, start)
 
 
 @triton.jit
-def _next_run(
-    cursor: tl.tuple, shape: tl.tuple, ids: tl.tensor, lanes: tl.tensor, PLAN: tl.constexpr
+def _next_by_ids(
+    cursor: tl.tuple, problem: Problem, lanes: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tuple:
-    """Tiles are those of a dense matrix, and each run of equal ids in one is a piece of work."""
+    """Tiles are those of a dense matrix, and each run of equal ids in one is a job."""
     ROWS: tl.constexpr = PLAN.tiles.rows
-    tile, end = cursor[0], cursor[1]
-    group, row, count, column = tile * 0 + shape[0], tile * 0, tile * 0, tile * 0
-    while (count == 0) & (tile < _tile_count(shape[1], shape[2], PLAN)):
-        top, column = tile_place(tile, shape[1], shape[2], PLAN)
-        found = tl.load(ids + top + lanes, top + lanes < shape[1], -1)
-        found = tl.where((found >= 0) & (found < shape[0]), found, shape[0]).to(tl.int32)
-        begin = tl.min(tl.where((lanes >= end) & (found < shape[0]), lanes, ROWS), 0)
-        group = tl.min(tl.where(lanes == begin, found, shape[0]), 0)
-        end = tl.min(tl.where((lanes > begin) & (found != group), lanes, ROWS), 0)
+    tile, end, no_group = cursor[0], cursor[1], problem.groups
+    group, row, count, column = tile * 0 + no_group, tile * 0, tile * 0, tile * 0
+    while (count == 0) & (tile < _tile_count(problem.rows, problem.columns, PLAN)):
+        top, column = tile_place(tile, problem.rows, problem.columns, PLAN)
+        ids = tl.load(problem.grouping + top + lanes, top + lanes < problem.rows, -1)
+        ids = tl.where((ids >= 0) & (ids < problem.groups), ids, no_group).to(tl.int32)
+        begin = tl.min(tl.where((lanes >= end) & (ids < no_group), lanes, ROWS), 0)
+        group = tl.min(tl.where(lanes == begin, ids, no_group), 0)
+        end = tl.min(tl.where((lanes > begin) & (ids != group), lanes, ROWS), 0)
         row, count = top + begin, end - begin
         if end == ROWS:
             tile += tl.num_programs(0)
             end = tile * 0
-    return (group, row, count, column), (tile, end, cursor[2], cursor[3])
+    return Job(group, row, count, column), (tile, end, cursor[2], cursor[3])

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..scales import magnitude_bits, scales_of
-from .tile import elements, store_codes, tile_at
+from .tile import own_tile, store_codes
 
 _TILE_ELEMENTS = 1 << 12
 _USUAL_ROWS = 32
@@ -22,8 +22,7 @@ def _two_pass_kernel(
     amax: tl.tensor,
     lengths: tl.tuple,
     block: tl.tuple,
-    codes: tl.tensor,
-    transposed: tl.tensor,
+    copies: tl.tuple,
     descales: tl.tensor,
     bounds: tl.tuple,
     RULE: tl.constexpr,
@@ -33,15 +32,13 @@ def _two_pass_kernel(
     GATHER: tl.constexpr,
 ) -> None:
     """`lengths` and `block` are those of the user's tensor, last axis first."""
-    batch, row, column = tile_at(shape, ROWS, COLUMNS)
-    rows = row * ROWS + tl.arange(0, ROWS)
-    columns = column * COLUMNS + tl.arange(0, COLUMNS)
-    offsets, mask = elements(shape, strides, batch, rows, columns)
-    values = tl.load(x + offsets, mask, 0.0)
+    tile = own_tile(x, shape, strides, ROWS, COLUMNS)
+    rows, columns, left = tile.rows, tile.columns, tile.column * COLUMNS
+    values = tl.load(tile.pointers, tile.mask, 0.0)
 
     # An element's block is `by_row + by_column`. Rows and columns past the end repeat the last.
     by_column = tl.minimum(columns, shape[2] - 1) // block[0]
-    index = batch * shape[1] + tl.minimum(rows, shape[1] - 1)
+    index = tile.batch * shape[1] + tl.minimum(rows, shape[1] - 1)
     by_row = tl.zeros_like(index)
     leading = rows < shape[1]  # the rows that are the first of their blocks
     stride = tl.full((), 1, tl.int64) * tl.cdiv(lengths[0], block[0])
@@ -51,11 +48,11 @@ def _two_pass_kernel(
         index //= lengths[axis]
         stride *= tl.cdiv(lengths[axis], block[axis])
     if ONE_BLOCK_ACROSS:
-        blocks = by_row[:, None] + column * COLUMNS // block[0]
-        first = leading[:, None] & (column * COLUMNS % block[0] == 0)
+        blocks = by_row[:, None] + left // block[0]
+        first = leading[:, None] & (left % block[0] == 0)
     else:
         blocks = by_row[:, None] + by_column[None, :]
-        first = leading[:, None] & (columns % block[0] == 0)[None, :] & mask
+        first = leading[:, None] & (columns % block[0] == 0)[None, :] & tile.mask
 
     if GATHER:
         bits = magnitude_bits(values)
@@ -68,22 +65,21 @@ def _two_pass_kernel(
     else:
         scale, descale = scales_of(tl.load(amax + blocks), bounds, RULE)
         tl.store(descales + blocks, descale, first)
-        store_codes(
-            x + offsets, values, scale, codes, transposed, shape, batch, rows, columns, mask
-        )
+        store_codes(tile, shape, values, scale, copies)
 
 
-def two_pass(x: torch.Tensor, block: tuple[int, ...], arguments: dict[str, Any]) -> None:
-    """`x` has at least two axes, and `block` a size for each."""
+def two_pass(x: torch.Tensor, block: tuple[int, ...], *cast: Any) -> None:
+    """`x` has at least two axes, and `block` a size for each. `cast` is the kernel's arguments from
+    `copies` to `RULE`."""
     matrices = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
     batch, rows, columns = matrices.shape
     shape, high, wide = tuple(matrices.shape), *map(triton.next_power_of_2, (rows, columns))
     across = min(wide, _TILE_ELEMENTS // min(high, _USUAL_ROWS))
     down = min(high, _TILE_ELEMENTS // across)
-    amax = torch.zeros_like(arguments["descales"], dtype=torch.int32)
+    amax = torch.zeros_like(cast[1], dtype=torch.int32)
     for gather in (True, False):
         _two_pass_kernel[batch * triton.cdiv(rows, down) * triton.cdiv(columns, across),](
             matrices, shape, matrices.stride(), amax, tuple(x.shape)[::-1], block[::-1],
-            **arguments, ROWS=down, COLUMNS=across,
+            *cast, ROWS=down, COLUMNS=across, enable_fp_fusion=False,
             ONE_BLOCK_ACROSS=block[-1] == columns or block[-1] % across == 0, GATHER=gather,
         )  # fmt: skip

@@ -1,11 +1,8 @@
 """`kernels.quantize`: validate, allocate, launch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import fields
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,12 +14,12 @@ from ...reference.numerics.formats import E4M3, E5M2, Format, as_format
 from ...reference.numerics.quantized import Quantized
 from ...reference.numerics.scaling import RULES, check_amax_bounds, scale_format_of
 from ..device import check_float_tensor, launching_on
+from ..quantized import OCP_DTYPES
 from ..registry import custom_op
 from ..scales import rule_for
-from .one_pass import one_pass, tiling
+from .one_pass import one_pass_kernel, tiling
 from .two_pass import two_pass
 
-_DTYPES = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
 _FIELDS = tuple(field.name for field in fields(Quantized))
 _RULES = tuple(rule for rule in RULES if rule != "nvfp4")
 
@@ -52,7 +49,7 @@ def quantize(
     if transposed and x.ndim < 2:
         raise ValueError(f"x must have two or more axes to be transposed, got {tuple(x.shape)}")
     block = as_block(block, x.ndim)
-    codes, descales, turned = _quantize(
+    codes, descales, swapped = _quantize(
         x.detach(), format.name, block, rule, float(amax_floor), float(amax_cap), bool(transposed)
     )
 
@@ -60,9 +57,9 @@ def quantize(
     if not transposed:
         return result
     if block is None:
-        return result, _quantized(turned, descales, format, None, rule)
+        return result, _quantized(swapped, descales, format, None, rule)
     *others, high, wide = (1,) * (x.ndim - len(block)) + block
-    return result, _quantized(turned, descales.mT, format, (*others, wide, high), rule)
+    return result, _quantized(swapped, descales.mT, format, (*others, wide, high), rule)
 
 
 def _quantized(
@@ -80,7 +77,7 @@ def _results(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]
     """The codes, the descales, and the transposed codes, which are empty if not wanted."""
     x, format, block, rule, _, _, transposed = arguments
     shape = Blocks(tuple(x.shape), None if block is None else tuple(block)).scale_shape
-    codes = x.new_empty(x.shape, dtype=_DTYPES[as_format(format)])
+    codes = x.new_empty(x.shape, dtype=OCP_DTYPES[format])
     descales = x.new_empty(shape, dtype=torch.uint8 if scale_format_of(rule) else torch.float32)
     return codes, descales, codes.new_empty(codes.mT.shape if transposed else 0)
 
@@ -95,21 +92,29 @@ def _quantize(
     amax_cap: float,
     transposed: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    codes, descales, turned = _results(x, format, block, rule, amax_floor, amax_cap, transposed)
-    arguments = {"codes": codes, "transposed": turned if transposed else None, "descales": descales}
-    arguments |= _constants(as_format(format), rule, amax_floor, amax_cap)
+    codes, descales, swapped = _results(x, format, block, rule, amax_floor, amax_cap, transposed)
+    with np.errstate(over="ignore"):
+        bounds = np.abs(np.array([amax_floor, amax_cap], np.float32)).view(np.int32).tolist()
+    copies = (codes, swapped if transposed else None)
+    cast = (copies, descales, tuple(bounds), rule_for(as_format(format), rule))
     with launching_on(x.device, "fp8lab.kernels.quantize"):
-        if x.numel():
-            _launch(x, Blocks(x.shape, None if block is None else tuple(block)).sizes, arguments)
+        if not x.numel():
+            return codes, descales.fill_(0 if scale_format_of(rule) else 1), swapped
+        shape, sizes = _merged(Blocks(x.shape, None if block is None else tuple(block)), transposed)
+        x = x.reshape(shape)
+        if fits := tiling(shape, sizes, transposed):
+            tiles, options = fits
+            one_pass_kernel[tiles,](x, shape, x.stride(), *cast, **options, enable_fp_fusion=False)
         else:
-            descales.fill_(0 if scale_format_of(rule) else 1)
-    return codes, descales, turned
+            two_pass(x, sizes, *cast)
+    return codes, descales, swapped
 
 
-def _launch(x: torch.Tensor, sizes: tuple[int, ...], arguments: dict[str, Any]) -> None:
-    """Merge the axes whose blocks allow it, so that most blocks become those of a matrix."""
-    axes = [(n, n if size == -1 else min(size, n)) for n, size in zip(x.shape, sizes, strict=True)]
-    kept = 0 if arguments["transposed"] is None else 2  # the transposed axes must stay apart
+def _merged(blocks: Blocks, transposed: bool) -> tuple[tuple[int, ...], ...]:
+    """The shape and the block, with axes merged so that most blocks become those of a matrix."""
+    pairs = zip(blocks.shape, blocks.sizes, strict=True)
+    axes = [(n, n if size == -1 else min(size, n)) for n, size in pairs]
+    kept = 2 if transposed else 0  # the transposed axes must stay apart
     merged = [(1, 1)]
     for length, size in axes[: len(axes) - kept]:
         outer, outer_size = merged[-1]
@@ -120,16 +125,4 @@ def _launch(x: torch.Tensor, sizes: tuple[int, ...], arguments: dict[str, Any]) 
     merged = [(1, 1)] * 2 + merged + axes[len(axes) - kept :]
     while len(merged) > 3 and merged[0] == (1, 1):
         del merged[0]
-    shape, block = zip(*merged, strict=True)
-    tiles = tiling(shape, block, transposed=bool(kept))
-    if tiles:
-        one_pass(x.reshape(shape), tiles, arguments)
-    else:
-        two_pass(x.reshape(shape), block, arguments)
-
-
-@lru_cache(256)
-@np.errstate(over="ignore")
-def _constants(format: Format, rule: str, amax_floor: float, amax_cap: float) -> dict[str, Any]:
-    bounds = tuple(np.abs(np.array([amax_floor, amax_cap], np.float32)).view(np.int32).tolist())
-    return {"bounds": bounds, "RULE": rule_for(format, rule), "enable_fp_fusion": False}
+    return tuple(zip(*merged, strict=True))

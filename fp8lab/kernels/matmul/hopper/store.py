@@ -1,16 +1,24 @@
-"""How a warpgroup of the Hopper kernel finishes its sums and stores them."""
+"""How a warpgroup finishes its sums and stores them."""
+
+from typing import NamedTuple
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from .epilogue import finish, load_bias, load_descales, row_amax, row_descales
-from .hopper_ring import HALF, barrier
-from .schedule import first_row
+from ...hopper.ring import ROWS, barrier, tma_store
+from ..epilogue import finish, load_bias, load_descales, row_amax, row_descales
+from ..plan import Problem
+from ..schedule import Job, first_row
 
-_tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global  # the 3.6 name
+
+class Output(NamedTuple):
+    """The output, its TMA descriptor or None, and the shared memory that its pieces go through."""
+
+    pointer: gl.tensor
+    tiles: gl.tensor
+    staging: gl.tensor
 
 
 @gluon.constexpr_function
@@ -19,89 +27,72 @@ def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def load_factors(
-    a_descales: gl.tuple,
-    b_descales: gl.tuple,
-    bias: gl.tensor,
-    out_scale: gl.tensor,
-    shape: gl.tuple,
-    work: gl.tuple,
-    PLAN: gl.constexpr,
-    STAGED: gl.constexpr,
-) -> gl.tuple:
+def load_factors(problem: Problem, job: Job, PLAN: gl.constexpr, STAGED: gl.constexpr) -> gl.tuple:
     """a's descales, the output's scale, and b's descales and the bias for each `STAGED` columns.
 
     They are loaded before the tile's products, which hide the wait, and one column to a thread,
     which leaves the registers to the sums.
     """
-    group, row, _, column = work
-    down = gl.arange(0, HALF, gl.SliceLayout(1, mma_layout(STAGED)))
+    rows = job.row + gl.arange(0, ROWS, gl.SliceLayout(1, mma_layout(STAGED)))
     across = gl.arange(0, STAGED, gl.BlockedLayout([1], [32], [4], [0]))
-    a_descale = 1.0
+    a_at = row_descales(problem.a_descales, job.group, rows, problem.rows, PLAN.a_rows)
+    a_descale = load_descales(a_at, problem.a_descales, 0, PLAN.a_depth)
     b_descale: gl.tuple = ()
     biases: gl.tuple = ()
-    if not PLAN.blockwise:
-        a_at = row_descales(a_descales, group, row, down, shape[1], PLAN.a_high, False)
-        a_descale = load_descales(a_at, a_descales, 0, 0)
     for piece in gl.static_range(PLAN.tiles.columns // STAGED):
-        left = column + piece * STAGED
-        b_at = row_descales(b_descales, group, left, across, shape[2], PLAN.b_high, False)
-        b_descale += (a_descale if PLAN.blockwise else load_descales(b_at, b_descales, 0, 0),)
-        biases += (load_bias(bias, left + across, shape[2]),)
-    scale = 1.0 if out_scale is None else gl.load(out_scale).to(gl.float32)
+        columns = job.column + piece * STAGED + across
+        b_at = row_descales(problem.b_descales, job.group, columns, problem.columns, PLAN.b_rows)
+        b_descale += (load_descales(b_at, problem.b_descales, 0, PLAN.b_depth),)
+        biases += (load_bias(problem.bias, columns, problem.columns),)
+    scale = 1.0 if problem.out_scale is None else gl.load(problem.out_scale).to(gl.float32)
     return a_descale, scale, b_descale, biases
 
 
 @gluon.jit
 def store_tile(
-    parts: gl.tuple,
+    sums: gl.tuple,
     factors: gl.tuple,
-    largest: gl.tensor,
-    staging: gl.tensor,
-    out: gl.tensor,
-    out_tiles: gl.tensor,
-    out_scale: gl.tensor,
-    amax: gl.tensor,
-    shape: gl.tuple,
-    work: gl.tuple,
+    amaxes: gl.tensor,
+    output: Output,
+    problem: Problem,
+    job: Job,
     PLAN: gl.constexpr,
 ) -> gl.tensor:
-    """`parts` are the sums, side by side. Returns `largest`, raised to each row's amax."""
-    BUFFERS: gl.constexpr = staging.shape[0]
-    STAGED: gl.constexpr = staging.shape[2]
+    """Returns `amaxes`, raised to those of the tile's rows."""
+    BUFFERS: gl.constexpr = output.staging.shape[0]
+    STAGED: gl.constexpr = output.staging.shape[2]
     MMA: gl.constexpr = mma_layout(STAGED)
-    group, row, count, column = work
     a_descale, scale, b_descale, biases = factors
-    top = first_row(group, shape, PLAN) + row
-    pieces = _cut(parts, STAGED)
+    top = first_row(job, problem, PLAN) + job.row
+    pieces = _cut(sums, STAGED)
     for piece in gl.static_range(len(pieces)):
-        left = column + piece * STAGED
+        left = job.column + piece * STAGED
         y = gl.convert_layout(pieces[piece], MMA, assert_trivial=True)
         y = finish(y, a_descale, spread(b_descale[piece], MMA), spread(biases[piece], MMA), PLAN)
-        if amax is not None:
-            largest = gl.maximum(largest, _row_amax(y, count, shape[2] - left))
-        if out_scale is not None:
+        if problem.amax is not None:
+            amaxes = gl.maximum(amaxes, _row_amax(y, job.height, problem.columns - left))
+        if problem.out_scale is not None:
             y *= scale
-        y, staged = y.to(staging.dtype), staging.index(piece % BUFFERS)
+        y, staged = y.to(output.staging.dtype), output.staging.index(piece % BUFFERS)
         tma.store_wait(BUFFERS - 1)
         barrier()  # only the threads that began the buffer's last store have waited for it
         staged.store(y)
-        hopper.fence_async_shared()
+        fence_async_shared()
         barrier()
-        if out_tiles is None:
-            _store_masked(staged, out, top, count, left, shape[2])
-        elif PLAN.form == "dense" or count >= HALF:
-            _tma_store(out_tiles, [top, left], staged)
+        if output.tiles is None:
+            _store_masked(staged, output.pointer, (top, left), job.height, problem.columns)
+        elif PLAN.form == "dense" or job.height >= ROWS:
+            tma_store(output.tiles, [top, left], staged)
         else:  # a descriptor would write into the next group's rows
-            _store_masked(staged, out, top, count, left, shape[2])
+            _store_masked(staged, output.pointer, (top, left), job.height, problem.columns)
             tma.store_wait(0)  # the wait above counts on one store for each buffer
-    return largest
+    return amaxes
 
 
 @gluon.jit
 def _row_amax(y: gl.tensor, rows: gl.tensor, columns: gl.tensor) -> gl.tensor:
     """Where every column exists, a float maximum takes half the instructions of `row_amax`."""
-    rows_exist = gl.arange(0, HALF, gl.SliceLayout(1, y.type.layout)) < rows
+    rows_exist = gl.arange(0, ROWS, gl.SliceLayout(1, y.type.layout)) < rows
     if columns >= y.shape[1]:
         found = gl.where(rows_exist, gl.reduce(y, 1, _larger).to(gl.int32, bitcast=True), 0)
     else:
@@ -130,7 +121,7 @@ def _cut(pieces: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
         if pieces[0].shape[1] > COLUMNS:
             halves = ()
             for i in gl.static_range(len(pieces)):
-                both = pieces[i].reshape(HALF, 2, pieces[i].shape[1] // 2)
+                both = pieces[i].reshape(ROWS, 2, pieces[i].shape[1] // 2)
                 halves += both.permute(0, 2, 1).split()
             pieces = halves
     return pieces
@@ -138,19 +129,14 @@ def _cut(pieces: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _store_masked(
-    staging: gl.tensor,
-    out: gl.tensor,
-    top: gl.tensor,
-    count: gl.tensor,
-    left: gl.tensor,
-    columns: gl.tensor,
+    staged: gl.tensor, out: gl.tensor, corner: gl.tuple, count: gl.tensor, columns: gl.tensor
 ) -> None:
     """Sixteen rows at a time: the rest of the tile's sums still hold most registers."""
-    EACH: gl.constexpr = 128 // staging.dtype.primitive_bitwidth
+    EACH: gl.constexpr = 128 // staged.dtype.primitive_bitwidth
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, EACH], [4, 8], [4, 1], [1, 0])
-    across = left + gl.arange(0, staging.shape[1], gl.SliceLayout(0, LAYOUT))
-    for first in gl.static_range(0, HALF, 16):
+    across = corner[1] + gl.arange(0, staged.shape[1], gl.SliceLayout(0, LAYOUT))
+    for first in gl.static_range(0, ROWS, 16):
         down = first + gl.arange(0, 16, gl.SliceLayout(1, LAYOUT))
-        pointers = out + (top + down).to(gl.int64)[:, None] * columns + across[None, :]
+        pointers = out + (corner[0] + down).to(gl.int64)[:, None] * columns + across[None, :]
         exist = (down < count)[:, None] & (across < columns)[None, :]
-        gl.store(pointers, staging.slice(first, 16).load(LAYOUT), exist)
+        gl.store(pointers, staged.slice(first, 16).load(LAYOUT), exist)

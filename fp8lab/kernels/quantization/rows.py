@@ -8,6 +8,7 @@ from ...reference.numerics.formats import E4M3
 from ..device import launching_on
 from ..registry import custom_op
 from ..scales import INF_BITS, magnitude_bits, rule_for, scales_of
+from .tile import scaled
 
 _FLOOR_BITS = tl.constexpr(0x2B8CBCCC)  # 1e-12
 _RULE = tl.constexpr(rule_for(E4M3, "amax"))
@@ -27,7 +28,7 @@ def _rows_kernel(
     padded: tl.tensor,
     WIDE: tl.constexpr,
 ) -> None:
-    """A program takes one row, of a group of `rows`. It is read twice, from the cache at last."""
+    """A program takes one row, of a group of `rows`. Its second read comes from the cache."""
     row = tl.program_id(0).to(tl.int64)
     x += row * strides[0]
     wanted = True if valid_rows is None else row % rows < tl.load(valid_rows + row // rows)
@@ -41,8 +42,7 @@ def _rows_kernel(
     tl.store(descales + row, tl.where(scale == 0, float("nan"), tl.div_rn(1.0, scale)))
     for at in range(0, padded, WIDE):
         values = tl.load(x + (at + lanes) * strides[1], (at + lanes < length) & wanted, 0.0)
-        scaled = tl.where(scale == 0, 0.0, values.to(tl.float32) * scale)
-        tl.store(codes + row * padded + at + lanes, scaled, at + lanes < padded)
+        tl.store(codes + row * padded + at + lanes, scaled(values, scale), at + lanes < padded)
 
 
 def _results(

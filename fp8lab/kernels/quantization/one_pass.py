@@ -1,14 +1,10 @@
 """Blocks that fit in a tile: read once, reduce in registers, and cast."""
 
-from functools import lru_cache
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 
 from ..scales import magnitude_bits, scales_of
-from .tile import elements, store_codes, tile_at
+from .tile import own_tile, store_codes
 
 _MOST_ELEMENTS = 1 << 15
 # Elements in a tile, and for each warp. Blocks that are short columns do best on few warps.
@@ -16,16 +12,13 @@ _SIZES = (4096, 1024)
 _COLUMN_SIZES = (4096, 4096)
 _RUN = 64  # contiguous codes, at the least
 
-Tiling = tuple[int, dict[str, int]]
-
 
 @triton.jit
-def _one_pass_kernel(
+def one_pass_kernel(
     x: tl.tensor,
     shape: tl.tuple,
     strides: tl.tuple,
-    codes: tl.tensor,
-    transposed: tl.tensor,
+    copies: tl.tuple,
     descales: tl.tensor,
     bounds: tl.tuple,
     RULE: tl.constexpr,
@@ -35,30 +28,24 @@ def _one_pass_kernel(
     ACROSS: tl.constexpr,
 ) -> None:
     """A tile is DOWN by ACROSS blocks, each of HIGH by WIDE elements."""
-    batch, row, column = tile_at(shape, DOWN * HIGH, ACROSS * WIDE)
-    rows = row * (DOWN * HIGH) + tl.arange(0, DOWN * HIGH)
-    columns = column * (ACROSS * WIDE) + tl.arange(0, ACROSS * WIDE)
-    offsets, mask = elements(shape, strides, batch, rows, columns)
-    values = tl.load(x + offsets, mask, 0.0)
+    tile = own_tile(x, shape, strides, DOWN * HIGH, ACROSS * WIDE)
+    values = tl.load(tile.pointers, tile.mask, 0.0)
 
     amax = tl.max(tl.max(magnitude_bits(values).reshape(DOWN, HIGH, ACROSS, WIDE), 3), 1)
     scale, descale = scales_of(amax, bounds, RULE)
     scale = tl.broadcast_to(scale[:, None, :, None], DOWN, HIGH, ACROSS, WIDE).reshape(values.shape)
-    store_codes(x + offsets, values, scale, codes, transposed, shape, batch, rows, columns, mask)
+    store_codes(tile, shape, values, scale, copies)
 
-    counts = (shape[0], tl.cdiv(shape[1], HIGH), tl.cdiv(shape[2], WIDE))
-    blocks, exist = elements(
-        counts,
-        (counts[1] * counts[2], counts[2], 1),
-        batch,
-        row * DOWN + tl.arange(0, DOWN),
-        column * ACROSS + tl.arange(0, ACROSS),
-    )
-    tl.store(descales + blocks, descale, exist)
+    block_rows, block_columns = tl.cdiv(shape[1], HIGH), tl.cdiv(shape[2], WIDE)
+    rows = tile.row * DOWN + tl.arange(0, DOWN)[:, None]
+    columns = tile.column * ACROSS + tl.arange(0, ACROSS)[None, :]
+    descales += (tile.batch * block_rows + rows) * block_columns + columns
+    tl.store(descales, descale, (rows < block_rows) & (columns < block_columns))
 
 
-@lru_cache(256)
-def tiling(shape: tuple[int, ...], block: tuple[int, ...], transposed: bool) -> Tiling | None:
+def tiling(
+    shape: tuple[int, ...], block: tuple[int, ...], transposed: bool
+) -> tuple[int, dict[str, int]] | None:
     """The tile count and launch options for a (batch, row, column) tensor; None if a block does not
     fit in a tile."""
     if len(shape) != 3 or block[0] != 1:
@@ -85,8 +72,3 @@ def tiling(shape: tuple[int, ...], block: tuple[int, ...], transposed: bool) -> 
     tiles = batch * triton.cdiv(rows, down * high) * triton.cdiv(columns, across * wide)
     warps = min(max(down * high * across * wide // each, 1), 16)
     return tiles, {"HIGH": high, "WIDE": wide, "DOWN": down, "ACROSS": across, "num_warps": warps}
-
-
-def one_pass(x: torch.Tensor, tiling: Tiling, arguments: dict[str, Any]) -> None:
-    tiles, options = tiling
-    _one_pass_kernel[tiles,](x, tuple(x.shape), x.stride(), **arguments, **options)

@@ -1,0 +1,1 @@
+"""The matmul kernel for Hopper, in Gluon."""

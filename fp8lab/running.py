@@ -11,14 +11,16 @@ from pathlib import Path
 class Test:
     """Its reports go into `root`, if that is set. `rivals` gives the ids of all the tests that may
     write there too, and `worker` tells apart processes that run the same test. Each failing check
-    adds its summary and its folder to `failures`."""
+    adds its exception, its summary and its folder to `failures`. Its pictures are drawn only if
+    this test `may_draw`."""
 
     id: str
     root: Path | None
     save_tensors: bool
     rivals: Callable[[], list[str]]
     worker: str = ""
-    failures: list[tuple[str, Path | None]] = field(default_factory=list)
+    may_draw: bool = True
+    failures: list[tuple[BaseException, str, Path | None]] = field(default_factory=list)
 
 
 test: Test | None = None

@@ -65,12 +65,13 @@ def vis_close(
     max_sequences: int | Literal["auto"] | None = "auto",
     max_tensors: int | None = MAX_TENSORS,
     tile: int | None = None,
+    msg: str | Callable[[str], str] | None = None,
     **as_compare: Any,
 ) -> None:
     """Silent if `compare` passes. Otherwise write the images and raise AssertionError.
 
-    The options for the images are those of `Report.check`.
+    `msg` and the options for the images are those of `Report.check`.
     """
     __tracebackhide__ = True
     report = compare(actual, expected, **as_compare)
-    report.check(out_dir, max_sequences=max_sequences, max_tensors=max_tensors, tile=tile)
+    report.check(out_dir, max_sequences=max_sequences, max_tensors=max_tensors, tile=tile, msg=msg)

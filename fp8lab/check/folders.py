@@ -16,6 +16,7 @@ from .serialise import FORMAT
 ROOT = Path("fp8lab-report")
 _LONGEST = 80
 _MARKS = {".png": b"Software\0fp8lab", ".html": b'name="generator" content="fp8lab"'}
+_JSON_START = f'{{"format": "{FORMAT}"'
 _used: Counter[str] = Counter()
 
 
@@ -80,8 +81,14 @@ def _digest(name: str) -> str:
 
 def _listed(folder: Path) -> set[str]:
     """An earlier report's text and pictures. Its tensors may be the only copy, so they stay."""
+    path = folder / "report.json"
     try:
-        earlier = json.loads((folder / "report.json").read_text(encoding="utf-8"))
+        text = path.read_text(encoding="utf-8")
+        if not text.rstrip().endswith("]}") and _JSON_START.startswith(text[: len(_JSON_START)]):
+            # A full disk cut it short. The page and the pictures are known by their marks.
+            has_text = bool(text) or _is_marked(folder / "report.html")
+            return {path.name, "report.txt"} if has_text else {path.name}
+        earlier = json.loads(text)
         if earlier["format"] != FORMAT:
             return set()
         images = {name for name in earlier["images"] if name.endswith(".png")}
@@ -92,7 +99,9 @@ def _listed(folder: Path) -> set[str]:
 
 
 def _is_marked(path: Path) -> bool:
-    if path.suffix not in _MARKS or path.is_symlink() or not path.is_file():
+    """An empty file counts too, as nothing in it can be lost."""
+    if path.is_symlink() or not path.is_file():
         return False
     with path.open("rb") as file:
-        return _MARKS[path.suffix] in file.read(256)
+        start = file.read(256)
+    return not start or (path.suffix in _MARKS and _MARKS[path.suffix] in start)

@@ -14,10 +14,16 @@ from ..reference.numerics.quantized import Quantized
 
 
 def is_sequence_of_tensors(result: Any) -> bool:
-    """A list of numbers is one array; a list of arrays is several."""
-    return isinstance(result, list | tuple) and (
-        not result or any(getattr(part, "shape", ()) or part is None for part in result)
+    """A list of numbers is one array; a list of arrays is several, and so is a tuple of numbers."""
+    if isinstance(result, tuple):
+        return not all(isinstance(part, list | tuple) for part in result) or not result
+    return isinstance(result, list) and (
+        not result or any(_is_tensor(part) or part is None for part in result)
     )
+
+
+def _is_tensor(x: Any) -> bool:
+    return hasattr(x, "shape") and not isinstance(x, np.generic)
 
 
 def named_like(result: Any, wanted: Mapping[str, Any], argument: str) -> dict[str, Any]:

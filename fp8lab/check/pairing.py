@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,10 @@ from ..interop import values_and_format
 from ..reference.contract.axes import LAYOUT_AXES, ROW_STATISTICS
 from ..reference.contract.casting import code_for_code, with_descales
 from ..reference.contract.expected import Expected, Segments
-from ..reference.numerics.arrays import Array, as_offsets, check_choice, on_host
+from ..reference.numerics.arrays import Array, as_offsets, check_choice, dtype_name, on_host
 from ..reference.numerics.blocks import Blocks
 from ..reference.numerics.quantized import Quantized
-from .storage import as_stored
+from .storage import as_stored, trusted_descales
 
 Pairs = dict[str, tuple[Actual, Expected]]
 
@@ -54,8 +54,12 @@ def pairs(name: str, actual: Any, expected: Any, options: Options) -> Pairs:
             f"actual must be the kernel's result, got the reference's for {name!r}: "
             "the order is (actual, expected)"
         )
-    got = _read(actual, f"actual[{name!r}]")
-    plain = None if isinstance(expected, Expected) else _read(expected, f"expected[{name!r}]")
+    if _holds_integers(actual) and _holds_integers(expected):
+        got, plain = _integers(actual, expected)
+    else:
+        got, plain = _read(actual, f"actual[{name!r}]"), None
+        if not isinstance(expected, Expected):
+            plain = _read(expected, f"expected[{name!r}]", copy=False)
     shape = plain.values.shape if plain else expected.shape
     if got.values.shape != shape:
         raise ValueError(f"actual[{name!r}] must have shape {shape}, got {got.values.shape}")
@@ -66,21 +70,48 @@ def pairs(name: str, actual: Any, expected: Any, options: Options) -> Pairs:
         return {name: (Actual(got.values), frame.with_values(frame.exact, bias=bias))}
     if frame.storage and frame.storage.descales:
         return _with_descales(name, actual, got, frame)
-    if plain is None:
-        return {name: (as_stored(got, frame.storage, not isinstance(actual, Quantized)), frame)}
     if isinstance(actual, Quantized) and isinstance(expected, Quantized):
         return _code_for_code(name, actual, expected, frame)
+    if isinstance(actual, Quantized) and not (frame.storage and frame.storage.descale):
+        got = replace(got, descale=trusted_descales(actual, frame.exact))
+    if plain is None:
+        return {name: (as_stored(got, frame.storage, not isinstance(actual, Quantized)), frame)}
     scaled = isinstance(actual, Quantized) or isinstance(expected, Quantized)
-    if got.format and got.format.bits <= 8 and got.format == plain.format and not scaled:
+    if not got.format or (got.format.bits <= 8 and got.format == plain.format and not scaled):
         return {name: (Actual(got.values), frame)}
-    noise = np.maximum(row_noise(frame.exact, got), row_noise(frame.exact, plain))
+    noise = row_noise(plain.values, (got, plain))
     return {name: (got, frame.with_values(frame.exact, noise=noise, hint=_PLAIN_HINT))}
 
 
-def _read(x: Any, name: str) -> Actual:
+def _read(x: Any, name: str, copy: bool = True) -> Actual:
     if isinstance(x, Quantized):
         return Actual(x.dequantize(np.float64), x.format, x.blocks.spread(x.descales()))
-    return Actual(*values_and_format(x, name))
+    if _holds_integers(x) and not _holds_codes(x):
+        x = on_host(x).astype(np.float64)
+    return Actual(*values_and_format(x, name, copy))
+
+
+def _holds_integers(x: Any) -> bool:
+    if isinstance(x, Quantized | Expected):
+        return False
+    return dtype_name(x if hasattr(x, "dtype") else np.asarray(x)).startswith(
+        ("int", "uint", "bool")
+    )
+
+
+def _holds_codes(x: Any) -> bool:
+    """Beside floats, small integers are most likely codes that came without their format."""
+    return hasattr(x, "dtype") and dtype_name(x) in ("uint8", "int8", "uint16", "int16")
+
+
+def _integers(actual: Any, expected: Any) -> tuple[Actual, Actual]:
+    """Both sides with no format, so that they must be equal."""
+    got, wanted = on_host(actual), on_host(expected)
+    values = [x.astype(np.float64) for x in (got, wanted)]
+    if got.shape == wanted.shape:  # float64 would make neighbours over 2 ** 53 equal
+        merged = (got != wanted) & (values[0] == values[1])
+        values[0] = np.where(merged, np.nextafter(values[0], np.inf), values[0])
+    return Actual(values[0]), Actual(values[1])
 
 
 def _code_for_code(name: str, actual: Quantized, expected: Quantized, frame: Expected) -> Pairs:
@@ -94,7 +125,7 @@ def _code_for_code(name: str, actual: Quantized, expected: Quantized, frame: Exp
                 f"actual[{name!r}] must have {what} {wanted} to be compared code for code, "
                 f"got {got}. To compare values, dequantize one side"
             )
-    codes, descales = code_for_code(expected).values()
+    codes, descales = code_for_code(expected, actual).values()
     codes = codes.changed(axes=frame.axes, segments=frame.segments)
     return {
         name: (Actual(actual.decoded()), codes),

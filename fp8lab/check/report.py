@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -39,32 +39,42 @@ class Report(Judged):
         max_sequences: int | Literal["auto"] | None = "auto",
         max_tensors: int | None = MAX_TENSORS,
         tile: int | None = None,
+        msg: str | Callable[[str], str] | None = None,
     ) -> None:
         """Return if `ok`. Otherwise write the images and raise AssertionError with the report.
 
         `out_dir` defaults to a folder in `fp8lab-report/`, named after the running pytest test.
-        The rest is as in `save`; "auto" is its default, or fewer where a tensor is large.
+        The rest is as in `save`; "auto" is its default, or fewer where a tensor is large. `msg` is
+        put before the report, or if it is a function, makes the message from it.
         """
         __tracebackhide__ = True
         if max_sequences == "auto":  # judging it has taken seconds, and the test is waiting
             large = any(result.error.size > _LARGE for result in self.tensors.values())
             max_sequences = _SEQUENCES_IF_LARGE if large else MAX_SEQUENCES
         check_drawing(max_sequences, max_tensors, tile)
+        if not (msg is None or isinstance(msg, str) or callable(msg)):
+            raise TypeError(f"msg must be a string or a function of one, got {msg!r}")
         if self.ok:
             return
         lines, test, written = self._lines(), running.test, None
         if self.findings:
-            folder = folders.default() if out_dir is None else Path(out_dir)
+            folder = folders.default() if out_dir is None else Path(out_dir).expanduser()
             try:
                 tensors = bool(test and test.save_tensors)
-                lines += write_report(self, folder, max_sequences, max_tensors, tile, tensors)[1]
+                draw = test is None or test.may_draw or out_dir is not None
+                limits = max_sequences, max_tensors, tile
+                lines += write_report(self, folder, *limits, tensors, draw)[1]
                 written = folder.absolute()
             except Exception as error:  # the verdict matters more than its pictures
                 lines.append(("images", f"not written to {folder}: {error!r}"))
+        summary = text.summary(self)
+        words = f"{summary}\n{text.plain(lines)}"
+        failure = AssertionError(
+            msg(words) if callable(msg) else f"{msg}: {words}" if msg else words
+        )
         if test:
-            kind = f" ({self.findings[0].kind})" if self.findings else ""
-            test.failures.append((text.printable(f"{lines[0][0]}{kind} {lines[0][1]}"), written))
-        raise AssertionError("\n" + text.plain(lines))
+            test.failures.append((failure, summary, written))
+        raise failure
 
     def save(
         self,
@@ -82,7 +92,9 @@ class Report(Judged):
         the kernel's tiles, whose edges are drawn. With `tensors`, the failing ones are saved for
         `fp8lab diff`. An earlier report in `dir` is replaced, and no other file.
         """
-        return write_report(self, Path(dir), max_sequences, max_tensors, tile, tensors)[0]
+        return write_report(
+            self, Path(dir).expanduser(), max_sequences, max_tensors, tile, tensors
+        )[0]
 
     def to_json(self) -> str:
         return to_json(self, self.not_checked, [])

@@ -24,7 +24,7 @@ def to_json(
         "verdict": outcome.verdict,
         "ok": outcome.ok,
         "findings": findings,
-        "tensors": {name: _tensor(result) for name, result in outcome.tensors.items()},
+        "tensors": {name: _tensor(result, outcome.ok) for name, result in outcome.tensors.items()},
         "not_checked": list(not_checked),
         "notes": outcome.notes,
         "images": list(images),
@@ -33,18 +33,21 @@ def to_json(
     return json.dumps(document, allow_nan=False)
 
 
-def _tensor(result: TensorResult) -> dict[str, Any]:
+def _tensor(result: TensorResult, passed: bool) -> dict[str, Any]:
+    """Finding a sensitivity takes time, which a failing check does not spend."""
     return {
         "ok": result.ok,
         "shape": result.expected.shape,
         "axes": result.expected.axes,
         "failing": int(result.failing.sum()),
+        "affected": int(result.affected.sum()),
         "worst": _finite(result.worst),
         "worst_index": result.worst_index,
         "unit": result.unit,
         "limit": result.limit,
         "zeros_pass": result.zeros_pass,
-        "sensitivity": _finite(result.sensitivity),
+        "sensitivity": result.sensitivity if passed else None,
+        "channel_sensitivity": result.channel_sensitivity if passed else None,
     }
 
 

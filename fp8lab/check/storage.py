@@ -5,8 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from ..diff import Actual
+from ..reference.contract import limits
 from ..reference.contract.expected import Storage
 from ..reference.numerics.arrays import Array
+from ..reference.numerics.quantized import Quantized
 
 # With no scale known, it is taken to leave at most about this factor of the range unused.
 _UNUSED = 4
@@ -38,6 +40,18 @@ def as_stored(got: Actual, storage: Storage | None, bare: bool) -> Actual:
                 descale = float(np.vdot(codes, values) / np.vdot(codes, codes))
             return Actual(np.where(finite, codes * descale, got.values), storage.format, descale)
     return got
+
+
+@np.errstate(all="ignore")
+def trusted_descales(x: Quantized, exact: Array) -> Array:
+    """The kernel's descales, by element. One that wastes the format's range is lowered by a power
+    of two, which keeps the steps between normal values and refines those between subnormal ones."""
+    sizes = x.blocks.reduce(np.where(np.isfinite(exact), np.abs(exact), 0))
+    sizes = np.maximum(sizes, limits.LEAST_BLOCK * sizes.max(initial=0))
+    least_code = min(limits.LEAST_TOP_CODE * 2.0**x.format.min_exponent, x.format.max / 4)
+    descales = x.descales().astype(np.float64)
+    excess = np.ceil(np.log2(np.abs(descales) * least_code / sizes))
+    return x.blocks.spread(np.where((excess > 0) & (sizes > 0), descales / 2**excess, descales))
 
 
 def _significant(x: Array, mantissa_bits: int) -> Array:

@@ -62,7 +62,9 @@ def vis_tensors(
         before = dict(zip(given, before.values(), strict=False))
     views = views_of(given, before, lambda name: options)
     return gallery(
-        views, folders.default("tensors") if out_dir is None else Path(out_dir), max_tensors
+        views,
+        folders.default("tensors") if out_dir is None else Path(out_dir).expanduser(),
+        max_tensors,
     )
 
 

@@ -15,6 +15,7 @@ from ..diff import Actual, Outcome
 from ..reference.numerics.casts import encode
 from ..reference.numerics.formats import DTYPE_FORMATS
 from ..reference.numerics.quantized import Quantized
+from ..reference.numerics.working import with_progress
 from ..vis import page, text
 from . import folders
 from .serialise import to_json
@@ -22,6 +23,7 @@ from .serialise import to_json
 MAX_SEQUENCES, MAX_TENSORS = 30, 8
 TENSORS = "fp8lab-tensors"
 _TEXTS = "report.txt", "report.json", "report.html"
+_NOT_DRAWN = "only the first failing tests get pictures: see --fp8lab-max-drawn"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,12 +52,13 @@ def write_report(
     max_tensors: int | None = MAX_TENSORS,
     tile: int | None = None,
     tensors: bool = False,
+    draw: bool = True,
 ) -> tuple[list[Path], list[text.Line]]:
     """The paths, and lines that tell of them. A picture that fails costs no other file."""
     from ..vis.images import albums
 
     check_drawing(max_sequences, max_tensors, tile)
-    found, notes = albums(report, max_sequences, max_tensors, tile)
+    found, notes = albums(report, max_sequences, max_tensors, tile) if draw else ([], [_NOT_DRAWN])
     pictures = [picture for album in found for picture in album.pictures]
     names = folders.file_names([picture.name for picture in pictures], ".png")
     saved = _failing_tensors(report) if tensors else {}
@@ -63,7 +66,7 @@ def write_report(
     folders.prepare(folder, [*_TEXTS, *names])
 
     pngs, images = {}, {}
-    for name, picture in zip(names, pictures, strict=True):
+    for name, picture in zip(with_progress(names, "fp8lab: drawing {}"), pictures, strict=True):
         try:
             images[name] = pngs[id(picture)] = picture.png()
         except Exception as error:

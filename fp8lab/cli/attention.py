@@ -3,37 +3,85 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .. import reference
-from ..check import compare
+from ..check import Report, compare
+from ..diff import Finding
 from ..reference.ops.attention.cudnn import SUFFIXES
 from ..reference.ops.attention.shapes import KEY_SIDE
 from . import names, output
 from .descales import is_fp8, with_descale
 from .dumps import Dump, offsets_of, read_dumps
 
-_INPUTS, _FORWARD, _GRADIENTS = ("q", "k", "v", "dout"), ("out", "lse"), ("dq", "dk", "dv")
+_FORWARD, _GRADIENTS = ("out", "lse"), ("dq", "dk", "dv")
 _CUDNN = {f"{kind}_{end}" for kind in ("scale", "descale") for end in SUFFIXES.values()}
 
 
 def run(options: Namespace) -> int:
     output.drawing(options)
-    (dump,) = read_dumps(options, [options.dump])
-    given = (*_INPUTS, *(*_FORWARD, "delta") * options.backward)  # --only picks among the results
+    given = (*names.INPUTS, *(*_FORWARD, "delta") * options.backward)
+    (dump,) = read_dumps(options, [options.dump], given)
     held = [
         name
         for name, x in dump.entries.items()
         if x is not None and (name in dump.chosen or names.usual(name) in given)
     ]
-    roles = (*_INPUTS, *_FORWARD, *_GRADIENTS, *["delta"] * options.backward)
+    roles = (*names.INPUTS, *_FORWARD, *_GRADIENTS, *["delta"] * options.backward)
     found = {role: name for role in roles if (name := names.find(held, role))}
     _check_complete(found, dump, held, options.backward)
-    path = names.split(found["q"])[0]
+    _check_no_rivals(found, held, given, options)
+    settings, used = _settings(options, dump, names.split(found["q"])[0])
+    judge = partial(_judged, dump, found, held, used, options.backward)
+    if "layout" in settings or len(dump.entries[found["q"]].shape) != 4:
+        report, notes = judge(settings)
+    else:
+        report, notes = _in_either_layout(judge, settings)
+    return output.finish(report, notes, options, options.dump[:1])
 
-    settings, used = _settings(options, dump, path)
+
+def _in_either_layout(
+    judge: Callable[[dict[str, Any]], tuple[Report, list[str]]], settings: dict[str, Any]
+) -> tuple[Report, list[str]]:
+    """A dump that does not fit fp8lab's layout may be in torch's, with the heads first."""
+    refusal = None
+    try:
+        report, notes = judge(settings)
+        if not report.findings:
+            return report, notes
+    except ValueError as error:
+        refusal = error
+    try:
+        other, other_notes = judge(settings | {"layout": "bhsd"})
+    except ValueError:
+        other = None
+    if other is not None and other.ok:
+        cause = "the tensors are (batch, head, seq, dim), as torch has them: pass --layout bhsd"
+        finding = Finding(
+            "layout", tuple(other.tensors), {}, "everywhere", cause, fix="--layout bhsd"
+        )
+        return replace(other, verdict="convention", findings=(finding,), notes=()), other_notes
+    if refusal and other is not None:
+        raise ValueError(f"{refusal}. The shapes do fit --layout bhsd") from None
+    if refusal:
+        raise refusal
+    return report, notes
+
+
+def _judged(
+    dump: Dump,
+    found: dict[str, str],
+    held: list[str],
+    used: set[str],
+    backward: bool,
+    settings: dict[str, Any],
+) -> tuple[Report, list[str]]:
+    """The report, and notes on how the dump was read. `found` has the entry for each role."""
     tensors, notes = {}, []
     for role, name in found.items():
         offsets = settings.get("cu_seqlens_k" if role in KEY_SIDE else "cu_seqlens_q")
@@ -47,9 +95,9 @@ def run(options: Namespace) -> int:
             used.update(taken)
         used.add(name)
 
-    judged = _GRADIENTS if options.backward else (*_FORWARD, *_GRADIENTS)
+    judged = _GRADIENTS if backward else (*_FORWARD, *_GRADIENTS)
     actual = {role: tensors.pop(role) for role in judged if role in tensors}
-    if options.backward:
+    if backward:
         expected = reference.attention_backward(**{"out": None, **tensors}, **settings)
     else:
         expected = reference.attention(**tensors, **settings)
@@ -62,7 +110,20 @@ def run(options: Namespace) -> int:
             f"{name}={x!r}" for name, x in shown.items() if not isinstance(x, np.ndarray | dict)
         )
         notes.append(f"judged with {', '.join(words)}; each argument has a flag, as in --causal")
-    return output.finish(report, notes, options, options.dump[:1])
+    return report, notes
+
+
+def _check_no_rivals(
+    found: dict[str, str], held: list[str], given: Collection[str], options: Namespace
+) -> None:
+    """Of two names for one result, the one left unjudged may be the kernel's."""
+    named_by_user = {text.rpartition("=")[0] for text in options.name}
+    for role, name in found.items():
+        rivals = [other for other in held if names.split(other) == names.split(name)]
+        if role not in given and name not in named_by_user and len(rivals) > 1:
+            raise ValueError(
+                f"{names.listed(rivals)} could each be {role}: choose with --only {rivals[-1]}"
+            )
 
 
 def _check_complete(found: dict[str, str], dump: Dump, held: list[str], backward: bool) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,6 +14,7 @@ import numpy as np
 from ..check.pairing import Options
 from ..interop.files import MAX_BYTES, read
 from ..interop.files.dtypes import Formats, advice, may_be_codes
+from ..interop.files.limits import UNREAD, ByteLimit
 from ..interop.files.reading import describes_itself
 from ..reference import Expected, Quantized
 from ..reference.ops.attention.shapes import KEY_SIDE, LAYOUT_AXES
@@ -51,8 +52,13 @@ def is_tensor(x: Any) -> bool:
     return isinstance(x, np.ndarray | Expected | Quantized)
 
 
-def read_dumps(options: Namespace, groups: Sequence[Sequence[Path]]) -> list[Dump]:
-    """One dump from each group of files. An option that none of them needs is an error."""
+def read_dumps(
+    options: Namespace, groups: Sequence[Sequence[Path]], needed: Collection[str] = ()
+) -> list[Dump]:
+    """One dump from each group of files. An option that none of them needs is an error.
+
+    With --only, the other tensors are not read, apart from the `needed` ones, options and scales.
+    """
     formats, shapes = Formats(_keyed(options.format, "--format")), _keyed(options.shape, "--shape")
     renames = _keyed(options.name, "--name")
     if None in renames:
@@ -61,6 +67,14 @@ def read_dumps(options: Namespace, groups: Sequence[Sequence[Path]]) -> list[Dum
     unused = {("--shape", key) for key in shapes} | {("--name", old) for old in new_names}
     unused |= {("--only", pattern) for pattern in options.only}
     most, dumps = MAX_BYTES if options.max_bytes is None else options.max_bytes, []
+
+    def patterns(name: str) -> set[str]:
+        return {x for x in options.only if x == name or fnmatchcase(name, x)}
+
+    def is_wanted(old: str) -> bool:
+        name = new_names.get(old, old)
+        return bool(patterns(name)) or names.usual(name) in needed or names.is_companion(name)
+
     for paths in groups:
         dump = Dump(", ".join(map(str, paths)), {}, set(), [])
         for path in paths:
@@ -70,15 +84,16 @@ def read_dumps(options: Namespace, groups: Sequence[Sequence[Path]]) -> list[Dum
                 shape = _shape(shapes[key])
                 unused.discard(("--shape", key))
             formats.declared.clear()
-            for old, x in read(path, path.stem, formats, shape, most).items():
+            limit = ByteLimit(most, is_wanted if options.only else None)
+            for old, x in read(path, path.stem, formats, shape, limit).items():
                 name = new_names.get(old, old)
                 if name in dump.entries:
                     how = f"; rename the other too, as in --name old={name}" if renames else ""
                     raise ValueError(f"{dump.path}: two entries are called {name!r}{how}")
-                dump.entries[name] = x
+                dump.entries[name] = _as_real(x)
                 if old in formats.declared:
                     dump.declared.add(name)
-                hits = {("--only", p) for p in options.only if p == name or fnmatchcase(name, p)}
+                hits = {("--only", pattern) for pattern in patterns(name)}
                 if hits or not options.only:
                     dump.chosen.append(name)
                 unused -= {("--name", old), *hits}
@@ -88,7 +103,15 @@ def read_dumps(options: Namespace, groups: Sequence[Sequence[Path]]) -> list[Dum
         held = names.listed(dict.fromkeys(name for dump in dumps for name in dump.entries))
         what = "raw file" if flag == "--shape" else "entry"
         raise ValueError(f"{flag} {key or shapes[None]} fits no {what}; there are {held}")
+    for dump in dumps:
+        dump.entries = {name: x for name, x in dump.entries.items() if x is not UNREAD}
     return dumps
+
+
+def _as_real(x: Any) -> Any:
+    """A complex array gets a last axis for its real and imaginary parts."""
+    is_complex = isinstance(x, np.ndarray) and x.dtype.kind == "c"
+    return np.stack([x.real, x.imag], axis=-1) if is_complex else x
 
 
 def offsets_of(

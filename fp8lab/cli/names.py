@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from ..reference import attention
 
 _TENSORS = ("q", "k", "v", "out")  # those that may have a gradient
+INPUTS = ("q", "k", "v", "dout")
 OFFSETS = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k")
 # The reference's keywords that a dump may hold under their own name.
 _NOT_IN_DUMPS = (*_TENSORS, *OFFSETS, "dout", "fp8_params", "return_amax", "sample_heads", "like")
@@ -37,6 +38,15 @@ def split(name: str) -> tuple[str, str]:
 
 def usual(name: str) -> str:
     return split(name)[1]
+
+
+def is_input(name: str) -> bool:
+    return usual(name) in (*INPUTS, "x", "input", "weight") or is_companion(name)
+
+
+def is_companion(name: str) -> bool:
+    """Whether an entry says how to read others: an option, offsets, or a tensor's scales."""
+    return usual(name) in (*OPTIONS, *OFFSETS) or usual(name).endswith(tuple(_PARTS))
 
 
 def _usual(last: str) -> str:

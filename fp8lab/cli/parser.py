@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     about = "check fp8lab's attention kernel on real activations, then a copy with a planted fault"
     add = _command(commands, "demo", "demo", about).add_argument
     about = "where to write the images (default: %(default)s)"
-    add("--out-dir", type=Path, default=Path("fp8lab-report", "demo"), help=about)
+    add("--out-dir", type=_path, default=Path("fp8lab-report", "demo"), help=about)
     about = "cpu simulates the kernels (default: cuda if there is a Hopper GPU)"
     add("--device", choices=("cpu", "cuda"), help=about)
     _diff(_command(commands, "diff", "compare", "compare the tensors of two files"))
@@ -64,8 +64,8 @@ def _command(commands: Any, name: str, module: str, about: str) -> argparse.Argu
 
 def _diff(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("actual", type=Path, help=f"the kernel's results: {_KINDS}")
-    add("expected", type=Path, help="what they should be")
+    add("actual", type=_path, help=f"the kernel's results: {_KINDS}")
+    add("expected", type=_path, help="what they should be")
     add("--atol", type=float, help="allow this absolute error, in place of the dtype's rounding")
     add("--rtol", type=float, help="allow this relative error, in place of the dtype's rounding")
     _files(command)
@@ -74,7 +74,7 @@ def _diff(command: argparse.ArgumentParser) -> None:
 
 def _show(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("file", type=Path, help=_KINDS)
+    add("file", type=_path, help=_KINDS)
     add("--cast", metavar="FORMAT", help="show what a cast of the float tensors would do to them")
     add("--block", type=integers, metavar="SIZES", help="that cast's block, as in 32 or 128,128")
     add("--rule", help="that cast's rule for scales, as in pow2 or mx_rceil (default: amax)")
@@ -84,7 +84,7 @@ def _show(command: argparse.ArgumentParser) -> None:
 
 def _attention(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "dump", type=Path, nargs="+", help=f"{_KINDS}. A lone array is named after its file"
+        "dump", type=_path, nargs="+", help=f"{_KINDS}. A lone array is named after its file"
     )
     group = command.add_argument_group("attention", "Each overrides the dump's entry of that name.")
     add = group.add_argument
@@ -102,6 +102,10 @@ def _attention(command: argparse.ArgumentParser) -> None:
     add("--backward", action="store_true", help="judge only dq, dk and dv, given out and lse")
     _files(command)
     _outputs(command, report=True)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def _files(command: argparse.ArgumentParser) -> None:
@@ -123,7 +127,7 @@ def _files(command: argparse.ArgumentParser) -> None:
 def _outputs(command: argparse.ArgumentParser, report: bool) -> None:
     add = command.add_argument_group("output").add_argument
     add("--json", action="store_true", help="print JSON, for scripts")
-    add("--out-dir", type=Path, help="where to write (default: a folder in fp8lab-report)")
+    add("--out-dir", type=_path, help="where to write (default: a folder in fp8lab-report)")
     add("--no-images", action="store_true", help="write no file")
     add("--max-tensors", type=int, metavar="N", help="draw this many tensors (default: 8)")
     if report:

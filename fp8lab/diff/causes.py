@@ -9,7 +9,7 @@ import numpy as np
 from ..reference.contract import limits
 from ..reference.numerics.arrays import Array
 from . import moves, patterns
-from .gains import Scored, gain_text, gains, varying_gain
+from .gains import Scored, gain_text, gains, has_few_rows, varying_gain
 from .judge import Judge
 from .patterns import Cause
 from .score import Score
@@ -66,7 +66,13 @@ def _pattern(judge: Judge, rest: Scored, wrong: Array, ignore: Array) -> Cause |
     cause = next(patterns.of_the_output_cast(judge, wrong, ignore), None)
     cause = cause or moves.misplaced(judge, wrong)
     varying = None if cause else varying_gain(judge, rest, ignore)
-    return Cause("gain", wrong, varying, params={"variety": "varying"}) if varying else cause
+    if varying and has_few_rows(rest):
+        advice = "a wrong scale would do that, and so would extra terms in a normalising sum"
+        return Cause("unexplained", wrong, f"{varying}: {advice}")
+    if varying:
+        text = f"{varying}: check which scale it gets"
+        return Cause("gain", wrong, text, params={"variety": "varying"})
+    return cause
 
 
 def nonfinite(judge: Judge, mask: Array) -> Cause:

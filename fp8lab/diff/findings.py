@@ -11,7 +11,7 @@ from ..reference.contract.expected import Expected
 from .gains import gain_text
 from .outcome import Finding
 from .patterns import Cause
-from .places import locate
+from .places import joined_indices, locate
 from .slices import slices_of
 
 _KIND_ORDER = (
@@ -82,10 +82,7 @@ def _sources(cause: Cause, expected: Expected) -> list[str]:
 
 def _joined(old: Finding, new: Finding) -> Finding:
     """One finding for tensors that have the same thing wrong."""
-    where = {
-        axis: sorted({*old.where.get(axis, ()), *new.where.get(axis, ())})
-        for axis in {**old.where, **new.where}
-    }
+    where = joined_indices(old.where, new.where)
     factor = old.factor
     if factor is not None and new.factor is not None:
         factor += (new.factor - factor) / (len(old.tensors) + 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,15 +46,18 @@ class Gain:
 
     @property
     def least_visible(self) -> float:
-        """How far from 1 the factor must be to fail, on the side where that is further."""
-        furthest = max(self.highest, -self.lowest) + self._slack(limits.GAIN_ERRORS)
-        return float(furthest / self.weight) if self.measurable else np.inf
+        """How much the result must be scaled to fail, on the side where that takes more."""
+        room = max(self.highest - self.error, self.error - self.lowest)
+        slack = self._slack(limits.GAIN_ERRORS)
+        return float((room + slack) / self.weight) if self.measurable else np.inf
 
-    def beyond(self, errors: float, shared: Array | float = 0.0) -> Any:
-        """Whether the factor lies this many standard errors outside what is allowed."""
-        slack = self._slack(errors) + shared
-        outside = (self.error < self.lowest - slack) | (self.error > self.highest + slack)
-        return self.measurable & outside
+    def beyond(self, errors: float, excused: Array | float = 0.0) -> Any:
+        """Whether the factor lies this many standard errors outside what is allowed, even if any
+        part of `excused` is taken off the error."""
+        slack, rest = self._slack(errors), self.error - excused
+        too_low = np.maximum(self.error, rest) < self.lowest - slack
+        too_high = np.minimum(self.error, rest) > self.highest + slack
+        return self.measurable & (too_low | too_high)
 
     def _slack(self, errors: float) -> Any:
         replayed = np.atleast_1d(self.replayed)
@@ -65,50 +67,87 @@ class Gain:
 
 @dataclass(frozen=True)
 class Terms:
-    """Each element's term in the sums of a `Gain`, as (row, column)."""
+    """Some rows of a slice, as (row, column), all in units of each element's allowed error."""
 
-    weight: Array
-    error: Array
-    shifted: Array  # the `error` of an element that is one deviation too high
-    extremes: Array  # a stack: the `error` of an element at each end of its bias
-    replayed: Array | None  # a stack: its `error` in each replay
+    exact: Array
+    residual: Array
+    noise: Array
+    extremes: list[Array]  # the residual at each end of the bias, before and after rounding
+    replayed: list[Array]  # the residual in each replay
+
+
+class Fits:
+    """The gains of one slice: of the whole, of each tile of rows, and of each column.
+
+    Rows are added a few at a time. For each part it keeps the six sums of `_moments`, followed by
+    the `error` that each extreme and each replay would give.
+    """
+
+    def __init__(self, shape: tuple[int, int], extremes: int, replays: int) -> None:
+        self.rows, self.columns = shape
+        self.extremes = extremes
+        self.tests_columns = self.columns > 1 and self.rows >= limits.PART_ROWS
+        depth = 6 + extremes + replays
+        self._tiles = np.zeros((depth, -(-self.rows // limits.PART_ROWS)))
+        self._columns = np.zeros((depth, self.columns * self.tests_columns))
+        # Each column's sums of the noise times the exact value, the residual and the noise.
+        self._noise = np.zeros((3, self._columns.shape[1]))
+
+    def add(self, first_row: int, terms: Terms) -> None:
+        """The rows must start a tile, or lie within one."""
+        exact = terms.exact
+        weight, error = exact * exact, exact * terms.residual
+        others = (*terms.extremes, *terms.replayed)
+        by_row = [
+            *_moments(weight.sum(1)[None], error.sum(1)[None]),
+            *(np.einsum("ij,ij->i", exact, x) for x in others),
+        ]
+        tiles = np.add.reduceat(by_row, np.arange(0, len(exact), limits.PART_ROWS), axis=1)
+        self._tiles[:, first_row // limits.PART_ROWS :][:, : tiles.shape[1]] += tiles
+        if self.tests_columns:
+            sums = (*_moments(weight, error), *(_dot(exact, x) for x in others))
+            for total, part in zip(self._columns, sums, strict=True):
+                total += part
+            for total, x in zip(self._noise, (exact, terms.residual, terms.noise), strict=True):
+                total += _dot(terms.noise, x)
 
     def whole(self) -> Gain:
-        return self._pooled(lambda x: x.sum(-1))
+        return self._gain(self._tiles.sum(1))
 
-    def parts_with_wrong_gain(self) -> Array:
+    def wrong_parts(self) -> Array:
         """Marks the tiles of rows whose own gain is wrong, or if none is, such columns."""
-        rows, columns = self.weight.shape
-        off = np.zeros((rows, columns), bool)
-        if rows > limits.PART_ROWS:
-            tiles = self._pooled(_by_tile)
-            wrong = tiles.beyond(limits.PART_ERRORS) & (
-                _by_tile(np.ones((rows, 1))).sum(1) >= limits.FEWEST_ELEMENTS
-            )
-            off |= np.repeat(wrong, limits.PART_ROWS)[:rows, None]
-        if columns > 1 and rows >= limits.PART_ROWS and not off.any():
-            shared = limits.COLUMN_ERRORS * np.abs(self.shifted.sum(0))
-            off |= self._pooled(lambda x: x.swapaxes(-1, -2)).beyond(limits.PART_ERRORS, shared)
-        return off
+        if self.rows > limits.PART_ROWS:
+            wrong = self._gain(self._tiles).beyond(limits.PART_ERRORS)
+            wrong[-1] &= not 0 < self.rows % limits.PART_ROWS < limits.FEWEST_ELEMENTS
+            if wrong.any():
+                return np.repeat(wrong, limits.PART_ROWS)[: self.rows, None]
+        return self.wrong_columns()[None]
 
-    def _pooled(self, arrange: Callable[[Array], Array]) -> Gain:
-        """`arrange` turns (..., row, column) into (..., part, the independent rows of a part)."""
-        weights, errors = arrange(self.weight), arrange(self.error)
-        weight, error = weights.sum(-1), errors.sum(-1)
-        explained = weights * (error / np.where(weight > 0, weight, 1))[..., None]
-        extremes = arrange(self.extremes).sum(-1)
-        return Gain(
-            arrange(self.weight > 0).sum(-1),
-            weight,
-            error,
-            extremes.min(0),
-            extremes.max(0),
-            np.sum((errors - explained) ** 2, axis=-1),
-            0.0 if self.replayed is None else arrange(self.replayed).sum(-1),
-        )
+    def wrong_columns(self) -> Array:
+        """All rows of a column may share one rounding error. That moves them all the same way,
+        while a gain follows each row's own value, so the shared error is fitted and taken off."""
+        if not self.tests_columns:
+            return np.zeros(self.columns, bool)
+        with_exact, with_residual, squares = self._noise
+        shared = with_residual / np.where(squares > 0, squares, 1)
+        shared = np.clip(shared, -limits.SHARED_COLUMN_ERROR, limits.SHARED_COLUMN_ERROR)
+        return self._gain(self._columns).beyond(limits.PART_ERRORS, shared * with_exact)
+
+    def _gain(self, sums: Array) -> Gain:
+        count, weight, error, error_error, error_weight, weight_weight = sums[:6]
+        extremes, replayed = sums[6 : 6 + self.extremes], sums[6 + self.extremes :]
+        slope = error / np.where(weight > 0, weight, 1)
+        scatter = error_error - 2 * slope * error_weight + slope**2 * weight_weight
+        replayed_or_none = replayed if len(replayed) else 0.0
+        lowest, highest = extremes.min(0), extremes.max(0)
+        return Gain(count, weight, error, lowest, highest, np.fmax(scatter, 0), replayed_or_none)
 
 
-def _by_tile(x: Array) -> Array:
-    sums = x.sum(-1)
-    padding = [(0, 0)] * (sums.ndim - 1) + [(0, -sums.shape[-1] % limits.PART_ROWS)]
-    return np.pad(sums, padding).reshape(*sums.shape[:-1], -1, limits.PART_ROWS)
+def _moments(weight: Array, error: Array) -> list[Array]:
+    """Sums down the first axis, whose entries are taken to have independent errors."""
+    products = _dot(error, error), _dot(error, weight), _dot(weight, weight)
+    return [(weight > 0).sum(0), weight.sum(0), error.sum(0), *products]
+
+
+def _dot(a: Array, b: Array) -> Array:
+    return np.einsum("ij,ij->j", a, b)

@@ -36,11 +36,17 @@ def gains(
         of_parts = _of_parts(judge, left, ignore)
         if of_parts:
             found, left = [*found, of_parts], []
+    if has_few_rows(failing) and (left or len(found) > 1):
+        return [], failing
     # A slight gain of one value for each row, such as an LSE, cannot be told from an offset.
     doubtful = left or (column_axis(judge.expected) is None and judge.expected.replay)
     if doubtful and any(abs(factor - 1) < limits.SLIGHT_GAIN for factor, _ in found):
         return [], failing
     return [(factor, mask & judge.finite & ~ignore) for factor, mask in found], left
+
+
+def has_few_rows(failing: Scored) -> bool:
+    return all(len(found.error) <= limits.FEW_ROWS for _, found in failing)
 
 
 def gain_text(factor: float, alone: bool = True, sources: Sequence[str] = ()) -> str:
@@ -134,10 +140,10 @@ def _block_standing_out(found: Score) -> Array:
 
 @np.errstate(all="ignore")
 def varying_gain(judge: Judge, failing: Scored, ignore: Array) -> str | None:
-    """The finding's text, if each row, column or block is right but for a factor of its own."""
+    """A description, if each row, column or block is right but for a factor of its own."""
     if column_axis(judge.expected) is None:
         return None
-    for words, block in _BLOCKS:
+    for words, block in _BLOCKS[1:2] if has_few_rows(failing) else _BLOCKS:
         factors = np.ones(judge.actual.shape)
         for piece, _ in failing:
             judged = judge.rows(judge.finite & ~ignore, piece)
@@ -156,10 +162,11 @@ def varying_gain(judge: Judge, failing: Scored, ignore: Array) -> str | None:
             if not _fits(judge, piece, ignore, factors):
                 break
         else:
-            if np.abs(factors - 1).max() > limits.SLIGHT_GAIN:
+            ends = [f(factors[piece.index]) for piece, _ in failing for f in (np.min, np.max)]
+            if np.abs(np.array(ends) - 1).max() > limits.SLIGHT_GAIN:
                 return (
                     f"each {words} is right but for a factor of its own, "
-                    f"from {factors.min():.3g} to {factors.max():.3g}: check which scale it gets"
+                    f"from {min(ends):.3g} to {max(ends):.3g}"
                 )
     return None
 

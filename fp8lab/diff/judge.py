@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from ..reference.numerics.casts import step_at
 from ..reference.numerics.working import parallel_map
 from .fit import Gain
 from .outcome import Actual
-from .score import Score, score
+from .score import Rows, Score, score
 from .slices import Slice, column_axis, slices_of
 
 
@@ -38,11 +39,16 @@ class Judge:
         self.shared = shared or Shared()
         self.replayed = self.shared.backward if expected.gradient_of else self.shared.forward
         actual, exact = stored.values, expected.exact
-        valid = np.ones(exact.shape, bool) if expected.valid is None else expected.valid
-        self.finite: Array = np.asarray(valid & np.isfinite(actual) & np.isfinite(exact))
-        same = (actual == exact) | (np.isnan(actual) & np.isnan(exact))
-        self.nonfinite: Array = np.asarray(valid & ~self.finite & ~same)
-        self.slices = [piece for piece in slices_of(expected) if valid[piece.index].any()]
+        self.finite: Array = np.asarray(np.isfinite(actual) & np.isfinite(exact))
+        self.nonfinite: Array = np.zeros(exact.shape, bool)
+        if not self.finite.all():
+            same = (actual == exact) | (np.isnan(actual) & np.isnan(exact))
+            self.nonfinite = np.asarray(~self.finite & ~same)
+        self.slices = list(slices_of(expected))
+        if (valid := expected.valid) is not None:
+            self.finite &= valid
+            self.nonfinite &= valid
+            self.slices = [piece for piece in self.slices if valid[piece.index].any()]
 
     def score(
         self,
@@ -55,28 +61,35 @@ class Judge:
     ) -> Score:
         """Score a slice's finite elements, less those to `ignore`, against `gain` times the
         reference. With `brief`, a failing score may have no more than its `severity`."""
-        expected = self.expected
+        rows = self.parts(piece, replay=replay)
+        if ignore is not None:
+            rows = replace(rows, judged=rows.judged & ~self.rows(ignore, piece))
+        if np.ndim(gain) or gain != 1:
+            rows = replace(rows, gain=self.rows(np.broadcast_to(gain, self.actual.shape), piece))
+        return score(rows, brief)
 
-        def rows(values: Array | float) -> Array:
+    def parts(self, piece: Slice, replay: bool = False) -> Rows:
+        """All that is needed to score a slice."""
+        expected, descale = self.expected, self.stored.descale
+
+        def rows(values: Any) -> Any:
+            if values is None:
+                return None
             return self.rows(np.broadcast_to(values, expected.shape), piece)
-
-        def scaled(values: Array, signed: bool = True) -> Array:
-            if isinstance(gain, float) and gain == 1:
-                return values
-            return values * (rows(gain) if signed else np.abs(rows(gain)))
 
         judged, replays = rows(self.finite), None
         if replay and expected.replay:
-            replays = scaled(expected.replay(piece.place).reshape(-1, *judged.shape))
-        return score(
-            Actual(rows(self.actual), self.stored.format, rows(self.stored.descale)),
-            scaled(rows(expected.exact)),
-            None if expected.noise is None else scaled(rows(expected.noise), signed=False),
-            np.zeros(()) if expected.bias is None else scaled(rows(expected.bias), signed=False),
-            judged if ignore is None else judged & ~rows(ignore),
-            replays,
-            None if expected.signed_bias is None else scaled(rows(expected.signed_bias)),
-            brief,
+            replays = expected.replay(piece.place).reshape(-1, *judged.shape)
+        return Rows(
+            actual=rows(self.actual),
+            format=self.stored.format,
+            descale=rows(descale) if np.ndim(descale) or descale != 1 else None,
+            judged=judged,
+            exact=rows(expected.exact),
+            noise=rows(expected.noise),
+            bias=rows(expected.bias),
+            signed_bias=rows(expected.signed_bias),
+            replays=replays,
         )
 
     def final_scores(
@@ -140,7 +153,10 @@ class Judge:
     @property
     def expects_values(self) -> bool:
         """False if the right answer is all zeros."""
-        return bool(np.any(self.expected.exact, where=self.finite))
+        exact, finite = self.expected.exact, self.finite
+        return bool(exact.size and exact.flat[0] and finite.flat[0]) or bool(
+            exact.any(where=finite)
+        )
 
     @np.errstate(all="ignore")
     def largest_passing_error(self, index: tuple[int, ...], error: float) -> float:
@@ -179,33 +195,6 @@ class Judge:
         self.scored = scores
         return not self.failing
 
-    @np.errstate(all="ignore")
-    def sensitivity(self) -> float | None:
-        """The smallest gain on the whole tensor that would fail, if one under 100% would."""
-        if self.expected.noise is None:
-            sizes = np.abs(self.expected.exact)
-            allowed = 0.0 if self.expected.bias is None else self.expected.bias
-            if format := self.stored.format:
-                descale = np.abs(self.stored.descale)
-                allowed = allowed + step_at(sizes / descale, format) * descale / 2
-            least = float(np.min(allowed / sizes, where=self.finite & (sizes > 0), initial=np.inf))
-        else:
-            fits = [found.gain for _, found in self.scored]
-            least = min(fit.least_visible for fit in (sum(fits, Gain()), *fits))
-        return least if least < 1 else None
-
-    def zeros_pass(self) -> bool:
-        """Whether a tensor of zeros would pass as well."""
-        zeros = Judge(replace(self.stored, values=np.zeros_like(self.actual)), self.expected)
-        zeros.finite = self.finite
-        for piece in self.slices:
-            found = zeros.score(piece, brief=True)
-            if found.severity > limits.BEYOND_REPLAYS or not (
-                found.ok or zeros.score(piece, replay=True).ok
-            ):
-                return False
-        return True
-
     def rows(self, values: Array, piece: Slice) -> Array:
         """The slice as (row, column)."""
         columns = 1 if column_axis(self.expected) is None else values.shape[-1]
@@ -213,4 +202,5 @@ class Judge:
 
     def mark(self, into: Array, piece: Slice, rows: Array) -> None:
         """Write a (row, column) array back to its slice."""
-        into[piece.index] = rows.reshape(into[piece.index].shape)
+        whole = np.broadcast_to(rows, self.rows(self.finite, piece).shape)
+        into[piece.index] = whole.reshape(into[piece.index].shape)

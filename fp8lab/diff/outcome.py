@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ..reference.contract.expected import Expected
@@ -53,9 +54,9 @@ class TensorResult:
     `error` is each element's error in `unit`s: "noise" is one standard deviation, after the bias
     and the output's rounding are taken off; "allowance" is all that is allowed, where there is no
     noise. An element fails above `limit`, and smaller errors fail together if they are too many.
-    `failing` marks both. `zeros_pass` says that zeros would have passed too, wrongly. If it is
-    `ok`, `sensitivity` is the smallest gain that would have failed: 0.01 for 1%, None for none.
-    `explained` is the largest absolute error that would pass at `worst_index`.
+    `affected` marks both kinds. `failing` marks the first, or the second if there is none such.
+    `zeros_pass` says that zeros would have passed too, wrongly. `explained` is the largest absolute
+    error that would pass at `worst_index`.
     """
 
     name: str
@@ -67,9 +68,21 @@ class TensorResult:
     expected: Expected = field(repr=False)
     error: Array = field(repr=False)
     failing: Array = field(repr=False)
+    affected: Array = field(repr=False)
     worst_index: tuple[int, ...] | None
-    sensitivity: float | None = None
     explained: float = 0.0
+    _sensitivity: Callable[[bool], float | None] | None = field(default=None, repr=False)
+
+    @cached_property
+    def sensitivity(self) -> float | None:
+        """If it is `ok`, a scale error on the whole tensor that was tried and failed: 0.01 for 1%.
+        None if none under 100% is known to."""
+        return self._sensitivity(False) if self._sensitivity else None
+
+    @cached_property
+    def channel_sensitivity(self) -> float | None:
+        """The same for a scale error on one index of the last axis, whichever that is."""
+        return self._sensitivity(True) if self._sensitivity and self.sensitivity else None
 
     @property
     def worst(self) -> float:

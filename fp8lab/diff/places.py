@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -45,6 +45,45 @@ def locate(mask: Array, expected: Expected) -> tuple[dict[str, list[int]], str]:
     elif all(len(where[axis]) == size for axis, size in sizes.items()):
         words = ["everywhere" if mask.mean() > limits.NEARLY_ALL else "scattered throughout"]
     return where, "; ".join(words) or "scattered throughout"
+
+
+def locate_in_all(
+    failures: Mapping[str, tuple[Array, Expected]],
+) -> tuple[dict[str, list[int]], str]:
+    """`locate` for the masks of several tensors, by name. Those that share their rows are located
+    as one. The words name the tensors if their places differ."""
+    groups: list[tuple[list[str], Array, Expected]] = []
+    for name, (mask, expected) in sorted(failures.items(), key=lambda item: -item[1][0].ndim):
+        for names, joint, frame in groups:
+            if (spread := _spread(mask, expected, frame)) is not None:
+                names.append(name)
+                joint |= spread
+                break
+        else:
+            groups.append(([name], np.array(mask), expected))
+    where: dict[str, list[int]] = {}
+    by_words: dict[str, list[str]] = {}
+    for names, joint, frame in groups:
+        indices, words = locate(joint, frame)
+        where = joined_indices(where, indices)
+        by_words.setdefault(words, []).extend(names)
+    if len(by_words) == 1:
+        return where, next(iter(by_words))
+    return where, "; ".join(f"{words} (in {', '.join(names)})" for words, names in by_words.items())
+
+
+def joined_indices(a: Mapping[str, list[int]], b: Mapping[str, list[int]]) -> dict[str, list[int]]:
+    return {axis: sorted({*a.get(axis, ()), *b.get(axis, ())}) for axis in {**a, **b}}
+
+
+def _spread(mask: Array, own: Expected, frame: Expected) -> Array | None:
+    """The mask on the axes of `frame`, if that has all of the mask's own."""
+    sizes, wanted = (dict(zip(x.axes, x.shape, strict=True)) for x in (own, frame))
+    fits = all(axis in wanted and size in (1, wanted[axis]) for axis, size in sizes.items())
+    if not fits or not sizes or own.segments != frame.segments:
+        return None
+    in_order = mask.transpose([own.axes.index(axis) for axis in frame.axes if axis in sizes])
+    return in_order.reshape([sizes.get(axis, 1) for axis in frame.axes])
 
 
 def _within(piece: Slice, where: dict[str, list[int]]) -> bool:

@@ -3,33 +3,103 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from ..reference.contract import limits
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.casts import round_to, step_at
-from .fit import Gain, Terms
-from .outcome import Actual
+from ..reference.numerics.formats import Format
+from ..reference.numerics.working import row_chunks, with_progress
+from .fit import Fits, Gain, Terms
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A slice, or some of its rows. Each array is (row, column), and `replays` is a stack of them.
+
+    The kernel's `actual` values were rounded to `format`, on the scale of `descale`. The other
+    fields are those of `Expected`. None stands for zeros, or for a descale of 1. With a `gain`,
+    they are to be multiplied by it first.
+    """
+
+    actual: Array
+    format: Format | None
+    descale: Array | None
+    judged: Array
+    exact: Array
+    noise: Array | None
+    bias: Array | None
+    signed_bias: Array | None
+    replays: Array | None
+    gain: Array | None = None
+
+    def chunk(self, rows: slice) -> Rows:
+        """These rows in float64, with zeros for the elements that are not judged."""
+        judged = self.judged[rows]
+        everywhere = judged.all()
+
+        def part(x: Array | None, factor: Array | None = None) -> Any:
+            if x is None:
+                return None
+            x = x[..., rows, :].astype(np.float64, copy=False)
+            x = x if factor is None else x * factor
+            return x if everywhere else np.where(judged, x, 0)
+
+        descale = part(self.descale)
+        if descale is not None:
+            descale = np.where(descale == 0, 1, np.abs(descale))
+        gain = part(self.gain)
+        size = None if gain is None else np.abs(gain)
+        return Rows(
+            actual=part(self.actual),
+            format=self.format,
+            descale=descale,
+            judged=judged,
+            exact=part(self.exact, gain),
+            noise=part(self.noise, size),
+            bias=part(self.bias, size),
+            signed_bias=part(self.signed_bias, gain),
+            replays=part(self.replays, gain),
+        )
+
+    def on_grid(self, function: Any, x: Array) -> Array:
+        """`step_at` or `round_to`, for the grid of values that the kernel can store."""
+        if self.descale is None:
+            return function(x, self.format)
+        return function(x / self.descale, self.format) * self.descale
 
 
 @dataclass(frozen=True)
 class Score:
     """`error` has each element's error in deviations, or with no noise, over the error allowed.
-    `off` marks the rows or columns that have a wrong gain of their own."""
+    `fits` has the gains, if they were fitted."""
 
     error: Array
     limit: float
-    off: Array
     rms: float = 0.0
     rms_limit: float = limits.RMS_LIMIT
-    gain: Gain = field(default_factory=Gain)
+    fits: Fits | None = field(default=None, repr=False)
 
-    @property
+    @cached_property
+    def gain(self) -> Gain:
+        return self.fits.whole() if self.fits else Gain()
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def off(self) -> Array:
+        """Marks the rows or the columns that have a wrong gain of their own."""
+        if self.fits and self.rms < limits.OBVIOUS_RMS:
+            return self.fits.wrong_parts()
+        return np.zeros((1, 1), bool)
+
+    @cached_property
     def ok(self) -> bool:
         return self.severity <= 1 and self.gain.ok and not self.off.any()
 
-    @property
+    @cached_property
     def severity(self) -> float:
         """The largest or the typical error over its limit, whichever is worse."""
         return max(float(self.error.max()) / self.limit, self.rms / self.rms_limit)
@@ -46,65 +116,79 @@ class Score:
 
 
 @np.errstate(all="ignore")
-def score(
-    stored: Actual,
-    exact: Array,
-    noise: Array | None,
-    bias: Array,
-    judged: Array,
-    replays: Array | None = None,
-    signed_bias: Array | None = None,
-    brief: bool = False,
-) -> Score:
-    """Arrays are (row, column), and `replays` is a stack of them. With `brief`, no gain is fitted
-    to a slice that fails by its errors alone."""
-    actual, exact, bias = (np.where(judged, x, np.float64(0)) for x in (stored.values, exact, bias))
-    format = stored.format
-    descale = np.where(judged & (stored.descale != 0), np.abs(stored.descale), np.float64(1))
-    residual, middle = actual - exact, exact  # the middle of the interval that the bias allows
-    if signed_bias is not None:
-        signed_bias = np.where(judged, signed_bias / 2, np.float64(0))
-        middle, bias = exact + signed_bias, bias - np.abs(signed_bias)
-    allowed = bias + step_at(actual / descale, format) * descale / 2 if format else bias
+def score(whole: Rows, brief: bool = False, enough: float = np.inf) -> Score:
+    """It works on a few rows at a time, so only the errors take memory.
+
+    With `brief`, no gain is fitted to a slice that fails by an element. It stops early once an
+    error is over `enough` times the limit.
+    """
+    errors = np.zeros(whole.exact.shape, np.float32)
+    limit = 1.0 if whole.noise is None else limits.ELEMENT_LIMIT
+    fits, fitting = None, whole.noise is not None
+    count, squares, replayed_squares = 0, 0.0, np.zeros(())
+    for rows in with_progress(row_chunks(errors.shape), "fp8lab: judging, part {}"):
+        part = whole.chunk(rows)
+        noise, allowed, error = _errors(part)
+        errors[rows] = error
+        worst = error.max() if brief else 0
+        fitting &= worst <= limit
+        if worst > enough * limit:
+            break
+        if noise is None or part.noise is None:
+            continue
+        count += int(np.count_nonzero(part.noise))
+        noisy = error if noise.all() else np.where(noise > 0, error, 0)
+        squares += float(np.einsum("ij,ij->", noisy, noisy))
+        if part.replays is not None:
+            replayed_squares = replayed_squares + np.sum(_ratio(part.replays, noise) ** 2, (1, 2))
+        if fitting:
+            terms = _terms(part, noise, allowed)
+            fits = fits or Fits(errors.shape, len(terms.extremes), len(terms.replayed))
+            fits.add(rows.start, terms)
+    count = count or 1
+    spread = max(count**-0.5, float(np.sqrt(replayed_squares / count).std()))
+    rms, rms_limit = (squares / count) ** 0.5, limits.RMS_LIMIT + limits.RMS_ERRORS * spread
+    return Score(errors, limit, rms, rms_limit, fits if fitting else None)
+
+
+def _errors(part: Rows) -> tuple[Array | None, Array | float, Array]:
+    """The noise after replays, the error that is allowed besides, and each element's score."""
+    middle, allowed = _interval(part)
+    if part.format:
+        allowed = part.on_grid(step_at, part.actual) * 0.5 + allowed
+    excess, noise = np.abs(part.actual - middle), part.noise
     if noise is None:
-        return Score(_ratio(np.abs(actual - middle), allowed), 1.0, np.zeros(exact.shape, bool))
-
-    noise = np.where(judged, noise, np.float64(0))
-    count = int(np.count_nonzero(noise)) or 1
-    rms_spread = count**-0.5
-    if replays is not None:
-        replays = np.where(judged, replays, np.float64(0))
-        beyond = np.maximum(np.mean(replays**2, axis=0) - noise**2 / 2, 0)
+        return None, allowed, _ratio(excess, allowed)
+    if part.replays is not None:
+        beyond = np.maximum(np.mean(part.replays**2, axis=0) - noise**2 / 2, 0)
         noise = np.sqrt(noise**2 + limits.CORRELATED_WEIGHT * beyond)
-        replayed_rms = np.sqrt(np.sum(_ratio(replays, noise) ** 2, axis=(1, 2)) / count)
-        rms_spread = max(rms_spread, float(replayed_rms.std()))
-    error = _ratio(np.maximum(np.abs(actual - middle) - allowed, 0), noise)
-    rms = float(np.sqrt(np.sum(error**2, where=noise > 0) / count))
-    rms_limit = limits.RMS_LIMIT + limits.RMS_ERRORS * rms_spread
-    unfitted = Score(error, limits.ELEMENT_LIMIT, np.zeros(exact.shape, bool), rms, rms_limit)
-    if brief and not unfitted.ok:
-        return unfitted
-
-    scale = np.where(noise + allowed > 0, noise + allowed, np.inf)
-    weight = exact / scale / scale
-    outward = np.copysign(bias, exact)
-    edges = [middle - outward, middle + outward]
-    if format and format.bits <= 16:
-        edges += [round_to(edge / descale, format) * descale for edge in edges]
-    extremes = np.empty((len(edges), *exact.shape))
-    for extreme, edge in zip(extremes, edges, strict=True):
-        np.multiply(np.subtract(edge, exact, out=edge), weight, out=extreme)
-    terms = Terms(
-        weight * exact,
-        weight * residual,
-        weight * noise,
-        extremes,
-        None if replays is None else weight * replays,
-    )
-    off = terms.parts_with_wrong_gain() if rms < limits.OBVIOUS_RMS else unfitted.off
-    return replace(unfitted, off=off, gain=terms.whole())
+    excess -= allowed
+    return noise, allowed, _ratio(np.maximum(excess, 0, out=excess), noise)
 
 
-def _ratio(error: Array, unit: Array) -> Array:
+def _interval(part: Rows) -> tuple[Array, Array | float]:
+    """The middle of the interval that the bias allows, and half of its width."""
+    bias = 0.0 if part.bias is None else part.bias
+    if part.signed_bias is None:
+        return part.exact, bias
+    return part.exact + part.signed_bias / 2, bias - np.abs(part.signed_bias) / 2
+
+
+def _terms(part: Rows, noise: Array, allowed: Array | float) -> Terms:
+    unit, exact = noise + allowed, part.exact
+    unit = unit if unit.all() else np.where(unit > 0, unit, np.inf)
+    middle, half_width = _interval(part)
+    ends = [middle]
+    if part.bias is not None:
+        outward = np.copysign(half_width, exact)
+        ends = [middle - outward, middle + outward]
+    if part.format and part.format.bits <= 16:
+        ends += [part.on_grid(round_to, end) for end in ends]
+    extremes = [(end - exact) / unit for end in ends]
+    replayed = [] if part.replays is None else list(part.replays / unit)
+    return Terms(exact / unit, (part.actual - exact) / unit, noise / unit, extremes, replayed)
+
+
+def _ratio(error: Array, unit: Array | float) -> Array:
     """`error / unit`, where no error is 0 even if the unit is."""
-    return np.where(error == 0, 0, error / unit)
+    return error / unit if np.all(unit) else np.where(error == 0, 0, error / unit)

@@ -6,7 +6,7 @@ in full, with their own budgets, and one is named only if the kernel is within n
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,7 +16,7 @@ from ..reference.contract import limits
 from ..reference.contract.fault import Catalogue, Fault, VariantCatalogue, rerun_of
 from ..reference.numerics.arrays import Array
 from .judge import Judge
-from .sample import sample_of
+from .sample import FailingSample, sample_of
 from .slices import Slice
 
 # Faults of these kinds can leave a result that is simply too large or too small.
@@ -50,8 +50,12 @@ class Search:
         candidates = sorted(self.failing, key=catalogue.outputs.index)
         candidates = candidates or [name for name, judge in judges.items() if not judge.ok]
         # Wrong finite values tell more than NaN does.
-        lead = next((name for name in candidates if judges[name].failing), candidates[0])
-        self.lead, self.sample = judges[lead], sample_of(judges, lead)
+        self._lead_name = next((n for n in candidates if judges[n].failing), candidates[0])
+        self.lead = judges[self._lead_name]
+
+    @cached_property
+    def sample(self) -> FailingSample:
+        return sample_of(self.judges, self._lead_name)
 
     @property
     def consequences(self) -> list[str]:
@@ -62,6 +66,13 @@ class Search:
     @np.errstate(all="ignore")
     def match(self) -> Match | None:
         return self._convention() or self._fault()
+
+    @np.errstate(all="ignore")
+    def equivalent(self) -> tuple[Fault, dict[str, Judge]] | None:
+        """Another way to compute the same that passes, with its judges by the user's names."""
+        for fault, trials in self._passing(self.catalogue.equivalents()):
+            return fault, {self.labels[name]: trial for name, trial in trials.items()}
+        return None
 
     def notes(self) -> Iterator[str]:
         """Leads for a failure that no convention explains."""
@@ -100,18 +111,25 @@ class Search:
             return np.inf
 
     def _convention(self) -> Match | None:
-        """The first one under which every tensor passes."""
-        bound = limits.CONVENTION_NEARER * self.sample.distance(self.sample.exact)
-        for fault in self.catalogue.conventions():
+        for fault, _ in self._passing(self.catalogue.conventions()):
+            wrong = (name for name, judge in self.judges.items() if not judge.ok)
+            return Match(fault, dict.fromkeys(wrong, np.zeros((), bool)))
+        return None
+
+    def _passing(self, readings: Iterable[Fault]) -> Iterator[tuple[Fault, dict[str, Judge]]]:
+        """The readings under which every tensor passes, each with its judges."""
+        for fault in readings:
             distance = self._distance(fault)
+            bound = limits.CONVENTION_NEARER * self.sample.distance(self.sample.exact)
             if (distance or 0) > bound or not self._is_promising(fault, distance):
                 continue
-            results = rerun_of(fault).results()
-            trials = (Judge(x.stored, results.get(n, x.expected)) for n, x in self.judges.items())
-            if all(trial.ok for trial in trials):
-                wrong = (name for name, judge in self.judges.items() if not judge.ok)
-                return Match(fault, dict.fromkeys(wrong, np.zeros((), bool)))
-        return None
+            results, trials = rerun_of(fault).results(), {}
+            for name, judge in self.judges.items():
+                trials[name] = Judge(judge.stored, results.get(name, judge.expected))
+                if not trials[name].ok:
+                    break
+            else:
+                yield fault, trials
 
     def _is_promising(self, convention: Fault, distance: float | None) -> bool:
         """Try it on single slices, as a call's whole result is costly to compute again."""
@@ -214,6 +232,8 @@ class Search:
             return False  # where only NaN fails, the fault must give the very same NaN
         if not trial.nearly_passes(replay):
             return False
+        if judge is self.lead and any(_refutes(judge, trial, piece) for piece in trial.slices):
+            return False
         if not judge.ok:
             return True
         both = judge.finite & trial.finite
@@ -223,6 +243,25 @@ class Search:
 
     def _is_all_nan(self) -> bool:
         return not self.lead.failing and bool(np.isnan(self.lead.actual).all())
+
+
+def _refutes(judge: Judge, trial: Judge, piece: Slice) -> bool:
+    """Whether the kernel has clearly more or less of the fault's effect than the fault itself.
+
+    A wide budget can hold both. This test goes by the errors that the kernel really has.
+    """
+    at, noise = piece.index, judge.expected.noise
+    if noise is None:
+        return False
+    judged = judge.finite[at] & trial.finite[at] & (noise[at] > 0)
+    exact, unit = judge.expected.exact[at][judged], noise[at][judged]
+    effect = (trial.expected.exact[at][judged] - exact) / unit
+    moved = (judge.actual[at][judged] - exact) / unit
+    if effect.size < limits.FEWEST_ELEMENTS or np.mean(effect**2) < limits.LEAST_EFFECT**2:
+        return False
+    amount = moved @ effect / (effect @ effect)
+    spread = np.std(moved - amount * effect) / np.linalg.norm(effect)
+    return bool(abs(amount - 1) > max(limits.WRONG_AMOUNT, limits.AMOUNT_ERRORS * spread))
 
 
 def searches(judges: Mapping[str, Judge]) -> Iterator[Search]:

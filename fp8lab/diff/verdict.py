@@ -12,12 +12,13 @@ from ..reference.contract import limits
 from ..reference.contract.expected import Expected
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.working import parallel_map
+from .blind_spots import nothing_judged, passing_zeros, sensitivities, zeros_pass
 from .causes import causes, marked, nonfinite
 from .findings import findings_of, merged_matches
 from .judge import Judge, Shared
 from .outcome import Actual, Finding, Outcome, TensorResult
 from .patterns import Cause, overflow
-from .places import locate
+from .places import locate_in_all
 from .search import Match, Search, searches
 
 _SHOWS_NOTHING = (
@@ -31,20 +32,28 @@ def diff(actual: Mapping[str, Actual], expected: Mapping[str, Expected]) -> Outc
     parts = [(actual[name], x, shared[x.catalogue or name]) for name, x in expected.items()]
     size = sum(x.exact.size for x in expected.values())
     judges = dict(zip(expected, parallel_map(lambda x: Judge(*x), parts, size), strict=True))
+    notes: list[str] = []
+    for search in searches(judges):
+        if found := search.equivalent():
+            judges |= found[1]
+            notes.append(found[0].advice)
     outcome = _passed(judges) if all(x.ok for x in judges.values()) else _failed(judges)
     coverage = dict.fromkeys(filter(None, (x.coverage for x in expected.values())))
-    return replace(outcome, notes=(*coverage, *outcome.notes))
+    return replace(outcome, notes=(*coverage, *dict.fromkeys(notes), *outcome.notes))
 
 
 def _passed(judges: Mapping[str, Judge]) -> Outcome:
     tensors = _results(judges, {})
+    if reason := nothing_judged(judges):
+        return Outcome("inconclusive", (), tensors, (reason,))
     with_values = [name for name, judge in judges.items() if judge.expects_values]
     if with_values and all(tensors[name].zeros_pass for name in with_values):
         return Outcome("inconclusive", (), tensors, (_SHOWS_NOTHING,))
-    notes = [judge.expected.caveat for judge in judges.values() if judge.expected.caveat]
-    if least := [f"{n} {100 * x.sensitivity:.2g}%" for n, x in tensors.items() if x.sensitivity]:
-        notes.append(f"the smallest scale error that would have been caught: {', '.join(least)}")
-    return Outcome("noise", (), tensors, tuple(dict.fromkeys(notes)))
+    notes = [judge.expected.caveat for judge in judges.values()]
+    notes += [passing_zeros(name, x) for name, x in judges.items() if not tensors[name].zeros_pass]
+    if empty := [name for name, judge in judges.items() if not judge.finite.any()]:
+        notes.append(f"no finite value to judge in {', '.join(empty)}")
+    return Outcome("noise", (), tensors, tuple(dict.fromkeys(filter(None, notes))))
 
 
 def _failed(judges: Mapping[str, Judge]) -> Outcome:
@@ -82,8 +91,9 @@ def _failed(judges: Mapping[str, Judge]) -> Outcome:
     if not others and all(finding.fix is not None for finding in named):
         return Outcome("convention", named, tensors, ())
     if not named:
-        unexplained = [name for x in others if x.kind == "unexplained" for name in x.tensors]
-        notes += [expected[name].hint for name in unexplained if _is_like_rounding(tensors[name])]
+        vague = [x for x in others if x.kind == "unexplained" or _is_slight_gain(x)]
+        names = [name for finding in vague for name in finding.tensors]
+        notes += [expected[name].hint for name in names if _is_like_rounding(tensors[name])]
     return Outcome("fault", (*named, *others), tensors, tuple(dict.fromkeys(filter(None, notes))))
 
 
@@ -101,13 +111,14 @@ def _gains(search: Search) -> dict[str, list[Cause]]:
 
 def _finding(search: Search, match: Match, wrong: Mapping[str, Array]) -> Finding:
     fault, names = match.fault, [name for name in search.labels if name in match.explained]
-    text, shown = fault.advice, names[0]
-    if fault.fix is not None and search.lead.expected.noise is not None:
-        shown = search.sample.name
+    text = fault.advice
     if fault.fix is None:
         text += " (done that way, the reference matches the kernel)"
     text += "".join(f". This fits as well: {tie.kind}: {tie.message}" for tie in match.ties)
-    where, place = locate(wrong[search.labels[shown]], search.judges[shown].expected)
+    failures = {
+        search.labels[n]: (wrong[search.labels[n]], search.judges[n].expected) for n in names
+    }
+    where, place = locate_in_all(failures)
     tensors, ties = tuple(search.labels[n] for n in names), tuple(x.kind for x in match.ties)
     return Finding(
         fault.kind, tensors, where, place, text, params=fault.params, fix=fault.argument, ties=ties
@@ -121,37 +132,54 @@ def _results(judges: Mapping[str, Judge], wrong: Mapping[str, Array]) -> dict[st
 
 
 def _result(name: str, judge: Judge, wrong: Array | None) -> TensorResult:
-    error = np.zeros(judge.actual.shape, np.float32)
-    with np.errstate(over="ignore"):
-        for piece, score in judge.scored:
-            judge.mark(error, piece, score.error)
-    error[judge.nonfinite] = np.inf
-    failing = np.zeros(error.shape, bool) if wrong is None else np.asarray(wrong)
+    error, noisy = _errors(judge), judge.expected.noise is not None
+    limit = limits.ELEMENT_LIMIT if noisy else 1.0
+    failing = affected = np.zeros(error.shape, bool)
+    if wrong is not None:
+        over = np.asarray(error > limit)
+        affected = np.asarray(wrong | over)
+        failing = over if over.any() else affected
     worst_index, explained = None, 0.0
     if error.size:
         among = np.where(failing, error, -1) if wrong is not None else error
         worst_index = tuple(map(int, np.unravel_index(among.argmax(), error.shape)))
         explained = judge.largest_passing_error(worst_index, float(error[worst_index]))
-    noisy = judge.expected.noise is not None
     return TensorResult(
         name,
         ok=judge.ok,
         unit="noise" if noisy else "allowance",
-        limit=limits.ELEMENT_LIMIT if noisy else 1.0,
-        zeros_pass=judge.ok and judge.expects_values and judge.zeros_pass(),
+        limit=limit,
+        zeros_pass=judge.ok and judge.expects_values and zeros_pass(judge),
         actual=judge.actual,
         expected=judge.expected,
         error=error,
         failing=failing,
+        affected=affected,
         worst_index=worst_index,
-        sensitivity=judge.sensitivity() if judge.ok else None,
         explained=explained,
+        _sensitivity=sensitivities(judge) if judge.ok else None,
     )
+
+
+def _errors(judge: Judge) -> Array:
+    """Each element's score, which is infinite for a wrong NaN or Inf."""
+    shape, scored = judge.actual.shape, judge.scored
+    if judge.ok and len(scored) == 1 and scored[0][1].error.size == judge.actual.size:
+        return scored[0][1].error.reshape(shape)  # this saves a copy of a large tensor
+    error = np.zeros(shape, np.float32)
+    for piece, found in scored:
+        judge.mark(error, piece, found.error)
+    error[judge.nonfinite] = np.inf
+    return error
+
+
+def _is_slight_gain(finding: Finding) -> bool:
+    return finding.factor is not None and abs(finding.factor - 1) < limits.SAME_GAIN
 
 
 @np.errstate(all="ignore")
 def _is_like_rounding(result: TensorResult) -> bool:
     """Whether several elements fail, by errors of a size that another rounding could give."""
-    exact = result.expected.exact[result.failing]
-    error, size = (np.linalg.norm(x) for x in (result.actual[result.failing] - exact, exact))
+    exact = result.expected.exact[result.affected]
+    error, size = (np.linalg.norm(x) for x in (result.actual[result.affected] - exact, exact))
     return exact.size > 1 and bool(error < limits.LIKE_ROUNDING * size)

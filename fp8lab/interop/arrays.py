@@ -36,17 +36,20 @@ def in_own_dtype(tensor: Any, name: str) -> Array:
     if not (packed or dtype in DTYPE_FORMATS or hasattr(np, dtype)):
         raise ValueError(f"{name} must have a dtype that fp8lab knows, got {dtype}")
     dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-    raw = dense.reshape(-1).view(torch.uint8).numpy()
+    raw = dense.reshape(-1).view(torch.uint8).numpy() if dense.numel() else np.zeros(0, np.uint8)
     if packed:
         return unpack_fp4(raw.reshape(*dense.shape or (1,))).view(ml_dtypes.float4_e2m1fn)
     return raw.view(dtype).reshape(tuple(dense.shape))
 
 
-def values_and_format(x: Any, name: str) -> tuple[Array, Format]:
-    """A copy of an array's exact values, and the format that its dtype held them in."""
+def values_and_format(x: Any, name: str, copy: bool = True) -> tuple[Array, Format]:
+    """An array's exact values, and the format that its dtype held them in. Packed FP4 is unpacked.
+    With `copy`, later writes to `x` do not change them."""
     x = x if hasattr(x, "dtype") else np.asarray(x)
-    values = np.array(as_floats(x, name))
-    return values, DTYPE_FORMATS.get(dtype_name(x), DTYPE_FORMATS[values.dtype.name])
+    x = in_own_dtype(x, name) if dtype_name(x) == "float4_e2m1fn_x2" else x
+    values = as_floats(x, name)
+    format = DTYPE_FORMATS.get(dtype_name(x), DTYPE_FORMATS[values.dtype.name])
+    return values.copy() if copy and format.bits >= 32 else values, format
 
 
 def copy_of(argument: Any) -> Any:

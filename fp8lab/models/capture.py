@@ -79,13 +79,13 @@ class Capture(Mapping[str, Call]):
             for key, x in ({key: getattr(call, key) for key in _FIELDS} | call.options).items()
             if x is not None
         }
-        files.save(Path(path), entries, FORMAT)
+        files.save(Path(path).expanduser(), entries, FORMAT)
 
     @classmethod
     def load(cls, path: str | PathLike[str], *, max_bytes: int = files.MAX_BYTES) -> Capture:
         """Read a file that `save` wrote. This needs no torch."""
         entries = files.load(path, max_bytes=max_bytes)
-        if kind_of(Path(path)) != FORMAT:
+        if kind_of(Path(path).expanduser()) != FORMAT:
             raise ValueError(f"path must be a file from Capture.save, got {str(path)!r}")
         grouped: dict[str, dict[str, Any]] = {}
         for entry, x in entries.items():

@@ -48,7 +48,7 @@ class LayerCosts(Mapping[str, RecipeCosts]):
 
     def plot(self, path: str | PathLike[str]) -> Path:
         """Write the plot as a PNG. It overwrites only an image that fp8lab wrote."""
-        path = Path(path)
+        path = Path(path).expanduser()
         if path.suffix != ".png":
             raise ValueError(f"path must end in .png, got {str(path)!r}")
         folders.check_free(path.parent, [path.name])

@@ -23,6 +23,7 @@ from .ops.attention.recipes import (
     GENERIC,
     MXFP8,
     ROCM,
+    ROCM_MAIN,
     Recipe,
 )
 from .ops.matmul.operation import GROUPED_MATMUL, SCALED_MATMUL
@@ -53,6 +54,7 @@ __all__ = [
     "HOPPER",
     "MXFP8",
     "ROCM",
+    "ROCM_MAIN",
     "CastStatistics",
     "Cost",
     "DelayedScaling",

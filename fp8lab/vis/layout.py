@@ -93,8 +93,8 @@ class Layout:
 
 def shown_failing(result: TensorResult) -> Array:
     """The elements to point at. A row may fail as a whole, though some of its errors are zero."""
-    marked = result.failing & (result.error > 0)
-    return marked if marked.any() else result.failing
+    marked = result.affected & (result.error > 0)
+    return marked if marked.any() else result.affected
 
 
 def reduce_at(x: Array, starts: Array, axis: int, pick: np.ufunc = np.maximum) -> Array:

@@ -8,11 +8,11 @@ from typing import Any
 
 from ..diff import Outcome, TensorResult
 from .heat import heat_map
+from .layout import LIMIT_WORDS
 
 Line = tuple[str, str]  # label, text
 
 _MOST_FINDINGS = 4
-_LIMITS = {"noise": "what rounding explains", "allowance": "what is allowed"}
 _COLOURS = {"FAULT": "bold red", "NOISE": "bold green", "ok": "green"}
 
 
@@ -35,13 +35,13 @@ def lines(outcome: Outcome, not_checked: Sequence[str]) -> list[Line]:
         found.append(("also", f"{'; '.join(kinds)} (see .findings)"))
     if failed:
         found.append(("worst", _worst_element(failed_results(outcome)[0])))
-        counts = (f"{r.name} {int(r.failing.sum()):,} of {r.failing.size:,}" for r in failed)
-        found.append(("failing", f"{', '.join(counts)} elements"))
+        found.append(("failing", "; ".join(map(_count, failed))))
     passed = [result for result in results if result.ok]
     if passed:
-        label = "ok" if failed else outcome.verdict.upper()
+        label = "ok" if outcome.findings else outcome.verdict.upper()
         worst = max(passed, key=lambda result: result.worst / result.limit)
         size = f"the largest error is {times(worst)}" if worst.worst else _no_error(passed)
+        size = "this check shows nothing" if outcome.verdict == "inconclusive" else size
         found.append((label, f"{', '.join(result.name for result in passed)}: {size}"))
     weak = [result.name for result in passed if result.zeros_pass]
     if weak and outcome.verdict != "inconclusive":
@@ -49,7 +49,18 @@ def lines(outcome: Outcome, not_checked: Sequence[str]) -> list[Line]:
     if not_checked:
         found.append(("note", f"not checked, as the kernel gave none: {', '.join(not_checked)}"))
     found += [("note", note) for note in outcome.notes]
+    if outcome.ok and (caught := [_sensitivity(result) for result in passed if result.sensitivity]):
+        found.append(("note", f"a scale error would have been caught from: {', '.join(caught)}"))
     return found or [(outcome.verdict.upper(), "no tensors")]
+
+
+def summary(outcome: Outcome) -> str:
+    """The verdict and its first reason, in one line."""
+    if not outcome.findings:
+        return printable(" ".join([outcome.verdict.upper(), *outcome.notes[-1:]]))
+    first = outcome.findings[0]
+    words = f"({first.kind}) {', '.join(first.tensors)}: {first.place}"
+    return printable(f"{outcome.verdict.upper()} {words}")
 
 
 def map_lines(outcome: Outcome) -> list[Line]:
@@ -105,10 +116,35 @@ def times(result: TensorResult) -> str:
     """The worst error, beside the largest one that would pass there."""
     if not math.isfinite(result.worst):
         return "without bound"
-    ratio, limit = result.worst / result.limit, _LIMITS[result.unit]
+    ratio, limit = result.worst / result.limit, LIMIT_WORDS[result.unit]
     if ratio <= 1:
         return f"{ratio:.0%} of {limit}" if ratio >= 0.01 else f"under 1% of {limit}"
     return f"{ratio:,.0f} times {limit}" if 100 <= ratio < 1e6 else f"{ratio:.3g} times {limit}"
+
+
+def _count(result: TensorResult) -> str:
+    failing, affected = int(result.failing.sum()), int(result.affected.sum())
+    words = f"{result.name} {failing:,} of {result.failing.size:,} elements"
+    if result.worst <= result.limit:
+        return f"{words} together, and none alone"
+    return words if affected == failing else f"{words} ({affected:,} in the places named)"
+
+
+def _sensitivity(result: TensorResult) -> str:
+    def percent(share: float) -> str:
+        """Two digits, rounded up so that the claim stays true."""
+        step = 10.0 ** (math.floor(math.log10(100 * share)) - 1)
+        return f"{math.ceil(100 * share / step) * step:.3g}%"
+
+    words = f"{result.name} {percent(result.sensitivity or 1)}"
+    if (
+        result.unit != "noise"
+        or result.error.ndim < 2
+        or result.expected.axes[-1] not in ("dim", "column")
+    ):
+        return words
+    least = result.channel_sensitivity
+    return f"{words} ({percent(least) if least else 'perhaps none'} on one channel)"
 
 
 def _no_error(results: Sequence[TensorResult]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ from .reproducer import write_reproducer
 _NAMING_TIME, _SHRINKING_TIME = 8, 12
 # These kinds say that something is wrong, but not what.
 _SYMPTOMS = ("unexplained", "nonfinite")
+_OTHER_SEED = 500  # a sweep's own seeds are 1000 * seed + the case's number
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,10 +84,10 @@ def sweep(
     notes = [f"not swept: {name}, as impl has no keyword {key}" for name, key in skipped.items()]
     failed = [pair for pair in done if pair[1].findings]
     if failed:
-        named = (
-            pair for pair in failed if pair[1].findings[0].kind not in (*_SYMPTOMS, "exception")
-        )
-        case, report = _shrunk(*next(named, failed[0]), impl, bounds, show)
+        case, report = failed[-1]
+        if _is_symptom(report) or (len(failed) > 1 and not _holds_again(case, report, impl)):
+            case, report = failed[0]
+        case, report = _shrunk(case, report, impl, bounds, show)
         path = _saved(case, impl, out_dir, notes)
     else:
         telling = [pair for pair in done if pair[1].ok] or done
@@ -116,6 +118,15 @@ def _until_explained(
             return
 
 
+def _is_symptom(report: Report) -> bool:
+    return report.findings[0].kind in (*_SYMPTOMS, "exception")
+
+
+def _holds_again(case: Case, report: Report, impl: Callable[..., Any]) -> bool:
+    """A cause that earlier failures did not show must show again on other values."""
+    return _is_same(replace(case, seed=case.seed + _OTHER_SEED).run(impl), report)
+
+
 def _nearness(report: Report) -> float:
     return max((x.worst / x.limit for x in report.tensors.values()), default=0)
 
@@ -138,19 +149,21 @@ def _shrunk(
             tried.append(spec)
             show(f"shrinking: {(smaller := replace(case, spec=spec))}")
             found = smaller.run(impl)
-            if _identity(found) == _identity(report) and _doubt(found) <= _doubt(report):
+            if _is_same(found, report) and _doubt(found) <= _doubt(report):
                 case, report = smaller, found
                 break
         else:
             return case, report
 
 
-def _identity(report: Report) -> tuple[str, dict[str, str]] | None:
-    """What two reports have in common if they show the same fault."""
-    if not report.findings:
-        return None
-    first = report.findings[0]
-    return first.kind, {name: x for name, x in first.params.items() if isinstance(x, str)}
+def _is_same(found: Report, report: Report) -> bool:
+    """Whether the first findings have one kind, one variety and about the same fitted factor."""
+    if not found.findings:
+        return False
+    a, b = found.findings[0], report.findings[0]
+    varieties = [{k: x for k, x in f.params.items() if isinstance(x, str)} for f in (a, b)]
+    factors = [f.params.get("factor", 1.0) for f in (a, b)]
+    return (a.kind, varieties[0]) == (b.kind, varieties[1]) and math.isclose(*factors, rel_tol=0.05)
 
 
 def _doubt(report: Report) -> int:
@@ -161,7 +174,7 @@ def _doubt(report: Report) -> int:
 
 
 def _saved(case: Case, impl: Any, out_dir: Any, notes: list[str]) -> Path | None:
-    folder = folders.default() if out_dir is None else Path(out_dir)
+    folder = folders.default() if out_dir is None else Path(out_dir).expanduser()
     try:
         path, complete = write_reproducer(case, impl, folder)
     except OSError as error:  # the verdict matters more than its file

@@ -193,7 +193,7 @@ def _bytes_of(x: Any) -> bytes:
 
 
 def _same_place(a: Report, b: Report) -> bool:
-    masks = [(x.failing, b.tensors[name].failing) for name, x in a.tensors.items()]
+    masks = [(x.affected, b.tensors[name].affected) for name, x in a.tensors.items()]
     both, either = (sum(int(op(x, y).sum()) for x, y in masks) for op in (np.minimum, np.maximum))
     return both >= _SAME_PLACE * either
 

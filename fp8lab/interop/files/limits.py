@@ -1,9 +1,10 @@
-"""Checks on what a file's header claims, made before any of it is allocated."""
+"""Decide which of a file's tensors to read, and check their sizes before they are allocated."""
 
 from __future__ import annotations
 
 import io
 import math
+from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
@@ -11,16 +12,24 @@ import numpy as np
 from ...reference.numerics.arrays import Array
 
 _CHUNK = 1 << 24
+UNREAD: Any = object()
 
 
 class ByteLimit:
-    """Counts the bytes of one file's tensors, and refuses the file once they pass `max_bytes`."""
+    """Counts the bytes of one file's tensors, and refuses the file once they pass `max_bytes`.
 
-    def __init__(self, max_bytes: int) -> None:
+    A tensor whose name is not `wanted` is left in the file, and its entry is `UNREAD`.
+    """
+
+    def __init__(self, max_bytes: int, wanted: Callable[[str], bool] | None = None) -> None:
         if not isinstance(max_bytes, int | np.integer) or max_bytes < 0:
             raise ValueError(f"max_bytes must be an integer, 0 or more, got {max_bytes!r}")
         self._most: int = max_bytes
         self._taken: int = 0
+        self.wanted = wanted
+
+    def skips(self, name: str) -> bool:
+        return self.wanted is not None and not self.wanted(name)
 
     def take(self, size: int) -> None:
         self._taken += size

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...reference.numerics.arrays import Array
 from .dtypes import DTYPES, check_fp4
-from .limits import ByteLimit, as_shape, checked_size, read_array
+from .limits import UNREAD, ByteLimit, as_shape, checked_size, read_array
 
 MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 10_000  # numpy's own limit
@@ -55,7 +55,8 @@ def read_npz(archive: zipfile.ZipFile, limit: ByteLimit) -> dict[str, Any]:
     for member in archive.infolist():
         name = member.filename.removesuffix(".npy")
         with archive.open(member) as file:
-            found[name] = read_npy(file, member.file_size, name, limit)
+            skipped = limit.skips(name)
+            found[name] = UNREAD if skipped else read_npy(file, member.file_size, name, limit)
     return found
 
 

@@ -38,14 +38,13 @@ def load(
     tensors take more than `max_bytes` is refused. No file can run code.
     """
     given = Formats(formats)
-    entries = read(Path(path), "out", given, shape, max_bytes)
+    entries = read(Path(path).expanduser(), "out", given, shape, ByteLimit(max_bytes))
     given.check_all_used()
     return entries
 
 
-def read(path: Path, name: str, formats: Formats, shape: Any, max_bytes: int) -> dict[str, Any]:
+def read(path: Path, name: str, formats: Formats, shape: Any, limit: ByteLimit) -> dict[str, Any]:
     """As `load`. An array that has no name in the file gets this `name`."""
-    limit = ByteLimit(max_bytes)
     try:
         if path.exists() and not path.is_file():
             raise ValueError("it is not a file. For a folder, name the files in it")
@@ -80,12 +79,11 @@ def _entries(
     if start.startswith(_ZIP) or suffix == ".npz":
         try:
             with zipfile.ZipFile(path) as archive:
-                limit.check(sum(member.file_size for member in archive.infolist()))
                 if not any(member.endswith("/data.pkl") for member in archive.namelist()):
                     return read_npz(archive, limit)
+                return read_torch(path, name, limit, archive)
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
             raise ValueError(f"its archive is truncated or damaged: {error}") from None
-        return read_torch(path, name, limit)
     if suffix == ".safetensors":
         return restored(*read_safetensors(path, limit))
     if suffix in _TORCH:  # torch's older format, which is not a zip archive

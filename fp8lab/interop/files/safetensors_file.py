@@ -13,7 +13,7 @@ import numpy as np
 from ...reference.numerics.arrays import Array
 from ...reference.numerics.layouts import pack_fp4, unpack_fp4
 from .dtypes import DTYPES
-from .limits import ByteLimit, as_shape, checked_size, read_array
+from .limits import UNREAD, ByteLimit, as_shape, checked_size, read_array
 
 _FLOATS = {"F64": "fp64", "F32": "fp32", "F16": "fp16", "BF16": "bf16", "F4": "e2m1"}
 _FP8 = {f"F8_{name.upper()}": name for name in ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0")}
@@ -21,7 +21,7 @@ _INTEGERS = {
     f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)
 }
 _DTYPES = {tag: DTYPES[name] for tag, name in (_FLOATS | _FP8 | _INTEGERS).items()}
-_DTYPES["BOOL"] = DTYPES["bool"]
+_DTYPES |= {"BOOL": DTYPES["bool"], "C64": np.dtype(np.complex64)}
 _TAGS = {dtype: tag for tag, dtype in _DTYPES.items()}
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 _METADATA = "__metadata__"
@@ -48,8 +48,10 @@ def read_safetensors(path: Path, limit: ByteLimit) -> tuple[dict[str, Array], di
     with path.open("rb") as file:
         header, metadata = read_header(file, size)
         base = file.tell()
-        entries = {n: _entry(n, entry, size - base, limit) for n, entry in header.items()}
-        tensors = {}
+        # An entry of fp8lab's own files is stored as several tensors, so those are read whole.
+        wanted = [name for name in header if "fp8lab" in metadata or not limit.skips(name)]
+        entries = {name: _entry(name, header[name], size - base, limit) for name in wanted}
+        tensors = dict.fromkeys(header, UNREAD)
         for name, (start, shape, dtype) in entries.items():
             file.seek(base + start)
             if dtype == DTYPES["e2m1"]:

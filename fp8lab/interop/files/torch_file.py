@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import re
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from zipfile import ZIP_STORED, ZipFile
 
 import numpy as np
 
 from ...reference.numerics.arrays import Array
 from ..arrays import in_own_dtype, need_torch
-from .limits import ByteLimit
+from .limits import UNREAD, ByteLimit
+from .pickles import in_protocol_2
 
 _OLDEST = (2, 6)  # before it, a crafted file could run code in spite of weights_only
 _DEEPEST, _MOST_ENTRIES = 32, 1_000_000
@@ -34,7 +37,7 @@ class _Inert:
 class _Dtype(_Inert):
     def built(self) -> np.dtype[Any]:
         code = self.arguments[0]
-        if not isinstance(code, str) or not re.fullmatch(r"[biuf][1248]", code):
+        if not isinstance(code, str) or not re.fullmatch(r"[biuf][1248]|c8|c16", code):
             raise ValueError(f"it holds a numpy array of {code!r:.20}, which is not loaded")
         return np.dtype(code).newbyteorder(self.state[1])
 
@@ -65,18 +68,27 @@ _STAND_INS = [
 ]
 
 
-def read_torch(path: Path, name: str, limit: ByteLimit) -> dict[str, Any]:
+def read_torch(
+    path: Path, name: str, limit: ByteLimit, archive: ZipFile | None = None
+) -> dict[str, Any]:
     """Nested names are joined with dots. A file of one tensor gives it the `name`."""
     torch = need_torch(f"Reading {path}", "; .safetensors and .npz files need no torch")
     if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST:
         raise ImportError(
             f"Reading {path} safely needs torch 2.6 or later, got {torch.__version__}"
         )
+    members = archive.infolist() if archive else []
+    # Only a tensor that is stored as it is can be left on the disk.
+    mapped = bool(members and limit.wanted) and all(x.compress_type == ZIP_STORED for x in members)
+    limit.check(sum(x.file_size for x in members if not mapped or "/data/" not in x.filename))
+    allowed = [*_STAND_INS, torch.torch_version.TorchVersion]  # the last is a plain string
     try:
-        with torch.serialization.safe_globals(_STAND_INS), warnings.catch_warnings():
+        with torch.serialization.safe_globals(allowed), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about pickle protocols; an error follows anyway
-            with path.open("rb") as file:
-                content = torch.load(file, map_location="cpu", weights_only=True)
+            if translated := archive and _translated(archive):
+                content = torch.load(translated, map_location="cpu", weights_only=True)
+            else:
+                content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except Exception as error:  # a damaged pickle can raise anything
         refused = re.search(r"GLOBAL (\S+)", str(error))
         if refused and isinstance(error, pickle.UnpicklingError):
@@ -93,11 +105,26 @@ def read_torch(path: Path, name: str, limit: ByteLimit) -> dict[str, Any]:
             raise ValueError(f"two of its entries would both be called {key!r}")
         if len(found) == _MOST_ENTRIES:
             raise ValueError(f"it has over {_MOST_ENTRIES:,} entries")
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and limit.skips(key):
+            value = UNREAD
+        elif isinstance(value, torch.Tensor):
             limit.take(value.numel() * value.element_size())  # a view may exceed its storage
             value = in_own_dtype(value, repr(key))
-        found[key] = value
+        found[key] = str(value) if isinstance(value, str) else value
     return found
+
+
+def _translated(archive: ZipFile) -> io.BytesIO | None:
+    """A copy of the archive with its pickle in protocol 2, if it has a later one."""
+    name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+    if (data := archive.read(name))[:2] <= b"\x80\x02":
+        return None
+    buffer = io.BytesIO()
+    with ZipFile(buffer, "w") as copy:
+        for other in archive.namelist():
+            copy.writestr(other, in_protocol_2(data) if other == name else archive.read(other))
+    buffer.seek(0)
+    return buffer
 
 
 def _leaves(content: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:

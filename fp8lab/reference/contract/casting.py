@@ -12,15 +12,29 @@ from ..numerics.arrays import Array
 from ..numerics.quantized import Quantized
 from ..numerics.scaling import descales_for, quantize
 from .expected import Expected, Storage
-from .limits import ELEMENT_LIMIT
-
-_FLOAT32_ROUNDINGS = 2.0**-21  # a descale is a float32 quotient, which kernels take in several ways
+from .limits import ELEMENT_LIMIT, FLOAT32_ROUNDINGS
 
 
-def code_for_code(cast: Quantized) -> dict[str, Expected]:
-    """The "codes" and the "descale" of a cast, which a kernel must give exactly."""
-    parts = {"codes": cast.decoded(), "descale": cast.descales()}
-    return {name: Expected(x, name=name, catalogue=cast.catalogue) for name, x in parts.items()}
+def code_for_code(cast: Quantized, theirs: Quantized | None = None) -> dict[str, Expected]:
+    """The "codes" and the "descale" that a kernel must give for a cast. `theirs` is its result.
+
+    Sound casts differ in three ways: by the last bits of a float32 descale, in how a tie then
+    falls, and in what they store for a block that holds only zeros, or a NaN.
+    """
+    codes, descales = cast.decoded(), cast.descales()
+    known = ~np.isnan(descales)
+    if theirs is not None:
+        codes = cast.catalogue.with_ties_of(theirs.decoded()) if cast.catalogue else codes
+        all_zeros = cast.blocks.reduce(np.abs(codes)) == 0
+        any_will_do = all_zeros & known & np.isfinite(theirs.descales())
+        descales = np.where(any_will_do, theirs.descales(), descales)
+    is_float32 = cast.scale_format is None or cast.tensor_descale is not None
+    slack = FLOAT32_ROUNDINGS * np.abs(np.nan_to_num(descales)) if is_float32 else None
+    valid = None if known.all() else cast.blocks.spread(known)
+    return {
+        "codes": Expected(codes, valid=valid, name="codes", catalogue=cast.catalogue),
+        "descale": Expected(descales, bias=slack, name="descale", catalogue=cast.catalogue),
+    }
 
 
 def check_cast(cast: Any) -> None:
@@ -48,8 +62,8 @@ def with_cast(before: Expected, cast: Mapping[str, Any]) -> Expected:
         return descales_for(amax, made.format, cast.get("rule", "amax")).astype(np.float64)
 
     exact = descales(sizes)
-    least = np.minimum(descales(np.maximum(sizes - slack, 0)), exact) * (1 - _FLOAT32_ROUNDINGS)
-    most = np.maximum(descales(sizes + slack), exact) * (1 + _FLOAT32_ROUNDINGS)
+    least = np.minimum(descales(np.maximum(sizes - slack, 0)), exact) * (1 - FLOAT32_ROUNDINGS)
+    most = np.maximum(descales(sizes + slack), exact) * (1 + FLOAT32_ROUNDINGS)
     below, above = exact - least, most - exact
     scales = Expected(
         exact,

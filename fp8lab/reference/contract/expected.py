@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
+from copy import copy as shallow_copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -75,6 +75,7 @@ class Expected:
     catalogue: the known faults to try if this tensor fails. It knows the tensor by its `name`.
     variants: conventions to try, for a tensor that has no catalogue.
     gradient_of: the input of which this is the gradient.
+    copy: False saves a copy of a float64 `exact` that nobody will write to again.
 
     `lean`, `reach` and `suspects` are aliases of `signed_bias`, `replay_limit` and `catalogue`.
     """
@@ -100,11 +101,12 @@ class Expected:
         name: str | None = None,
         catalogue: Any = None,
         gradient_of: str | None = None,
+        copy: bool = True,
         lean: Array | None = None,
         reach: float = math.inf,
         suspects: Any = None,
     ) -> None:
-        self.exact: Array = as_floats(exact, "exact", integers=True).astype(np.float64, copy=False)
+        self.exact: Array = as_floats(exact, "exact", integers=True).astype(np.float64, copy=copy)
         self.valid = None if valid is None else self._spread(on_host(valid).astype(bool), "valid")
         self.noise = None if noise is None else self._budget(noise, "noise")
         self.bias = None if bias is None else self._budget(bias, "bias")
@@ -131,7 +133,7 @@ class Expected:
         """
         formats, exact = as_formats(via), as_floats(y, "y", integers=True).astype(np.float64)
         noise, bias = budget(exact, formats)
-        made = cls(exact, noise=noise, bias=bias, **frame)
+        made = cls(exact, noise=noise, bias=bias, copy=False, **frame)
         if any(format.bits <= 8 for format in formats):
             made.replay = lambda place: replayed(exact[made.index(place)], formats)
         return made
@@ -146,14 +148,14 @@ class Expected:
 
     def changed(self, **attributes: Any) -> Expected:
         """A copy with other attributes. It shares the arrays that stay the same."""
-        other = copy(self)
+        other = shallow_copy(self)
         vars(other).update(attributes)
         return other
 
     def with_values(self, exact: Any, **budget: Any) -> Expected:
         """Other values and another budget, on the same axes and segments."""
         budget.setdefault("valid", self.valid)
-        return Expected(exact, axes=self.axes, segments=self.segments, **budget)
+        return Expected(exact, axes=self.axes, segments=self.segments, copy=False, **budget)
 
     @property
     def variants(self) -> tuple[Variant, ...]:
@@ -189,7 +191,10 @@ class Expected:
             ) from None
 
     def _budget(self, given: Any, name: str) -> Array:
-        values = self._spread(as_floats(given, name, integers=True), name)
+        own = as_floats(given, name, integers=True)
+        values = self._spread(own, name)
+        if not own.size or (own.min() >= 0 and own.max() < np.inf):
+            return values
         wrong = ~((values >= 0) & (values < np.inf)) & np.isfinite(self.exact)
         if self.valid is not None:
             wrong &= self.valid

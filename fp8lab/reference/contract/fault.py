@@ -103,6 +103,10 @@ class Catalogue:
 
     outputs: Sequence[str] = ()
 
+    def equivalents(self) -> Iterable[Fault]:
+        """Other ways to compute what the arguments ask for. A kernel that follows one passes."""
+        return ()
+
     def conventions(self) -> Iterable[Fault]:
         return ()
 

@@ -19,11 +19,29 @@ GAIN_ERRORS = 5
 PART_ERRORS = 7
 # The height of those tiles. It divides the tile sizes that most kernels use.
 PART_ROWS = 32
-# A column may be the difference of two nearly equal terms in every row. Those round apart at few
-# scales, which replays miss, so a column may be off by this many deviations as a whole.
-COLUMN_ERRORS = 3
+# All rows of a column may share one rounding error of up to this many deviations: a column can be
+# the difference of two nearly equal terms, which round apart at so few scales that replays miss it.
+SHARED_COLUMN_ERROR = 3
 # Beyond this rms the failing rows stand out by themselves, so parts get no fit of their own.
 OBVIOUS_RMS = 5
+
+# A descale is a float32 quotient, which kernels take in several ways that differ by this share.
+FLOAT32_ROUNDINGS = 2.0**-21
+# The kernel's own descale is trusted while the largest value of its block gets a code this many
+# times the least normal one. Under that, subnormal steps would excuse losing most of the block.
+LEAST_TOP_CODE = 4
+# A block counts as no smaller than this share of the tensor, as scale rules have floors.
+LEAST_BLOCK = 2.0**-14
+
+# Plain arrays, whose budget is a guess from their values
+
+# An element over this many times the median size of its row, and of its column, is an outlier. The
+# largest of a million Gaussian values is 7 times their median size.
+OUTLIER = 8
+# The median is taken over about this many elements.
+USUAL_SAMPLE = 64
+# The lowest values of a row are taken for a mask if they are this far below zero. -1e4 is in use.
+LEAST_MASK = 9e3
 
 # Replays, which redo the roundings at random scales to see whether equal values err alike
 
@@ -39,6 +57,8 @@ BEYOND_REPLAYS = 4
 # then judged without, at once if replays left REPLAYS_CHANGE_LITTLE of the rms error or more,
 # and otherwise after ENOUGH_REPLAYS slices of which they saved none.
 REPLAYS_CHANGE_LITTLE, ENOUGH_REPLAYS = 0.8, 6
+# Stating a sensitivity takes the replays of one slice. For a larger one none is stated.
+MOST_REPLAYED_FOR_SENSITIVITY = 1 << 18
 
 # The search for a known fault
 
@@ -61,6 +81,11 @@ PASSING_WITNESSES = 3
 # A passing tensor refutes a fault that is this many times further from it than the reference is,
 # and REFUTING_SHARE of its size more. The fault's own budget may be wide enough to hide that.
 REFUTING_FACTOR, REFUTING_SHARE = 3, 0.02
+# The kernel must have moved from the reference by as much as the fault does. A slice refutes the
+# fault if that amount is off by this share, and by this many standard errors.
+WRONG_AMOUNT, AMOUNT_ERRORS = 0.5, 4
+# That is tested only where the fault moves the values by this many deviations, in rms.
+LEAST_EFFECT = 0.5
 # A fault is preferred to a plain gain if it leaves under this share of the gain's distance, or if
 # it is of a kind that rescales results and the gain is over CLEAR_GAIN from 1.
 BEATS_GAIN, CLEAR_GAIN = 0.8, 0.05
@@ -71,6 +96,8 @@ BEATS_GAIN, CLEAR_GAIN = 0.8, 0.05
 FEWEST_ELEMENTS = 8
 # Many faults look like a gain this close to 1, so such a gain must explain every failing slice.
 SLIGHT_GAIN = 0.1
+# In a slice of so few rows, as in decoding, a gain cannot be told from a row's wrong normaliser.
+FEW_ROWS = 4
 # Gains of two tensors that differ by less than this share are reported as one.
 SAME_GAIN = 0.005
 # A fitted gain is matched to a known factor, such as a descale, if it is within this share of it.

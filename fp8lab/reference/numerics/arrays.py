@@ -15,7 +15,7 @@ Array: TypeAlias = NDArray[Any]
 
 def dtype_name(x: Any) -> str:
     """The dtype's name, spelt alike for numpy, JAX and torch arrays."""
-    return str(x.dtype).removeprefix("torch.")
+    return x.dtype.name if isinstance(x, np.ndarray) else str(x.dtype).removeprefix("torch.")
 
 
 def is_cupy(x: Any) -> bool:

@@ -20,7 +20,7 @@ class DelayedScaling:
 
     The scale is `max / amax / 2 ** margin`, with the amax taken from the last `history_length`
     steps by `algorithm`, "max" or "most_recent". It stays as it was while that amax is 0, Inf or
-    NaN, so under "max" one Inf freezes it until the Inf leaves the history.
+    NaN. "max" skips NaN, as Transformer Engine does, but an Inf freezes it while in the history.
     """
 
     format: Format | str = E4M3
@@ -46,7 +46,7 @@ class DelayedScaling:
         if amax < 0:
             raise ValueError(f"amax must not be negative, got {amax!r}")
         history = (*self.history, float(np.float32(amax)))[-self.history_length :]
-        chosen = np.float32(np.max(history) if self.algorithm == "max" else history[-1])
+        chosen = np.float32(np.fmax.reduce(history) if self.algorithm == "max" else history[-1])
         if not 0 < chosen < np.inf:
             return replace(self, history=history)
         scale = np.float32(coded_format(self.format).max) / chosen / np.float32(2.0**self.margin)

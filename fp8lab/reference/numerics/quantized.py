@@ -108,11 +108,16 @@ class Quantized:
         return np.asarray(np.multiply(self.decoded(), descale, dtype=dtype))
 
     def to_numpy(self) -> Quantized:
-        """A copy in numpy arrays, with integer codes."""
+        """A copy in numpy arrays, with integer codes. It shares the cast's input."""
         descale = _bits(self.descale, self.scale_format) if self.scale_format else self.descale
-        return replace(
-            self, codes=_bits(self.codes, self.format).copy(), descale=on_host(descale).copy()
-        )
+        codes = _bits(self.codes, self.format).copy()
+        copy = replace(self, codes=codes, descale=on_host(descale).copy())
+        vars(copy)["catalogue"] = self.catalogue
+        return copy
+
+    def recast(self, cast: str) -> Quantized:
+        """The result of `reference.quantize` under another `cast`. Any other stays as it is."""
+        return (self.catalogue and self.catalogue.recast(cast)) or self
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle leaves the cast's input behind."""

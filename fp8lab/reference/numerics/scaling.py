@@ -14,8 +14,10 @@ from .casts import coded_format, encode, round_to
 from .formats import E4M3, E8M0, Format
 from .quantized import Quantized
 
-RULES = ("amax", "pow2", "mx_floor", "mx_ceil", "mx_even", "mx_rceil", "nvfp4")
-CASTS = ("multiply", "divide")
+RULES = ("amax", "pow2", "mx_floor", "mx_ceil", "mx_even", "mx_rceil", "nvfp4", "nvfp4_te")
+# How a value is scaled before it is rounded. With d = amax / max, these are x * (max / amax),
+# x / d, x * (1 / d) and x / (amax * (1 / max)). They differ by an ulp, which moves ties.
+CASTS = ("multiply", "divide", "reciprocal", "divide_by_product")
 # A float32 scale and its descale both stay normal numbers, so that no GPU flushes either.
 _EXPONENT_LIMIT = 126
 
@@ -39,7 +41,7 @@ def quantize(
     `block` holds sizes on the last axes, -1 for a whole axis; None is one scale for the tensor.
     With `cu_seqlens`, axis 0 holds packed sequences and no block spans two of them. Each block's
     amax is clamped between `amax_floor` and `amax_cap` before `rule` makes a scale of it.
-    `cast` says whether to round `x * scale` or `x / descale`, which differ at a few ties.
+    `cast` says whether to round `x * scale`, `x / descale` or the like, which differ at a few ties.
     """
     format = coded_format(format)
     check_choice(rule, RULES, "rule")
@@ -52,20 +54,11 @@ def quantize(
 
     with np.errstate(all="ignore"):
         amax = np.clip(blocks.reduce(np.abs(values)), amax_floor, amax_cap)
-        if rule == "nvfp4":
-            stored, tensor_descale = _nvfp4_scales(amax, format)
-            descale = stored * tensor_descale
-            scale = 1 / descale
-        else:
-            scale, descale = _scales(amax, format, rule)
-            stored, tensor_descale = descale, None
-        if cast == "multiply":
-            scaled = values * blocks.spread(scale)
-        else:
-            scaled = values / blocks.spread(descale)
+        stored, tensor_descale = _stored_descales(amax, format, rule, cast)
+        scaled = scaled_values(values, blocks, amax, format, rule, cast)
     # A block that holds a NaN or Inf is marked by its descale alone; its codes are zeros.
-    if np.isnan(descale).any():
-        scaled = np.where(blocks.spread(np.isnan(descale)), 0, scaled)
+    if np.isnan(stored).any():
+        scaled = np.where(blocks.spread(np.isnan(stored)), 0, scaled)
     codes = encode(scaled, format, rounding=rounding, saturate=saturate, seed=seed)
     scale_format = scale_format_of(rule)
     return Quantized(
@@ -82,15 +75,28 @@ def quantize(
 @np.errstate(all="ignore")
 def descales_for(amax: Array, format: Format, rule: str) -> Array:
     """The `descales()` of a `quantize` whose blocks have these amaxes."""
-    if rule != "nvfp4":
-        return _scales(amax, format, rule)[1]
-    stored, tensor_descale = _nvfp4_scales(amax, format)
-    return stored * np.float64(tensor_descale)
+    stored, tensor_descale = _stored_descales(amax, format, rule, "multiply")
+    return stored if tensor_descale is None else stored * np.float64(tensor_descale)
+
+
+@np.errstate(all="ignore")
+def scaled_values(
+    x: Array, blocks: Blocks, amax: Array, format: Format, rule: str, cast: str
+) -> Array:
+    """`x` as it goes into the rounding."""
+    descale, tensor_descale = _stored_descales(amax, format, rule, cast)
+    if tensor_descale is not None:
+        descale = np.maximum(descale * tensor_descale, np.float32(2.0**-_EXPONENT_LIMIT))
+    if cast.startswith("divide"):
+        return x / blocks.spread(descale)
+    if cast == "reciprocal" or tensor_descale is not None:
+        return x * blocks.spread(1 / descale)
+    return x * blocks.spread(_scales(amax, format, rule)[0])
 
 
 def scale_format_of(rule: str) -> Format | None:
     """The format in which a rule stores its descales; None for float32."""
-    return E8M0 if rule.startswith("mx_") else E4M3 if rule == "nvfp4" else None
+    return E8M0 if rule.startswith("mx_") else E4M3 if rule.startswith("nvfp4") else None
 
 
 def check_amax_bounds(amax_floor: float, amax_cap: float) -> None:
@@ -111,6 +117,19 @@ def raising_significand(format: Format, rule: str) -> tuple[float, bool]:
     if rule == "mx_even":
         return 2 - 2.0 ** -(format.mantissa_bits + 1), True
     return format.max / 2.0**format.max_exponent, False
+
+
+def _stored_descales(
+    amax: Array, format: Format, rule: str, cast: str
+) -> tuple[Array, np.float32 | None]:
+    """Each block's descale, and the whole tensor's if the rule has one."""
+    if rule.startswith("nvfp4"):
+        return _nvfp4_scales(amax, format, has_floor=rule == "nvfp4")
+    descale = _scales(amax, format, rule)[1]
+    if rule == "amax" and cast == "divide_by_product":
+        product = amax.astype(np.float32) * np.float32(1 / format.max)
+        descale = np.where(np.isfinite(amax) & (product > 2.0**-_EXPONENT_LIMIT), product, descale)
+    return descale, None
 
 
 def _scales(amax: Array, format: Format, rule: str) -> tuple[Array, Array]:
@@ -138,11 +157,14 @@ def _descale_exponent(amax: Array, format: Format, rule: str) -> Array:
     return exponent - 1 - format.max_exponent + raised
 
 
-def _nvfp4_scales(amax: Array, format: Format) -> tuple[Array, np.float32]:
+def _nvfp4_scales(amax: Array, format: Format, has_floor: bool) -> tuple[Array, np.float32]:
     """Each block's descale as an e4m3 value, and the tensor's, which brings those into range."""
     amax = np.where(np.isfinite(amax), amax, np.nan).astype(np.float32)
     largest = np.nanmax(amax, initial=0)
     whole = largest / np.float32(E4M3.max * format.max) if largest else np.float32(1)
     whole = np.maximum(whole, np.float32(2.0**-120))  # keeps each block's product a normal number
+    if not has_floor:  # Transformer Engine multiplies by the tensor's scale
+        scale = np.float32(E4M3.max * format.max) / largest if largest > 2.0**-108 else 1 / whole
+        return round_to(amax * (scale * np.float32(1 / format.max)), E4M3), whole
     least = np.float32(2.0**E4M3.min_exponent)
     return round_to(np.maximum(amax / np.float32(format.max) / whole, least), E4M3), whole

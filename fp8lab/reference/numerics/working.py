@@ -15,6 +15,7 @@ R = TypeVar("R")
 _LARGE = 1 << 22  # elements in all, from which threads pay
 _MOST_THREADS = 16
 _PATIENCE = 2  # seconds
+_CHUNK = 1 << 15  # elements, whose temporaries stay in the cache
 
 
 def parallel_map(function: Callable[[T], R], items: Iterable[T], elements: int) -> list[R]:
@@ -36,6 +37,12 @@ def prefetched(results: Iterable[T], elements: int) -> Iterator[T]:
         while found := coming.result():
             coming = pool.submit(next, left, None)
             yield found[0]
+
+
+def row_chunks(shape: tuple[int, ...]) -> list[slice]:
+    """Cut a (row, column) array into runs of rows. Their height is a power of two."""
+    height = 1 << max(_CHUNK // (shape[1] or 1), 1).bit_length() - 1
+    return [slice(start, start + height) for start in range(0, shape[0], height)]
 
 
 def status(words: str) -> None:

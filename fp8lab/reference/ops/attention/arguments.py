@@ -77,7 +77,7 @@ def attention_problem(
         options=options,
         slopes=None if alibi_slopes is None else _read_slopes(alibi_slopes, shape),
         dropout=_read_dropout(options.dropout_p, dropout_seed, dropout_mask, shape, longest),
-        recipe=with_descales(recipe, descales),
+        recipe=with_descales(recipe, descales).for_dim(shape.dim),
         half=hasattr(tensors["v"], "dtype") and dtype_name(tensors["v"]) == "float16",
         return_amax=bool(return_amax),
         like=like,

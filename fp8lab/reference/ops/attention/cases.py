@@ -37,6 +37,7 @@ _PLANNED: tuple[tuple[str, list[int], list[int], str], ...] = (
     ("flat", [16], [2048], ""),
     ("v_mean", [16], [8192], ""),
     ("flat", [2048], [256], ""),
+    ("large_v", [16], [1024], ""),
 )
 
 
@@ -180,7 +181,9 @@ def _drawn(
     if pattern in ("v_mean", "sink", "flat"):
         v += 2
         dout += pattern == "flat"
-    q *= {"flat": 1 / 16, "sink": 1 / 4, "peaked": 4}.get(pattern, 1)
+    if pattern == "large_v":  # a sum over keys then overflows float16, though no result does
+        v[..., ::2] += 300
+    q *= {"flat": 1 / 16, "large_v": 1 / 16, "sink": 1 / 4, "peaked": 4}.get(pattern, 1)
     dout *= (2.0**-12 if half else 2.0**-30) if pattern == "tiny_gradients" else 1
     if pattern == "uneven":  # the logits keep their size
         sizes = 2.0 ** rng.integers(-3, 4, (3, len(keys), kv_heads, 1))

@@ -82,7 +82,7 @@ class Emulation:
         top, total = np.full_like(strip.row_max, _BELOW_ANY_LOGIT), np.zeros_like(strip.row_max)
         out = np.zeros_like(strip.out)
         tile = self._tile(rounding, 1)
-        for start in range(0, s.shape[1], tile):
+        for start in range(0, s.shape[1], tile)[:: -1 if self.recipe.keys_backward else 1]:
             keys = slice(start, start + tile)
             new_top = np.maximum(top, s[:, keys].max(1, keepdims=True))
             u, rescale, top = np.exp(s[:, keys] - new_top), np.exp(top - new_top), new_top

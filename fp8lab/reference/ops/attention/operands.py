@@ -132,7 +132,7 @@ def cast_input(
     if cast.descale is not None:
         descale, scale = np.float32(cast.descale), np.float32(1 / cast.descale)
         with np.errstate(over="ignore"):
-            scaled = x * scale if cast.cast == "multiply" else x / descale
+            scaled = x / descale if cast.cast.startswith("divide") else x * scale
         x = Quantized(encode(scaled, cast.format), cast.descale, cast.format)
         return Operand.of(x).to_bshd(layout)
     block = cast.block

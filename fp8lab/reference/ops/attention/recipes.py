@@ -37,7 +37,9 @@ class Recipe:
     promote their sums to float32 after each `key_tile`, dK and dV after each `query_tile`, or never
     with `fast_accumulator`. Delta is taken from O in `o_format`, and from dout after its cast
     unless `delta_from_uncast_dout`. With `admits_rounded_sum`, the softmax denominator may sum the
-    rounded P. `text` is all of this as JSON.
+    rounded P. With `keys_backward`, the forward walks its tiles from the last to the first.
+    `key_tiles` pairs head dims with the tile that they have unless `key_tile` is changed. `text`
+    is all of this as JSON.
     """
 
     name: str
@@ -56,6 +58,8 @@ class Recipe:
     fast_accumulator: bool = False
     delta_from_uncast_dout: bool = False
     forward_only: bool = False
+    keys_backward: bool = False
+    key_tiles: tuple[tuple[int, int], ...] = ()
     # Made here, as torch.compile can read an attribute but cannot trace the making of it.
     text: str = field(init=False, repr=False, compare=False)
 
@@ -81,6 +85,11 @@ class Recipe:
         if fallback is None:
             return None
         return self.inputs if fallback == "inputs" else self.cast_of(fallback)
+
+    def for_dim(self, dim: int) -> Recipe:
+        """This recipe with the `key_tile` of that head dim."""
+        tile = dict(self.key_tiles).get(dim) if self.key_tile == Recipe.key_tile else None
+        return replace(self, key_tile=tile) if tile else self
 
     def with_inputs(self, inputs: InputCast | None) -> Recipe:
         """This recipe, for a kernel that casts all its inputs in another way."""
@@ -163,6 +172,11 @@ ROCM = Recipe(
     o_format=FP32,
 )
 
+# ROCm's main branch has since stopped scaling P in its forward.
+ROCM_MAIN = replace(
+    ROCM, name="rocm_main", p_forward=Rounding(E4M3FNUZ, scale=1), key_tile=64, forward_only=True
+)
+
 # cuDNN's caller gives every scale. These stand in for those that `fp8_params` leaves out.
 _PER_TENSOR = InputCast(rule="pow2")
 CUDNN = Recipe(
@@ -186,6 +200,8 @@ FA3 = replace(
     key_tile=128,
     o_format=BF16,
     forward_only=True,
+    keys_backward=True,
+    key_tiles=((64, 160), (128, 224)),
 )
 
 _MX_CHANNELS, _MX_TOKENS, _MX_SQUARE = (
@@ -206,7 +222,8 @@ CUDNN_MXFP8 = Recipe(
     delta_from_uncast_dout=True,
 ).with_casts(**dict.fromkeys(("v_for_out", "q_for_dk", "k_for_dq", "dout_for_dv"), _MX_TOKENS))
 
-RECIPES = {r.name: r for r in (GENERIC, FP8LAB, FA3, ROCM, CUDNN, MXFP8, CUDNN_MXFP8)}
+_PRESETS = (GENERIC, FP8LAB, FP8LAB_128, FA3, ROCM, ROCM_MAIN, CUDNN, MXFP8, CUDNN_MXFP8)
+RECIPES = {recipe.name: recipe for recipe in _PRESETS}
 
 
 def as_recipe(recipe: Recipe | str) -> Recipe:

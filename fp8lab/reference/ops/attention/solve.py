@@ -94,6 +94,7 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
             name=name,
             gradient_of=name[1:] if name in GRADIENTS else None,
             coverage=_coverage(problem),
+            copy=False,
         )
 
     results = dict(zip(names, parallel_map(expected, names, exact[names[0]].size), strict=True))
@@ -136,6 +137,12 @@ def _finish_lse(problem: Problem, keys: list[Key], results: dict[str, Array]) ->
 
 
 def _hint(problem: Problem) -> str | None:
+    shape = problem.shape
+    if shape.layout == "bshd" and shape.heads > max(shape.q_tokens, shape.k_tokens):
+        return (
+            "the inputs were read as (batch, seq, head, dim), with more heads than tokens; if they "
+            'are (batch, head, seq, dim), as torch has them, pass layout="bhsd"'
+        )
     if problem.recipe.inputs is None and problem.has_float_inputs:
         return (
             "the reference took the inputs as they are; if the kernel casts them to FP8 itself, "

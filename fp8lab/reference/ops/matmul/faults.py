@@ -14,9 +14,10 @@ from ...contract.expected import Expected, Place
 from ...contract.fault import Catalogue, Fault, Sample
 from ...numerics.formats import BF16, FP16
 from ...numerics.quantized import Quantized, as_quantized_if_fp8
+from ...numerics.scaling import CASTS
 from ..quantize.misreadings import misread_codes, misread_descales
 from .emulate import dequantized
-from .operands import Operand
+from .operands import Operand, read_operand
 from .problem import Group, Layout, Problem
 from .rerun import BitForBit, Changed, NarrowSum, PartOfK
 
@@ -42,6 +43,24 @@ class MatmulFaults(Catalogue):
         self.operands = {name: operand for name, (_, operand) in given.items()}
         inputs = {name: as_quantized_if_fp8(x) for name, (x, _) in given.items()}
         self.quantized = {n: x.to_numpy() for n, x in inputs.items() if isinstance(x, Quantized)}
+
+    def equivalents(self) -> Iterator[Fault]:
+        """The kernel may have cast a, b or both itself, in another order of the arithmetic."""
+        for cast in CASTS:
+            recast = {name: x.recast(cast) for name, x in self.quantized.items()}
+            moved = {
+                name: read_operand(x, name)
+                for name, x in recast.items()
+                if not np.array_equal(x.codes, self.quantized[name].codes)
+            }
+            for names in ("ab", "a", "b"):
+                if moved.keys() >= set(names):
+                    operands = self.operands | {name: moved[name] for name in names}
+                    run = Changed(replace(self.problem, layout=self.lay_out(*operands.values())))
+                    message = (
+                        f"ties in the cast of {' and '.join(names)} fall as with cast={cast!r}"
+                    )
+                    yield Fault("rounding_mode", f"{message}, which is right too", run, fix="")
 
     def conventions(self) -> Iterator[Fault]:
         problem = self.problem

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -12,28 +12,32 @@ import numpy as np
 from ...contract.common_values import tile_words, tiles_by_effect
 from ...contract.expected import Expected
 from ...contract.fault import Catalogue, Fault, Places, Rerun, Sample
+from ...contract.limits import FLOAT32_ROUNDINGS
 from ...numerics.arrays import Array
 from ...numerics.casts import decode, encode, round_to, step_at
 from ...numerics.formats import BF16, FP16, Format
 from ...numerics.quantized import Quantized
-from ...numerics.scaling import RULES, descales_for, quantize, scale_format_of
+from ...numerics.scaling import CASTS, RULES, descales_for, quantize, scale_format_of, scaled_values
 from .misreadings import LOOKALIKES, reordered
+from .ties import with_their_ties
 
 Cast = Callable[[Array], Array]  # from scaled values to the values of their codes
 
 
 @dataclass(frozen=True)
 class _OtherRounding(Rerun):
-    """The `scaled` values go through another cast."""
+    """The `scaled` values, in each order of the arithmetic, go through another cast."""
 
-    scaled: Array
+    scaled: Sequence[Array]
     cast: Cast
 
     def preview(self, sample: Sample) -> Array:
-        return self.cast(self.scaled[sample.index])
+        own, *others = (self.cast(x[sample.index]) for x in self.scaled)
+        theirs = sample.actual["codes"][sample.index]
+        return np.where(np.any([x == theirs for x in others], axis=0), theirs, own)
 
     def results(self, places: Places | None = None) -> dict[str, Expected]:
-        return {"codes": Expected(self.cast(self.scaled))}
+        return {"codes": _any_of([self.cast(x) for x in self.scaled])}
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,8 @@ class _OtherDescales(Rerun):
         return (self.codes().exact if sample.name == "codes" else self.descales)[sample.index]
 
     def results(self, places: Places | None = None) -> dict[str, Expected]:
-        return {"codes": self.codes(), "descale": Expected(self.descales)}
+        slack = FLOAT32_ROUNDINGS * np.abs(np.nan_to_num(self.descales))
+        return {"codes": self.codes(), "descale": Expected(self.descales, bias=slack)}
 
 
 class CastFaults(Catalogue):
@@ -59,14 +64,22 @@ class CastFaults(Catalogue):
         self.x, self.right, self.options, self.format = x, right, options, right.format
         self.rule: str = options.get("rule", "amax")
 
+    def recast(self, cast: str) -> Quantized | None:
+        """The same cast in another order of the arithmetic, if it can still be made."""
+        return self._quantized(cast=cast) if self._can_rerun else None
+
+    def with_ties_of(self, theirs: Array) -> Array:
+        """The right codes, with each tie broken as in the kernel's if that is right too."""
+        own = self.right.decoded()
+        to_nearest = self.options.get("rounding", "nearest_even") == "nearest_even"
+        if np.array_equal(own, theirs) or not (to_nearest and self._can_rerun):
+            return own
+        inexact = self.right.blocks.spread(np.frexp(self.right.descales())[0] != 0.5)
+        return with_their_ties(own, theirs, self._scaled, inexact, self.format)
+
     def conventions(self) -> Iterator[Fault]:
         if not self._can_rerun:
             return
-        other = "multiply" if self.options.get("cast") == "divide" else "divide"
-        how = "x / descale" if other == "divide" else "x * scale"
-        run = _OtherDescales(self.right.descales(), cache(partial(self._codes, cast=other)))
-        message = f"the kernel rounds {how}, which gives other codes at a few ties"
-        yield Fault("rounding_mode", message, run, {"variety": other}, f'cast="{other}"')
         for rule in RULES:
             if rule != self.rule and scale_format_of(rule) == scale_format_of(self.rule):
                 kind = "input_quantization" if "amax" in (self.rule, rule) else "rounding_mode"
@@ -88,18 +101,12 @@ class CastFaults(Catalogue):
     def _of_codes(self) -> Iterator[Fault]:
         for kind, message, cast in _casts(self.format):
             yield Fault(kind, message, _OtherRounding(self._scaled, cast), {"variety": message})
-        descales = self.right.descales()
-        with np.errstate(all="ignore"):
-            scaled = self.x * self.right.blocks.spread(1 / descales)
-        message = "the scale is 1 / descale, rounded twice: take it as max / amax"
-        run = _OtherDescales(descales, cache(lambda: Expected(_plain(self.format)(scaled))))
-        yield Fault("rounding_mode", message, run, {"variety": "reciprocal"})
 
     def _of_stored_descales(self, theirs: Array | None) -> Iterator[Fault]:
         """The codes are right, but what is stored beside them is not. `theirs` is the kernel's."""
 
         def stored(kind: str, message: str, descales: Array) -> Fault:
-            run = _OtherDescales(descales, lambda: Expected(self.right.decoded()))
+            run = _OtherDescales(descales, self._codes)
             return Fault(kind, message, run, {"variety": message})
 
         own = self.right.descales()
@@ -107,7 +114,7 @@ class CastFaults(Catalogue):
             yield stored("scale_layout", f"the descales {words.replace('read', 'stored')}", moved)
         if theirs is None:
             return
-        if own.size > 1 and np.array_equal(np.sort(own, None), np.sort(theirs, None)):
+        if own.size > 1 and np.allclose(*np.sort([own.ravel(), theirs.ravel()]), rtol=1e-6, atol=0):
             message = "the right descales are stored in another order: check their layout"
             yield stored("scale_layout", message, theirs)
         if np.allclose(theirs * own, 1, rtol=1e-6):
@@ -158,24 +165,18 @@ class CastFaults(Catalogue):
         """Not if the rounding is random, or if the input has been overwritten since the cast."""
         if self.options.get("seed") is not None or self.x.shape != self.right.shape:
             return False
-        return np.array_equal(self._codes().exact, self.right.decoded(), equal_nan=True)
+        return np.array_equal(self._quantized().decoded(), self.right.decoded(), equal_nan=True)
 
     @cached_property
     def _amax(self) -> Array:
         return self.right.blocks.reduce(np.abs(self.x))
 
     @cached_property
-    @np.errstate(all="ignore")
-    def _scaled(self) -> Array:
-        """The values as they go into the rounding."""
-        descales, spread = self.right.descales(), self.right.blocks.spread
-        if self.options.get("cast") == "divide":
-            return self.x / spread(descales)
-        scale = 1 / descales
-        if self.rule == "amax":
-            amax = self._bounded(self._amax).astype(np.float32)
-            scale = np.where(amax > 0, np.float32(self.format.max) / amax, scale)
-        return self.x * spread(scale)
+    def _scaled(self) -> list[Array]:
+        """The values as they go into the rounding, in the call's own order and then the others."""
+        casts = dict.fromkeys((self.options.get("cast", CASTS[0]), *CASTS))
+        where = self.x, self.right.blocks, self._bounded(self._amax), self.format, self.rule
+        return [scaled_values(*where, cast) for cast in casts]
 
     def _bounded(self, amax: Array) -> Array:
         bounds = self.options.get("amax_floor", 0), self.options.get("amax_cap", np.inf)
@@ -184,14 +185,21 @@ class CastFaults(Catalogue):
     def _descales(self, amax: Array, format: Format | None = None, rule: str = "") -> Array:
         return descales_for(self._bounded(amax), format or self.format, rule or self.rule)
 
+    def _quantized(self, **changes: Any) -> Quantized:
+        return quantize(self.x, self.format, **{**self.options, **changes})
+
     def _codes(self, **changes: Any) -> Expected:
-        return Expected(quantize(self.x, self.format, **{**self.options, **changes}).decoded())
+        return _any_of([self._quantized(**changes, cast=cast).decoded() for cast in CASTS])
 
     def _codes_near(self, descales: Array) -> Expected:
         """The codes that these descales call for, whichever way a tie falls."""
         scaled = self.x / self.right.blocks.spread(descales.astype(np.float64))
         near = np.clip(scaled, -self.format.max, self.format.max)
         return Expected(np.nan_to_num(near), bias=np.nan_to_num(step_at(near, self.format) * 0.501))
+
+
+def _any_of(codes: Sequence[Array]) -> Expected:
+    return Expected(codes[0], bias=np.nan_to_num(np.ptp(codes, axis=0), posinf=0))
 
 
 def _plain(format: Format, **options: Any) -> Cast:

@@ -19,7 +19,7 @@ from ..problem import FORWARD, GRADIENTS, Problem
 from ..ranges import Ranges
 from ..recipes import GENERIC
 from . import addresses, gradients, masks, softmax
-from .conventions import conventions, has_right_lse
+from .conventions import conventions, equivalents, has_right_lse
 from .rerun import Changed, strip_at
 from .temperature import fitted_scores
 
@@ -35,6 +35,9 @@ class AttentionFaults(Catalogue):
 
     def __init__(self, problem: Problem, right: Mapping[str, Expected]) -> None:
         self.problem, self.right = problem, right
+
+    def equivalents(self) -> Iterator[Fault]:
+        return equivalents(self.problem, self.right)
 
     def conventions(self) -> Iterator[Fault]:
         return conventions(self.problem, self.right)

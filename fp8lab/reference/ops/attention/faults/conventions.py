@@ -12,8 +12,12 @@ import numpy as np
 from ....contract.expected import Expected
 from ....contract.fault import Fault, Places, Rerun, Sample
 from ....numerics.arrays import Array
-from ....numerics.formats import E4M3, E4M3FNUZ, E5M2
+from ....numerics.casts import round_to
+from ....numerics.formats import BF16, E4M3, E4M3FNUZ, E5M2
+from ....numerics.quantized import Quantized
 from ....numerics.rounding import InputCast
+from ....numerics.scaling import CASTS
+from ..operands import Operand
 from ..problem import FORWARD, Problem
 from ..recipes import CUDNN_MXFP8, FP8LAB, GENERIC, MXFP8, RECIPES, ROCM, Recipe
 from ..solve import solve
@@ -65,7 +69,9 @@ class _Reading(Rerun):
         problem, recipe = self.problem, self.original.recipe
         if sample.name not in problem.results:
             return None
-        if problem.recipe.inputs != recipe.inputs and has_right_lse(sample, self.right):
+        new, old = problem.recipe.inputs, recipe.inputs
+        moves_only_ties = new and old and replace(new, cast=old.cast) == old
+        if new != old and not moves_only_ties and has_right_lse(sample, self.right):
             raise ValueError("another cast of q and k would have moved the LSE")
         problem = problem.forward_alone if sample.name in FORWARD else problem
         return sampled_values(replace(problem, casts_per_unit=problem.recipe != recipe), sample)
@@ -76,6 +82,45 @@ class _Reading(Rerun):
             return solve(problem, sorted({problem.locate(*where)[0] for where in places}))
         self._whole = self._whole or solve(problem)
         return self._whole
+
+
+def equivalents(problem: Problem, right: Mapping[str, Expected]) -> Iterator[Fault]:
+    """The kernel casts its inputs in another order of the arithmetic, so some codes differ."""
+    recipe = problem.recipe
+    is_inexact = problem.has_float_inputs and recipe.inputs and recipe.inputs.rule == "amax"
+    for cast in CASTS:
+        inputs = {
+            use: x.recast(cast) if isinstance(x, Quantized) else x
+            for use, x in problem.inputs.items()
+        }
+        other = recipe
+        if is_inexact and recipe.inputs:
+            casts = tuple((use, replace(own, cast=cast)) for use, own in recipe.casts)
+            other = replace(recipe, inputs=replace(recipe.inputs, cast=cast), casts=casts)
+        if other != recipe or any(map(_has_other_codes, inputs.values(), problem.inputs.values())):
+            run = _Reading(replace(problem, inputs=inputs, recipe=other, made={}), problem, right)
+            message = f"ties in the inputs' cast fall as with cast={cast!r}, which is right too"
+            yield Fault("rounding_mode", message, run, fix="")
+    if recipe.name == ROCM.name and is_inexact:
+        other_problem = replace(problem, made={}).changed(_CastInBfloat16, recipe=recipe)
+        message = "the inputs are scaled in bf16, as ROCm's cast_to_fp8 does with a bf16 tensor"
+        yield Fault("rounding_mode", message, _Reading(other_problem, problem, right), fix="")
+
+
+class _CastInBfloat16(Problem):
+    """The scale, the descale and the scaled value are each rounded to bf16."""
+
+    def cast(self, name: str, x: Array | Quantized, cast: InputCast | None) -> Operand:
+        exact = super().cast(name, x, cast)
+        if isinstance(x, Quantized) or exact.format is None:
+            return exact
+        scale, descale = (round_to(np.array(y), BF16) for y in (1 / exact.descale, exact.descale))
+        codes = round_to(round_to(self.view(name, x) * scale, BF16), exact.format)
+        return Operand(codes * descale, descale, exact.format)
+
+
+def _has_other_codes(new: Any, old: Any) -> bool:
+    return new is not old and not np.array_equal(new.codes, old.codes)
 
 
 def conventions(problem: Problem, right: Mapping[str, Expected]) -> Iterator[Fault]:

@@ -14,7 +14,7 @@ from ....contract.common_values import tile_words, tiles_by_effect
 from ....contract.fault import Fault
 from ....numerics.arrays import Array
 from ....numerics.casts import round_to
-from ....numerics.formats import E4M3
+from ....numerics.formats import E4M3, FP16
 from ..exact import Strip, Unit
 from ..operands import Operand
 from ..problem import FORWARD, Key, Problem
@@ -35,6 +35,16 @@ class _OtherSoftmax(Unit):
         strip.u, strip.total = self.softmax(strip)
         strip.log_u = np.log(strip.u, where=strip.u > 0, out=np.full_like(strip.u, -np.inf))
         strip.p = strip.u / strip.total
+        return strip
+
+
+class _Float16Sum(Unit):
+    """P·V is summed in float16, of which only the overflow is imitated."""
+
+    def strip(self, head: int, rows: slice, keys: slice) -> Strip:
+        strip = super().strip(head, rows, keys)
+        overflows = np.abs(strip.out * strip.total) > FP16.max
+        strip.out = np.where(overflows, np.copysign(np.inf, strip.out), strip.out)
         return strip
 
 
@@ -93,8 +103,12 @@ def faults(problem: Problem, keys: int) -> Iterator[Fault]:
     message = "the running maximum starts at 0, so low scores underflow: start it at -inf"
     yield with_softmax("online_softmax", "starts_at_zero", message, _from_zero)
 
+    message = "P @ V is summed in float16, and overflows before its division: sum it in float32"
+    yield fault(problem, "accumulator", "float16", message, as_subclass(_Float16Sum), only=("out",))
+
     advice = "multiply it by 256 first, and divide the sum by that"
     message = f"P is cast to e4m3 unscaled, so its small values are lost: {advice}"
+    message += ' (if it is meant, as in ROCm\'s present forward, see recipe="rocm_main")'
     for tile in (keys or 1, 64):
         yield with_softmax("underflow", "p_unscaled", message, partial(_cast, tile, unscaled))
     message = "P is normalised before its cast, and underflows: cast exp(S - max) times 256"

@@ -53,6 +53,10 @@ def fitted_scores(
     gain = 1.0 if abs(gain - 1) < 0.03 else gain
     if not (abs(best) > (0.03 if lse is None else 0.002) and math.isfinite(gain) and gain):
         return
+    # Once the softmax is one-hot, any larger factor fits as well, so none is known.
+    least = fitted(best)[0]
+    if factor > 1 and fitted(best + 0.7)[0] <= 2 * least:
+        return
 
     def scaled(for_k: float, for_v: float, unit: Unit, problem: Problem, key: Key) -> Unit:
         return with_keys(unit, lambda use, x: x * (for_k if use[0] == "k" else for_v))

@@ -9,8 +9,8 @@ except ImportError as error:
         'In a clone of fp8lab, run: pip install ".[kernels]"'
     ) from error
 
+from .attn.api import attention, attention_backward
 from .attn.inputs import draw_dropout_seed
-from .attn.op import attention, attention_backward
 from .delayed import DelayedScalingAttention
 from .matmul.api import grouped_matmul, scaled_matmul
 from .quantization.api import quantize

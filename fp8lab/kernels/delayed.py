@@ -9,8 +9,8 @@ import torch
 from ..reference.numerics.delayed import DelayedScaling
 from ..reference.ops.attention.cudnn import BACKWARD_AMAXES, SUFFIXES, check_params
 from ..reference.ops.attention.recipes import Recipe, as_recipe
-from .attn.op import attention
-from .attn.scaling import amax_of
+from .attn.api import attention
+from .attn.results import amax_of
 from .device import check_float_tensor
 
 # P keeps the recipe's scale. The forward casts it before normalising, where its amax is always 1,

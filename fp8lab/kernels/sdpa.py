@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..reference.ops.attention.recipes import Recipe
-from .attn.op import attention
+from .attn.api import attention
 from .device import check_float_tensor
 
 _ALIGNS = {"UPPER_LEFT": "top_left", "LOWER_RIGHT": "bottom_right"}

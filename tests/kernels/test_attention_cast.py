@@ -5,8 +5,16 @@ import pytest
 import torch
 
 from fp8lab import reference
-from fp8lab.kernels.attn.cast import cast
-from fp8lab.kernels.attn.padding import Tokens, padded_dim
+from fp8lab.kernels.attn.api import checked_call
+from fp8lab.kernels.attn.cast import make_copies
+from fp8lab.kernels.attn.padding import padded_dim
+from fp8lab.kernels.attn.plan import Plan
+
+
+def copies(x, uses, recipe):
+    call, tensors = checked_call(dict.fromkeys("qkv", x), recipe=recipe)
+    return make_copies(Plan(call, x.device), tensors, uses, {})
+
 
 ORDER = (
     np.arange(0, 256, 16)[:, None] + [0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15]
@@ -20,12 +28,10 @@ def test_both_copies_hold_the_references_codes_and_zero_padding(dim, dtype, devi
     x = torch.tensor(values).to(device, dtype)
     wanted = np.zeros((256, padded_dim(dim)), np.uint8)
     wanted[:130, :dim] = reference.quantize(x, "e4m3", rule="pow2").codes[0, :, 0]
-    for layouts in [("by_token", "by_channel"), ("by_token",), ("by_channel",)]:
-        casts = dict.fromkeys(layouts, reference.FP8LAB.inputs)
-        got = cast(x, Tokens(None, 130, 1), casts, torch.float8_e4m3fn)
-        for codes, layout in ((got.by_token, wanted), (got.by_channel, wanted[ORDER].T)):
-            if codes is not None:
-                np.testing.assert_array_equal(codes.view(torch.uint8).cpu(), layout)
+    for uses in [("k", "k_for_dq"), ("k",), ("k_for_dq",)]:
+        for use, got in copies(x, uses, "fp8lab").items():
+            layout = wanted if use == "k" else wanted[ORDER].T
+            np.testing.assert_array_equal(got.data.view(torch.uint8).cpu(), layout)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -35,10 +41,10 @@ def test_mx_copies_hold_the_references_values(blocks, dim, dtype, device, rng):
     x = rng.standard_normal((1, 130, 1, dim)) * 2.0 ** rng.integers(-30, 9, (1, 130, 1, dim))
     x = torch.tensor(x).to(device, dtype)
     casts = [reference.InputCast(block=block, rule="mx_rceil") for block in blocks]
-    casts = dict(zip(("by_token", "by_channel"), casts, strict=True))
-    got = cast(x, Tokens(None, 130, 1), casts, torch.bfloat16)
-    for block, values in zip(blocks, (got.by_token, got.by_channel.T), strict=True):
+    got = copies(x, ("k", "k_for_dq"), reference.MXFP8.with_casts(k=casts[0], k_for_dq=casts[1]))
+    both = got["k"].data * got["k"].descale, got["k_for_dq"].data.T * got["k_for_dq"].descale
+    for block, values in zip(blocks, both, strict=True):
         wanted = np.zeros(values.shape)
         restored = reference.quantize(x, "e4m3", block=block, rule="mx_rceil").dequantize()
         wanted[:130, :dim] = restored[0, :, 0]
-        np.testing.assert_array_equal((values.float() * got.descale).cpu(), wanted)
+        np.testing.assert_array_equal(values.cpu(), wanted)

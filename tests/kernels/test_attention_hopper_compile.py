@@ -5,12 +5,12 @@ from unittest import mock
 
 import pytest
 import torch
-import triton
 
 from fp8lab import kernels
-from fp8lab.kernels.attn import choice
-from fp8lab.kernels.attn.op import attention_call
-from fp8lab.kernels.attn.passes import plan_of
+from fp8lab.kernels.attn.api import checked_call
+from fp8lab.kernels.attn.launch import in_place
+from fp8lab.kernels.attn.plan import Plan
+from fp8lab.kernels.hopper import support
 from fp8lab.reference import FP8LAB_128
 
 from .offline import compiling_for, idle_barriers, matrix_instructions, ptxas_report
@@ -21,12 +21,13 @@ CODES = X.to(torch.float8_e4m3fn)
 
 @pytest.fixture(autouse=True)
 def _on_hopper():
-    with mock.patch.object(choice, "hopper_processors", return_value=132):
+    with mock.patch.object(support, "is_supported", return_value=True):
         yield
 
 
 def plan_for(x, k=None, **options):
-    return plan_of(attention_call({"q": x, "k": x if k is None else k, "v": x}, **options), False)
+    call, tensors = checked_call({"q": x, "k": x if k is None else k, "v": x}, **options)
+    return Plan(call, x.device), tensors
 
 
 @pytest.mark.parametrize(
@@ -46,29 +47,27 @@ def plan_for(x, k=None, **options):
     ],
 )
 def test_what_they_cannot_do_goes_to_the_portable_kernels(x, options, taken):
-    assert choice.suits_hopper(plan_for(x, **options)) == taken
+    assert Plan.suits_hopper(*plan_for(x, **options)) == taken
 
 
 def test_only_codes_that_tma_can_follow_are_read_in_place():
     wider = CODES.repeat(1, 1, 1, 2)
-    assert "k" in choice.in_place(plan_for(CODES, wider[..., 16:144]))
+    assert "k" in in_place(*plan_for(CODES, wider[..., 16:144]), "qk")
     for k in (X, wider[..., 1:129], wider[..., ::2], CODES[:, :1].expand_as(CODES)):
-        assert list(choice.in_place(plan_for(CODES, k))) == ["q", "q.descale"]
+        assert list(in_place(*plan_for(CODES, k), "qk")) == ["q"]
 
 
 def test_the_backward_reads_all_four_in_place_or_none():
     def found(x, dout, **options):
-        call = attention_call({"q": x, "k": x, "v": x, "dout": dout}, **options)
-        return choice.in_place_backward(plan_of(call, False))
+        call, tensors = checked_call({"q": x, "k": x, "v": x, "dout": dout}, **options)
+        return list(in_place(Plan(call, x.device), tensors, ("q", "k", "v", "dout")))
 
-    assert found(CODES, CODES).keys() >= {"q", "k", "v", "dout"}
+    assert found(CODES, CODES) == ["q", "k", "v", "dout"]
     assert not found(CODES, X)
     assert not found(CODES[0], CODES[0], cu_seqlens_q=[0, 256], cu_seqlens_k=[0, 256])
 
 
-@pytest.mark.skipif(
-    not triton.__version__.startswith(choice.GLUON_RELEASES), reason="they are not used"
-)
+@pytest.mark.skipif(support.RELEASE not in support.RELEASES["attention"], reason="not used")
 @pytest.mark.parametrize("recipe", ["fp8lab", FP8LAB_128], ids=["fp8lab", "fp8lab_128"])
 def test_their_matmuls_are_fp8_wgmma_that_is_not_serialised(recipe, tmp_path):
     """Float32 results take the most shared memory."""

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from fp8lab import kernels
-from fp8lab.kernels.attn import choice, passes
+from fp8lab.kernels.attn import passes
+from fp8lab.kernels.hopper import support
 from fp8lab.reference import FP8LAB_128, Quantized
 
 from .running import assert_same, run
@@ -35,7 +36,7 @@ CASES = {
 
 @contextmanager
 def portable():
-    with mock.patch.object(choice, "hopper_processors", return_value=0):
+    with mock.patch.object(support, "is_supported", return_value=False):
         yield
 
 
@@ -114,7 +115,7 @@ def test_the_backward_in_place_gives_the_bits_of_its_copies(dim):
     out, lse = kernels.attention(*qkv, return_lse=True, **options)
     backward = partial(kernels.attention_backward, *qkv, dout, out=out, lse=lse, **options)
     got = backward()
-    with mock.patch.object(passes, "in_place_backward", return_value={}):
+    with mock.patch.object(passes, "in_place", return_value={}):
         assert all(map(torch.equal, got, backward()))
 
 

@@ -23,7 +23,9 @@ def compile_attention(target, dim, packed, causal, **features):
 )
 def test_every_matmul_is_an_fp8_wgmma_that_is_not_serialised(dim, packed, causal, tmp_path):
     compiled = [k for k in compile_attention("sm_90", dim, packed, causal) if "cast" not in k.name]
-    assert [kernel.name for kernel in compiled] == ["_forward_kernel", "_dq_kernel", "_dkdv_kernel"]
+    assert [kernel.name for kernel in compiled] == [
+        f"portable_{x}" for x in ("forward", "dq", "dkdv")
+    ]
     for kernel in compiled:
         instructions = matrix_instructions(kernel)
         assert instructions

@@ -12,7 +12,7 @@ from fp8lab.kernels.delayed import TENSORS
 from fp8lab.reference import CUDNN, DelayedScaling, Quantized
 
 from ..problems import gaussian
-from ..reference.test_cudnn import PARAMS, RECORDED
+from ..reference.ops.attention.test_cudnn import PARAMS, RECORDED
 from .running import on
 
 AMAXES = ("amax_dQ", "amax_dK", "amax_dV", "amax_dP")

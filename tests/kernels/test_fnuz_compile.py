@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fp8lab import compare, kernels, reference, simulate
-from fp8lab.kernels.attn import operands, scheme
+from fp8lab.kernels.attn import plan, scheme
 
 from ..problems import gaussian
 from .offline import compiling_for
@@ -15,7 +15,7 @@ from .running import on, run, share_emulated
 
 
 def _pretend_fnuz(assign):
-    for module in (scheme, operands):
+    for module in (scheme, plan):
         assign(module, "has_fnuz", lambda device: True)
     scheme.scheme_of.cache_clear()
 

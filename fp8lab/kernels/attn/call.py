@@ -1,65 +1,78 @@
-"""One call of an attention op, as the few plain types that a custom op can take."""
+"""One call of attention: what it asks for, and its tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
+from torch import Tensor, dtype
 
 from ...reference.ops.attention.options import Options
 from ...reference.ops.attention.shapes import AttentionShape
 
-SCHEMA = (
-    "(Tensor[] tensors, str names, SymInt[] sizes, float[] numbers, str words, ScalarType dtype)"
-    " -> Tensor[]"
-)
-Packed = tuple[list[torch.Tensor], str, list[int], list[float], str, torch.dtype]
-
 
 class Call(NamedTuple):
-    """`tensors` goes by name. An input that is FP8 codes comes with "NAME.descale", and one that
-    was restored from block scales is "NAME.e8m0" or "NAME.blocks". `dtype` is the results', and
-    `recipe` a recipe's `text`. `flags` are among "training", "amax", "codes" (FP8 results are not
-    restored) and "check" (read the offsets)."""
+    """All but the tensors. It has no reference to them, so it may serve many calls."""
 
-    tensors: dict[str, torch.Tensor]
     shape: AttentionShape
     options: Options
-    recipe: str
-    dtype: torch.dtype
-    flags: tuple[str, ...]
-
-    def pack(self) -> Packed:
-        s, o = self.shape, self.options
-        sizes = [s.sequences, s.q_tokens, s.k_tokens, s.heads, s.kv_heads, s.dim, s.v_dim]
-        words = [s.layout, o.causal_align, o.lse_base, o.lse_layout, ",".join(self.flags)]
-        return (
-            list(self.tensors.values()),
-            " ".join(self.tensors.keys()),
-            [*sizes, o.left, o.right],
-            [o.softmax_scale, o.softcap, o.dropout_p, o.empty_lse],
-            " ".join([*words, self.recipe]),
-            self.dtype,
-        )
+    recipe: str  # the recipe's `text`
+    dtype: dtype  # of the results
+    # Each input's use, and how it arrived: as "float", as codes of the FP8 format so named, or
+    # restored to floats from blocks with "e8m0" scales or from other "blocks".
+    formats: tuple[tuple[str, str], ...]
+    training: bool  # the forward saves what the backward needs
+    return_amax: bool
+    return_codes: bool  # results that the recipe casts to FP8 are not restored to `dtype`
+    check_seqlens: bool
 
 
-def unpack(
-    tensors: Sequence[torch.Tensor],
-    names: str,
-    sizes: Sequence[int],
-    numbers: Sequence[float],
-    words: str,
-    dtype: torch.dtype,
-) -> Call:
-    layout, align, lse_base, lse_layout, flags, recipe = words.split(" ", 5)
-    *counts, left, right = sizes
-    scale, softcap, dropout_p, empty_lse = numbers
-    return Call(
-        dict(zip(names.split(), tensors, strict=True)),
-        AttentionShape(layout, *counts),
-        Options(scale, left, right, align, softcap, dropout_p, lse_base, lse_layout, empty_lse),
-        recipe,
-        dtype,
-        tuple(flags.split(",")),
-    )
+class Scaled(NamedTuple):
+    """Floats come with a descale if `fp8_params` fixes the one that they must be cast with."""
+
+    data: Tensor
+    descale: Tensor | None = None
+
+
+class Tensors(NamedTuple):
+    inputs: dict[str, Scaled]  # q, k, v, dout and out, and any second copies, by use
+    params: dict[str, Tensor]  # `fp8_params`
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    dropout_seed: Tensor | None = None
+    lse: Tensor | None = None
+    delta: Tensor | None = None
+    saved: Tensor | None = None  # the workspace that a forward pass has filled for its backward
+
+    @property
+    def first(self) -> Tensor:
+        """Any input, for its device."""
+        return next(iter(self.inputs.values())).data
+
+
+class Forward(NamedTuple):
+    """The results of a forward pass, with None for those that the call does not ask for."""
+
+    out: Tensor
+    descale: Tensor | None
+    lse: Tensor
+    amax_s: Tensor | None
+    amax_o: Tensor | None
+    saved: Tensor | None
+    cu_seqlens_q: Tensor | None  # copies on the device, so that the backward sees the same
+    cu_seqlens_k: Tensor | None
+
+
+class Backward(NamedTuple):
+    """The results of a backward pass. The amaxes have cuDNN's names."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dq_descale: Tensor | None
+    dk_descale: Tensor | None
+    dv_descale: Tensor | None
+    amax_dQ: Tensor | None
+    amax_dK: Tensor | None
+    amax_dV: Tensor | None
+    amax_dP: Tensor | None

@@ -1,44 +1,40 @@
-"""Bring q, k, v or dout to the padded layouts that the dots read, with one descale for each
-sequence and head."""
+"""Make the padded copies that the dots read, with one descale for each sequence and head."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...reference.numerics.formats import E4M3
 from ...reference.numerics.rounding import InputCast
-from ..scales import INF_BITS, magnitude_bits, rule_for, scales_of
-from .padding import PAD, Tokens, operand_order, padded_dim, sequence_at, span, tile_pointers
+from ...reference.ops.attention.problem import of_keys
+from ..scales import INF_BITS, Rule, magnitude_bits, rule_for, scales_of
+from .call import Scaled, Tensors
+from .padding import PAD, Axis, Strided, operand_order, padded_dim, sequence_at, span, tile_pointers
+from .plan import Plan
 from .rounding import mx_rounded
 from .scheme import PER_HEAD, TRITON_DTYPES, is_mx
 
 
-class Codes(NamedTuple):
-    """An FP8 operand needs its summed axis contiguous, so a tensor may be kept both ways."""
-
-    descale: torch.Tensor  # (sequence, head)
-    by_token: torch.Tensor | None  # (head * padded token, width)
-    by_channel: torch.Tensor | None  # (head * width, padded token); FP8 in operand order
-
-
-def tiles_of(codes: torch.Tensor | None, rows: int, columns: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(codes, [rows, columns])
+@dataclass(frozen=True)
+class _Config:
+    rule: Rule  # of the descale of a head
+    floor_bits: int  # the least amax
+    dtype: tl.dtype | None  # that of the cast, or None if the input has been rounded already
+    blocks: tuple[tuple[int, int] | None, ...]  # each copy's MX block: tokens and channels
 
 
 @triton.jit
-def _stored(
-    x: tl.tensor, TYPE: tl.constexpr, ADDEND: tl.constexpr, BLOCK: tl.constexpr, AS: tl.constexpr
-) -> tl.tensor:
-    """BLOCK is 0, or `64 * tokens + channels` of an MX block."""
-    if BLOCK:
-        x = mx_rounded(x, TYPE, ADDEND, BLOCK // 64, BLOCK % 64)
-    elif TYPE is not None and not AS.is_fp8():
-        x = x.to(TYPE).to(tl.float32)
+def _stored(x: tl.tensor, AS: tl.constexpr, CONFIG: tl.constexpr, COPY: tl.constexpr) -> tl.tensor:
+    if CONFIG.blocks[COPY] is not None:
+        HIGH: tl.constexpr = CONFIG.blocks[COPY][0]
+        x = mx_rounded(x, CONFIG.dtype, CONFIG.rule.addend, HIGH, CONFIG.blocks[COPY][1])
+    elif CONFIG.dtype is not None and not AS.is_fp8():
+        x = x.to(CONFIG.dtype).to(tl.float32)
     return x.to(AS)
 
 
@@ -46,9 +42,8 @@ def _stored(
 def _cast_kernel(
     x: tl.tensor,
     strides: tl.tuple,
-    descale: tl.tensor,
-    by_token: tl.tensor,
-    by_channel: tl.tensor,
+    by_token: tl.tuple,
+    by_channel: tl.tuple,
     amax: tl.tensor,
     given: tl.tensor,
     cu_seqlens: tl.tensor,
@@ -58,112 +53,109 @@ def _cast_kernel(
     dim: tl.tensor,
     slots: tl.tensor,
     sharing: tl.tensor,
-    FLOOR_BITS: tl.constexpr,
-    RULE: tl.constexpr,
-    ADDEND: tl.constexpr,
-    ARE_CODES: tl.constexpr,
-    TYPE: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-    CHANNEL_BLOCK: tl.constexpr,
+    CONFIG: tl.constexpr,
     DIM_DIVISOR: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """With no `descale` to write, this is the first pass, which gathers the amax. A sequence has
-    `slots` amaxes or `given` descales, each for `sharing` heads.
+    """With no CONFIG this is the first pass, which gathers the amax. A sequence has `slots` amaxes
+    or `given` descales, each for `sharing` heads.
 
     Hazard: the ptxas of Triton 3.6 (CUDA 12.8) gives wrong bytes when the result of an FP8 cast is
     packed into a word and also has a second use. So each copy has a load and a cast of its own, and
     `dim` is never a constant, which would fold the padding's casts into one.
     """
     row, head = tl.program_id(0) * PAD, tl.program_id(1)
-    if descale is None:  # backwards, so that the second pass starts with what L2 still holds
+    if CONFIG is None:  # backwards, so that the second pass starts with what L2 still holds
         head = tl.num_programs(1) - 1 - head
-    sequence = sequence_at(cu_seqlens, count, sequences, row)
-    first, length, start = span(cu_seqlens, count, sequence)
-    tokens = row - start + tl.arange(0, PAD)
-    channels = tl.arange(0, WIDTH)
+    axis = Axis(cu_seqlens, count, padded)
+    sequence = sequence_at(axis, sequences, row)
+    first, length, start = span(axis, sequence)
+    tokens, channels = row - start + tl.arange(0, PAD), tl.arange(0, WIDTH)
     dim = dim // DIM_DIVISOR * DIM_DIVISOR  # tells the compiler that loads may be wide
-    source = tile_pointers(x, strides, sequence, first + tokens, head, channels)
+    source = tile_pointers(Strided(x, strides, dim), sequence, first + tokens, head, channels)
     mask = ((tokens >= 0) & (tokens < length))[:, None] & (channels < dim)[None, :]
     slot = sequence * slots + head // sharing
-    if descale is None:
+    if CONFIG is None:
         bits = magnitude_bits(tl.load(source, mask, 0.0))
         tl.atomic_max(amax + slot, tl.max(bits), sem="relaxed")
     else:
         if given is None:
-            bounds = (FLOOR_BITS, INF_BITS)
-            scale, own = scales_of(tl.load(amax + slot), bounds, RULE)
+            RULE: tl.constexpr = CONFIG.rule
+            bounds = CONFIG.floor_bits, INF_BITS
+            scale, descale = scales_of(tl.load(amax + slot), bounds, RULE)
         else:  # the dots' callers take a descale to be positive
             signed = tl.load(given + slot)
-            own = tl.where(signed == 0, 1.0, tl.abs(signed))
-            scale = tl.div_rn(signed, own) if ARE_CODES else tl.div_rn(1.0, signed)
-        if row == start:
-            tl.store(descale + sequence * tl.num_programs(1) + head, own)
-        rows = row + tl.arange(0, PAD)
+            descale = tl.where(signed == 0, 1.0, tl.abs(signed))
+            scale = tl.div_rn(signed, descale) if CONFIG.dtype is None else tl.div_rn(1.0, signed)
+        rows, own_slot = row + tl.arange(0, PAD), sequence * tl.num_programs(1) + head
         stride = (padded // PAD).to(tl.int64) * PAD  # tells the compiler that it is aligned
         if by_token is not None:
+            tl.store(by_token.descale + own_slot, descale, row == start)
             values = tl.load(source, mask, 0.0).to(tl.float32) * scale
-            codes = _stored(values, TYPE, ADDEND, TOKEN_BLOCK, by_token.dtype.element_ty)
-            tl.store(by_token + (head * stride + rows)[:, None] * WIDTH + channels[None, :], codes)
+            codes = _stored(values, by_token.data.dtype.element_ty, CONFIG, 0)
+            lines = (head * stride + rows) * WIDTH
+            tl.store(by_token.data + lines[:, None] + channels[None, :], codes)
         if by_channel is not None:
+            tl.store(by_channel.descale + own_slot, descale, row == start)
             values = tl.load(source, mask, 0.0, eviction_policy="evict_first").to(tl.float32)
-            AS: tl.constexpr = by_channel.dtype.element_ty
-            codes = tl.trans(_stored(values * scale, TYPE, ADDEND, CHANNEL_BLOCK, AS))
+            AS: tl.constexpr = by_channel.data.dtype.element_ty
+            codes = tl.trans(_stored(values * scale, AS, CONFIG, 1))
             lines = (head * WIDTH + channels) * stride
             codes = operand_order(codes) if AS.is_fp8() else codes
-            tl.store(by_channel + lines[:, None] + rows[None, :], codes)
+            tl.store(by_channel.data + lines[:, None] + rows[None, :], codes)
 
 
-def cast(
-    x: torch.Tensor,
-    tokens: Tokens,
-    casts: dict[str, InputCast | None],
-    dtype: torch.dtype,
-    given: torch.Tensor | None = None,
-    group: int = 1,
-    dry: bool = False,
-) -> Codes:
-    """`x` is (batch, token, head, dim), with any strides. `group` of its heads read one KV head.
+def make_copies(
+    plan: Plan, tensors: Tensors, uses: Iterable[str], rooms: Mapping[str, Scaled]
+) -> dict[str, Scaled]:
+    """New copies for `uses`, and copies in the given `rooms`, which go by use too. Two that differ
+    at most in their MX blocks share a launch."""
+    copies, like = dict(rooms), tensors.first
+    for use in (use for use in uses if use not in rooms):
+        descale = like.new_empty((plan.shape.sequences, plan.heads(use)), dtype=torch.float32)
+        copies[use] = Scaled(
+            like.new_empty(plan.copy(use).shape, dtype=plan.copy(use).dtype), descale
+        )
+    launches: dict[tuple[str, InputCast | None], list[str]] = {}
+    for use in copies:
+        source, cast, _, _ = plan.copy(use)
+        shared = replace(cast, block=None) if cast and is_mx(cast) else cast
+        launches.setdefault((source, shared), ["", ""])["_for_" in use] = use
+    for (source, _), pair in launches.items():
+        casts = [plan.copy(use).cast if use else None for use in pair]
+        _launch(plan, tensors, source, casts, [copies.get(use) for use in pair])
+    return copies
 
-    `casts` has "by_token", "by_channel" or both, which differ at most in their MX blocks. With a
-    cast of None, `x` is on its grid already: codes if `given`, one descale or one for each sequence
-    and head, is there to go with it.
-    """
-    heads, dim = x.shape[2:]
-    width, padded = padded_dim(dim), tokens.padded
-    codes = Codes(
-        x.new_empty((tokens.sequences, heads), dtype=torch.float32),
-        x.new_empty((heads * padded, width), dtype=dtype) if "by_token" in casts else None,
-        x.new_empty((heads * width, padded), dtype=dtype) if "by_channel" in casts else None,
-    )
-    if dry:
-        return codes
-    first = next(iter(casts.values()))
+
+def _launch(
+    plan: Plan,
+    tensors: Tensors,
+    source: str,
+    casts: list[InputCast | None],
+    targets: list[Scaled | None],
+) -> None:
+    (x, given), cast, shape = tensors.inputs[source], casts[0] or casts[1], plan.shape
+    if given is None and cast and cast.descale:
+        given = x.new_full((1,), cast.descale, dtype=torch.float32)
+    if x.dtype.itemsize == 1 and plan.wide:
+        x = x.bfloat16()  # Triton reads only the device's own FP8
     # MX blocks, and values that have been restored, get a power of two that rounds nothing.
-    of_head = first if first and not is_mx(first) else InputCast(E4M3, PER_HEAD, "pow2")
+    of_head = cast if cast and not is_mx(cast) else InputCast(E4M3, PER_HEAD, "pow2")
+    heads, padded, dim = plan.heads(source), plan.padded(source), x.shape[-1]
     whole = of_head.block is None if given is None else given.numel() == 1
-    sharing = heads if whole else group if of_head.per_kv_head else 1
+    sharing = heads if whole else heads // shape.kv_heads if of_head.per_kv_head else 1
     slots = 0 if whole else heads // sharing
-    amax = x.new_zeros(tokens.sequences * slots or 1, dtype=torch.int32) if given is None else None
-    rule = rule_for((first or of_head).element, of_head.rule)
-    constants: dict[str, Any] = {
-        "FLOOR_BITS": int(np.float32(of_head.amax_floor).view(np.int32)),
-        "RULE": rule,
-        "ADDEND": rule.addend,
-        "ARE_CODES": first is None,
-        "TYPE": first and TRITON_DTYPES[first.element],
-        "TOKEN_BLOCK": _block(casts.get("by_token")),
-        "CHANNEL_BLOCK": _block(casts.get("by_channel")),
-    }
-    for outputs in ((None, None, None), codes)[given is not None :]:
+    amax = x.new_zeros(shape.sequences * slots or 1, dtype=torch.int32) if given is None else None
+    config = _Config(
+        rule_for((cast or of_head).element, of_head.rule),
+        int(np.float32(of_head.amax_floor).view(np.int32)),
+        cast and TRITON_DTYPES[cast.element],
+        tuple(c.block[::2] if c and c.block and is_mx(c) else None for c in casts),
+    )
+    cu_seqlens = tensors.cu_seqlens_k if of_keys(source) else tensors.cu_seqlens_q
+    for constants in (None, config)[given is not None :]:
         _cast_kernel[padded // PAD.value, heads](
-            x, x.stride(), *outputs, amax, given, tokens.cu_seqlens, tokens.count,
-            tokens.sequences, padded, dim, slots, sharing,
-            **constants if outputs is codes else dict.fromkeys(constants),
-            DIM_DIVISOR=math.gcd(dim, 16), WIDTH=width, num_warps=8, enable_fp_fusion=False,
+            x, plan.view(x).stride(), *(targets if constants else (None, None)), amax, given,
+            cu_seqlens, plan.tokens(source), shape.sequences, padded, dim, slots, sharing,
+            constants, math.gcd(dim, 16), padded_dim(dim), num_warps=8, enable_fp_fusion=False,
         )  # fmt: skip
-    return codes
-
-
-def _block(cast: InputCast | None) -> int:
-    return 64 * cast.block[0] + cast.block[2] if cast and cast.block and is_mx(cast) else 0

@@ -1,4 +1,4 @@
-"""Users' tensors, `Quantized` and `fp8_params` as the named tensors of a `Call`.
+"""Users' tensors, `Quantized` and `fp8_params` as the `Tensors` of a call.
 
 torch.compile traces this, so it uses no numpy.
 """
@@ -19,11 +19,11 @@ from ...reference.ops.attention.shapes import KEY_SIDE, LAYOUT_AXES, AttentionSh
 from ..device import check_float_tensor, may_wait
 from ..offsets import read_offsets
 from ..quantized import FP8_DTYPES, codes_of, descales_of, restored
+from .call import Scaled
+from .scheme import FORMAT_OF
 
-Named = dict[str, torch.Tensor]
 
-
-def checked_copies(given: Mapping[str, Any]) -> tuple[dict[str, Any], torch.device, Any]:
+def checked_inputs(given: Mapping[str, Any]) -> tuple[dict[str, Any], torch.device, Any]:
     """Each input by use, their device, and the dtype of those of q, k and v that are not FP8.
 
     Under autocast, floats take its dtype, as they do in torch's attention.
@@ -43,7 +43,7 @@ def checked_copies(given: Mapping[str, Any]) -> tuple[dict[str, Any], torch.devi
                         dtype, owner = x.dtype, name
                     if x.dtype != dtype:
                         raise TypeError(f"{name} must have {owner}'s dtype {dtype}, got {x.dtype}")
-            elif tensor.requires_grad and torch.is_grad_enabled() and "dout" not in given:
+            elif tensor.requires_grad and torch.is_grad_enabled():
                 raise ValueError(
                     f"{name} is FP8 and must not require a gradient: use attention_backward"
                 )
@@ -55,25 +55,28 @@ def checked_copies(given: Mapping[str, Any]) -> tuple[dict[str, Any], torch.devi
     return copies, device, dtype
 
 
-def named_inputs(
-    copies: Mapping[str, Any], shape: AttentionShape, params: Named, packing: Mapping[str, Any]
-) -> Named:
-    tensors: Named = {}
+def scaled_inputs(
+    copies: Mapping[str, Any], shape: AttentionShape, params: Mapping[str, Any], *cu_seqlens: Any
+) -> tuple[dict[str, Scaled], tuple[tuple[str, str], ...]]:
+    """`Tensors.inputs` and `Call.formats`. `cu_seqlens` are those of the queries and the keys."""
+    inputs, formats = {}, []
     for use, x in copies.items():
-        name = use.partition("_for_")[0]
+        name, format = use.partition("_for_")[0], "float"
         descale = params.get(f"descale_{SUFFIXES[name]}")
         if isinstance(x, Quantized) and descale is not None:
-            tensors.update({use: codes_of(x, name), f"{use}.descale": _agreed(x, name, descale)})
+            descale, x = _agreed(x, name, descale), codes_of(x, name)
         elif isinstance(x, Quantized):
-            side = "cu_seqlens_k" if name in KEY_SIDE else "cu_seqlens_q"
-            tensors.update(_of_quantized(x, use, shape, side, packing[side]))
+            exact = x.scale_format is not None and x.scale_format.mantissa_bits == 0
+            format = "e8m0" if exact else "blocks"
+            descale = _descales_by_head(x, name, shape, cu_seqlens[name in KEY_SIDE])
+            x = restored(x, name) if descale is None else codes_of(x, name)
         elif x.dtype in FP8_DTYPES and descale is None:
-            tensors.update({use: x, f"{use}.descale": x.new_ones((), dtype=torch.float32)})
-        elif descale is None or (name == "out" and x.dtype not in FP8_DTYPES):
-            tensors[use] = x
-        else:
-            tensors.update({use: x, f"{use}.descale": descale})
-    return tensors
+            descale = x.new_ones((), dtype=torch.float32)
+        elif name == "out" and x.dtype not in FP8_DTYPES:
+            descale = None  # the forward has cast and restored it already
+        inputs[use] = Scaled(x, descale)
+        formats.append((use, FORMAT_OF[x.dtype].name if x.dtype in FP8_DTYPES else format))
+    return inputs, tuple(formats)
 
 
 def _agreed(x: Quantized, name: str, descale: torch.Tensor) -> torch.Tensor:
@@ -88,33 +91,33 @@ def _agreed(x: Quantized, name: str, descale: torch.Tensor) -> torch.Tensor:
     return descale.where(agree, torch.nan)
 
 
-def _of_quantized(
-    x: Quantized, use: str, shape: AttentionShape, side: str, cu_seqlens: Any
-) -> Named:
-    codes, axes = codes_of(x, use), LAYOUT_AXES[shape.layout]
+def _descales_by_head(
+    x: Quantized, name: str, shape: AttentionShape, cu_seqlens: Any
+) -> torch.Tensor | None:
+    """One descale, or one for each sequence and head. None if `x` has smaller blocks than that."""
+    codes, axes = codes_of(x, name), LAYOUT_AXES[shape.layout]
     if x.block is None and x.cu_seqlens is None:
-        return {use: codes, f"{use}.descale": descales_of(x, use)}
+        return descales_of(x, name)
     sizes = dict(zip(axes, x.blocks.sizes, strict=True))
     lengths = dict(zip(axes, codes.shape, strict=True))
     rows = "token" if shape.packed else "seq"
     by_head = all(sizes[axis] == -1 or sizes[axis] >= lengths[axis] for axis in (rows, "dim"))
     if x.cu_seqlens is not None:  # its sequences are the call's only if the host can see so
+        side = "cu_seqlens_k" if name in KEY_SIDE else "cu_seqlens_q"
         by_head = by_head and sizes[rows] == -1 and shape.packed and may_wait(codes.device)
         by_head = by_head and x.cu_seqlens == read_offsets(cu_seqlens, len(codes), side)
-    if use == "out" or not by_head:
-        exact = x.scale_format is not None and x.scale_format.mantissa_bits == 0
-        ending = "" if use == "out" else ".e8m0" if exact else ".blocks"
-        return {use + ending: restored(x, use)}
-    descale = descales_of(x, use)
+    if name == "out" or not by_head:
+        return None
+    descale = descales_of(x, name)
     descale = descale.reshape(descale.shape[0], -1)
     for at, (axis, count) in enumerate((("batch", shape.sequences), ("head", lengths["head"]))):
         size = 1 if x.cu_seqlens is not None and at == 0 else sizes.get(axis, -1)
         descale = descale.repeat_interleave(count if size == -1 else size, at).narrow(at, 0, count)
-    return {use: codes, f"{use}.descale": descale}
+    return descale.contiguous()
 
 
-def named_params(fp8_params: Any, recipe: Recipe, device: torch.device) -> Named:
-    """Each as a float32 scalar on the device."""
+def params_on(device: torch.device, fp8_params: Any, recipe: Recipe) -> dict[str, torch.Tensor]:
+    """Each of `fp8_params` as a float32 scalar on the device."""
     if fp8_params is None:
         return {}
     check_params(fp8_params, recipe)

@@ -1,96 +1,146 @@
-"""The two custom ops, and autograd between them. All that torch.compile cannot trace is inside."""
+"""The two custom ops, and autograd between them. All that torch.compile cannot trace is inside.
+
+An op takes only lists and plain values, so a call is packed into those here, and nowhere else.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...reference.ops.attention.cudnn import BACKWARD_AMAXES
+from ...reference.ops.attention.options import Options
+from ...reference.ops.attention.shapes import AttentionShape
 from ..device import launching_on
-from .call import SCHEMA, unpack
-from .passes import SAVED, Named, backward_pass, forward_pass, plan_of
+from . import passes
+from .call import Backward, Call, Forward, Scaled, Tensors
 from .plan import Plan
 
-FORWARD_RESULTS = ("out", "out.descale", "lse", "amax_s", "out.amax", *SAVED)
-BACKWARD_RESULTS = (
-    *(f"{name}{ending}" for ending in ("", ".descale", ".amax") for name in ("dq", "dk", "dv")),
-    "amax_dP",
+_SCHEMA = (
+    "(Tensor[] tensors, str names, SymInt[] sizes, float[] numbers, bool[] switches, str words, "
+    "ScalarType dtype) -> Tensor[]"
 )
-_INPUTS = ("q", "k", "v")
+_ABSENT = (0,) * 5  # an op cannot return None, so it returns this shape, which no result has
 
 
-def _run(
-    step: Callable[[Plan], Named], names: Sequence[str], dry: bool, *packed: Any
-) -> list[torch.Tensor]:
-    """A result that was not made is an empty tensor of rank 5, which no other has."""
-    call = unpack(*packed)
-    like = packed[0][0]
-    plan = plan_of(call, dry)
-    with nullcontext() if dry else launching_on(like.device, "fp8lab.kernels.attention"):
-        results = step(plan)
-    return [
-        results[name] if name in results else like.new_empty((0,) * 5, dtype=torch.uint8)
-        for name in names
-    ]
+def forward(call: Call, tensors: Tensors) -> Forward:
+    return Forward(*_present(_forward_op(*_pack(call, tensors))))
 
 
-def _define(name: str, step: Callable[[Plan], Named], names: Sequence[str]) -> Any:
-    def run(*packed: Any) -> list[torch.Tensor]:
-        return _run(step, names, False, *packed)
+def backward(call: Call, tensors: Tensors) -> Backward:
+    return Backward(*_present(_backward_op(*_pack(call, tensors))))
 
-    op = torch.library.custom_op(f"fp8lab::{name}", run, mutates_args=(), schema=SCHEMA)
-    op.register_fake(partial(_run, step, names, True))
+
+def _filled(results: Sequence[Any]) -> list[Tensor]:
+    return [results[0].new_empty(_ABSENT, dtype=torch.uint8) if x is None else x for x in results]
+
+
+def _present(results: Sequence[Tensor]) -> list[Any]:
+    return [x if x.ndim < len(_ABSENT) else None for x in results]
+
+
+def _named(tensors: Tensors) -> dict[str, Tensor]:
+    named: dict[str, Any] = dict(zip(Tensors._fields[2:], tensors[2:], strict=True))
+    for use, x in tensors.inputs.items():
+        named.update({f"input.{use}": x.data, f"descale.{use}": x.descale})
+    named.update({f"param.{name}": x for name, x in tensors.params.items()})
+    return {name: x for name, x in named.items() if x is not None}
+
+
+def _from_named(named: dict[str, Tensor]) -> Tensors:
+    kinds: dict[str, dict[str, Tensor]] = {"": {}, "input": {}, "descale": {}, "param": {}}
+    for path, x in named.items():
+        kind, _, name = path.rpartition(".")
+        kinds[kind][name] = x
+    inputs = {use: Scaled(x, kinds["descale"].get(use)) for use, x in kinds["input"].items()}
+    return Tensors(inputs, kinds["param"], **kinds[""])
+
+
+def _pack(call: Call, tensors: Tensors) -> tuple[Any, ...]:
+    s, o, named = call.shape, call.options, _named(tensors)
+    formats = ",".join([f"{use}:{format}" for use, format in call.formats])
+    return (
+        list(named.values()),
+        " ".join(named.keys()),
+        [s.sequences, s.q_tokens, s.k_tokens, s.heads, s.kv_heads, s.dim, s.v_dim, o.left, o.right],
+        [o.softmax_scale, o.softcap, o.dropout_p, o.empty_lse],
+        [call.training, call.return_amax, call.return_codes, call.check_seqlens],
+        " ".join([s.layout, o.causal_align, o.lse_base, o.lse_layout, formats, call.recipe]),
+        call.dtype,
+    )
+
+
+def _unpack(*packed: Any) -> tuple[Call, Tensors]:
+    tensors, names, (*counts, left, right), numbers, switches, words, dtype = packed
+    layout, align, lse_base, lse_layout, formats, recipe = words.split(" ", 5)
+    scale, softcap, dropout_p, empty_lse = numbers
+    options = Options(
+        scale, left, right, align, softcap, dropout_p, lse_base, lse_layout, empty_lse
+    )
+    formats = tuple(tuple(pair.split(":")) for pair in formats.split(","))
+    call = Call(AttentionShape(layout, *counts), options, recipe, dtype, formats, *switches)
+    return call, _from_named(dict(zip(names.split(), tensors, strict=True)))
+
+
+def _define(name: str, run: Any, allocate: Any) -> Any:
+    """`allocate` makes the results and launches nothing, which gives torch.compile their shapes."""
+
+    def launched(*packed: Any) -> list[Tensor]:
+        call, tensors = _unpack(*packed)
+        plan = Plan(call, tensors.first.device)
+        tensors = passes.with_device_offsets(plan, tensors)
+        with launching_on(plan.device, "fp8lab.kernels.attention"):
+            return _filled(run(plan, tensors))
+
+    def allocated(*packed: Any) -> list[Tensor]:
+        call, tensors = _unpack(*packed)
+        return _filled(allocate(Plan(call, tensors.first.device), tensors))
+
+    op = torch.library.custom_op(f"fp8lab::{name}", launched, mutates_args=(), schema=_SCHEMA)
+    op.register_fake(allocated)
     return op
 
 
-attention_op = _define("attention", forward_pass, FORWARD_RESULTS)
-attention_backward_op = _define("attention_backward", backward_pass, BACKWARD_RESULTS)
+_forward_op = _define("attention", passes.forward, passes.new_forward)
+_backward_op = _define("attention_backward", passes.backward, passes.new_backward)
 
 
-def _keep(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-    call = unpack(*inputs)
-    made = {name: x for name, x in zip(FORWARD_RESULTS, output, strict=True) if x.ndim < 5}
-    kept = {
-        name: x
-        for name, x in call.tensors.items()
-        if name.partition(".")[0].partition("_for_")[0] not in (*_INPUTS, *BACKWARD_AMAXES)
-    }
-    kept |= {name: x for name, x in made.items() if name in (*SAVED, "out.descale")}
-    if "saved.out" not in kept:
-        kept["out"] = made["out"]
-    ctx.save_for_backward(*kept.values())
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    (call, tensors), results = _unpack(*inputs), Forward(*_present(output))
+    saves_out = Plan(call, tensors.first.device).saves_out
+    kept = tensors._replace(
+        inputs={} if saves_out else {"out": Scaled(results.out)},
+        params={name: x for name, x in tensors.params.items() if name not in BACKWARD_AMAXES},
+        cu_seqlens_q=results.cu_seqlens_q,
+        cu_seqlens_k=results.cu_seqlens_k,
+        saved=results.saved,
+    )
+    ctx.save_for_backward(*_named(kept).values())
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.call, ctx.kept = call._replace(tensors={}), list(kept)
-    ctx.inputs = {name: (x.shape, x.dtype) for name, x in call.tensors.items()}
+    ctx.names, ctx.kept_names = list(_named(tensors)), list(_named(kept))
+    ctx.floats = [use for use, format in call.formats if format == "float"]
+    ctx.call = call._replace(
+        dtype=tensors.inputs[ctx.floats[0]].data.dtype if ctx.floats else call.dtype,
+        formats=(*call.formats, ("dout", "float")),
+        return_amax=any(name in tensors.params for name in BACKWARD_AMAXES),
+        return_codes=False,
+    )
 
 
-def _gradients(ctx: Any, grads: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
+def _gradients(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
     """cuDNN's four backward amaxes come back as the gradients of their placeholders."""
-    found: Named = {}
+    found = {}
     if grads[0] is not None:
-        tensors = {"dout": grads[0], **dict(zip(ctx.kept, ctx.saved_tensors, strict=True))}
-        if "descale_dO" in tensors:
-            tensors["dout.descale"] = tensors["descale_dO"]
-        placeholders = any(name in ctx.inputs for name in BACKWARD_AMAXES)
-        dtype = next((ctx.inputs[name][1] for name in _INPUTS if _is_float(ctx, name)), None)
-        call = ctx.call._replace(
-            tensors=tensors, flags=("amax",) * placeholders, dtype=dtype or ctx.call.dtype
-        )
-        results = dict(zip(BACKWARD_RESULTS, attention_backward_op(*call.pack()), strict=True))
-        found = {name: results[f"d{name}"] for name in _INPUTS if _is_float(ctx, name)}
-        for label, name in BACKWARD_AMAXES.items():
-            if label in ctx.inputs:
-                found[label] = results[label if name == "ds" else f"{name}.amax"]
-    return [found.get(name) for name in ctx.inputs], None, None, None, None, None
+        tensors = _from_named(dict(zip(ctx.kept_names, ctx.saved_tensors, strict=True)))
+        tensors.inputs["dout"] = Scaled(grads[0], tensors.params.get("descale_dO"))
+        results = backward(ctx.call, tensors)
+        found = {f"input.{use}": getattr(results, f"d{use}") for use in ctx.floats}
+        found |= {f"param.{name}": getattr(results, name) for name in BACKWARD_AMAXES}
+    return [found.get(name) for name in ctx.names], *[None] * 6
 
 
-def _is_float(ctx: Any, name: str) -> bool:
-    return name in ctx.inputs and ctx.inputs[name][1].itemsize > 1
-
-
-attention_op.register_autograd(_gradients, setup_context=_keep)
+_forward_op.register_autograd(_gradients, setup_context=_save)

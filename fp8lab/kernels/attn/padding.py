@@ -5,31 +5,32 @@ with no mask and no tile spans two sequences. Packed sequence `s` starts at
 `(cu_seqlens[s] // PAD + s) * PAD`, which the host bounds without reading `cu_seqlens`.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 PAD = tl.constexpr(128)
 
 
-@dataclass(frozen=True)
-class Tokens:
-    """The queries or the keys: `count` in each dense sequence, or in all packed ones together."""
+class Axis(NamedTuple):
+    """The queries or the keys: `tokens` in each dense sequence, or in all packed ones together."""
 
-    cu_seqlens: torch.Tensor | None
-    count: int
-    sequences: int
+    cu_seqlens: tl.tensor
+    tokens: tl.tensor
+    padded: tl.tensor
 
-    @property
-    def padded(self) -> int:
-        return self.padded_to(PAD.value)
 
-    def padded_to(self, pad: int) -> int:
-        if self.cu_seqlens is None:
-            return self.sequences * -(-self.count // pad) * pad
-        return (self.count // pad + self.sequences) * pad
+class Strided(NamedTuple):
+    """A user's tensor, with its strides by batch, token, head and channel."""
+
+    base: tl.tensor
+    strides: tl.tuple
+    dim: tl.tensor
+
+
+def padded_count(count: int, sequences: int, packed: bool, pad: int = PAD.value) -> int:
+    return (count // pad + sequences) * pad if packed else sequences * -(-count // pad) * pad
 
 
 def padded_dim(dim: int) -> int:
@@ -38,31 +39,26 @@ def padded_dim(dim: int) -> int:
 
 @triton.jit
 def sequence_at(
-    cu_seqlens: tl.tensor,
-    count: tl.tensor,
-    sequences: tl.tensor,
-    padded_row: tl.tensor,
-    UNIT: tl.constexpr = PAD,
+    axis: Axis, sequences: tl.tensor, padded_row: tl.tensor, UNIT: tl.constexpr = PAD
 ) -> tl.tensor:
     """The last sequence that starts at or before a row of the padded axis."""
-    if cu_seqlens is None:
-        low = padded_row // (tl.cdiv(count, UNIT) * UNIT)
+    if axis.cu_seqlens is None:
+        low = padded_row // (tl.cdiv(axis.tokens, UNIT) * UNIT)
     else:
         low = 0
         high = sequences - 1
         while low < high:
             middle = (low + high + 1) // 2
-            _, _, start = span(cu_seqlens, count, middle, UNIT)
+            _, _, start = span(axis, middle, UNIT)
             low = tl.where(start <= padded_row, middle, low)
             high = tl.where(start <= padded_row, high, middle - 1)
     return low
 
 
 @triton.jit
-def span(
-    cu_seqlens: tl.tensor, count: tl.tensor, sequence: tl.tensor, UNIT: tl.constexpr = PAD
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def span(axis: Axis, sequence: tl.tensor, UNIT: tl.constexpr = PAD) -> tl.tuple:
     """A sequence's first token in the user's tensor, its length, and its first padded row."""
+    cu_seqlens, count, _ = axis
     if cu_seqlens is None:
         first = 0
         length = count
@@ -72,25 +68,6 @@ def span(
         length = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence + 1), first), count) - first
         start = (first // UNIT + sequence) * UNIT
     return first, length, start
-
-
-@triton.jit
-def query_tile(
-    cu_seqlens_q: tl.tensor,
-    cu_seqlens_k: tl.tensor,
-    q_count: tl.tensor,
-    k_count: tl.tensor,
-    q_padded: tl.tensor,
-    sequences: tl.tensor,
-    ROWS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """This program's first padded row, its sequence, and its first query within that. Then the
-    queries' first token and length, and the keys' length and first padded row."""
-    row = q_padded - (tl.program_id(0) + 1) * ROWS  # causal: the longest rows start first
-    sequence = sequence_at(cu_seqlens_q, q_count, sequences, row)
-    q_first, q_length, q_start = span(cu_seqlens_q, q_count, sequence)
-    _, k_length, k_start = span(cu_seqlens_k, k_count, sequence)
-    return row, sequence, row - q_start, q_first, q_length, k_length, k_start
 
 
 @triton.jit
@@ -104,16 +81,10 @@ def row_pointers(
 
 @triton.jit
 def tile_pointers(
-    base: tl.tensor,
-    strides: tl.tuple,
-    sequence: tl.tensor,
-    tokens: tl.tensor,
-    head: tl.tensor,
-    channels: tl.tensor,
+    x: Strided, sequence: tl.tensor, tokens: tl.tensor, head: tl.tensor, channels: tl.tensor
 ) -> tl.tensor:
-    """Into a user's (batch, token, head, dim) tensor."""
-    rows = row_pointers(base, strides, sequence, tokens, head)
-    return rows[:, None] + channels.to(tl.int64)[None, :] * strides[3]
+    rows = row_pointers(x.base, x.strides, sequence, tokens, head)
+    return rows[:, None] + channels.to(tl.int64)[None, :] * x.strides[3]
 
 
 @triton.jit

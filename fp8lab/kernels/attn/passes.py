@@ -2,176 +2,191 @@
 
 from __future__ import annotations
 
-import torch
+import math
+from typing import Any
 
-from ...reference.numerics.formats import FP32
+import torch
+from torch import Tensor
+
 from ...reference.ops.attention.options import LSE_AXES
 from ..offsets import device_offsets
-from .call import Call
-from .choice import in_place, in_place_backward, suits_hopper
-from .dkdv import backward_dkdv
-from .dq import Handed, backward_dq
-from .forward import forward
-from .operands import operands, wide_dtype
-from .padding import Tokens
+from .arguments import DkdvArguments, DqArguments, ForwardArguments
+from .call import Backward, Forward, Scaled, Tensors
+from .cast import make_copies
+from .launch import Launcher, in_place
+from .padding import Strided
 from .plan import Plan
-from .scaling import amax_of, cast_result, given_scales, scales_for
-from .scheme import scheme_of
+from .results import finish, given_scales, scales_for
+from .scheme import TORCH_DTYPES
+from .stats import TILE_STATS
+from .workspace import Parts, carved, new_workspace
 
-Named = dict[str, torch.Tensor]
-
-_FORWARD_USES = ("q", "k", "v_for_out")
-_BACKWARD_USES = ("q", "k", "v", "q_for_dk", "k_for_dq")
-_DOUT_USES = ("dout", "dout_for_dv")
-# What the forward keeps for the backward.
-SAVED = (
-    *(f"saved.{use}{ending}" for use in _BACKWARD_USES for ending in ("", ".descale")),
-    *("row_stats", "cu_seqlens_q", "cu_seqlens_k", "saved.out"),
-)
+_SAVED_USES = ("q", "k", "v", "q_for_dk", "k_for_dq")
+_GRADIENTS = ("dq", "dk", "dv")
 
 
-def plan_of(call: Call, dry: bool) -> Plan:
-    tensors, shape = call.tensors, call.shape
-    device = next(iter(tensors.values())).device
-    scheme = scheme_of(call.recipe, device)
-
-    def tokens(name: str, count: int) -> Tokens:
-        offsets = tensors.get(name)
-        if offsets is not None and dry:
-            offsets = torch.empty(offsets.shape, dtype=torch.int32, device=device)
-        elif offsets is not None and "row_stats" not in tensors:
-            offsets = device_offsets(offsets, count, name, device, "check" in call.flags)
-        return Tokens(offsets, count, shape.sequences)
-
-    wide = wide_dtype(tensors, scheme)
-    if "saved.q" in tensors and tensors["saved.q"].dtype.itemsize == 2:
-        wide = tensors["saved.q"].dtype
-    queries, keys = tokens("cu_seqlens_q", shape.q_tokens), tokens("cu_seqlens_k", shape.k_tokens)
-    return Plan(call, scheme, queries, keys, wide, dry)
-
-
-def forward_pass(plan: Plan) -> Named:
-    """out, "out.descale", lse, amax_s and amax_o as far as they are asked for, and `SAVED`."""
-    call, recipe, shape = plan.call, plan.scheme.recipe, plan.call.shape
-    training, like = "training" in call.flags, next(iter(call.tensors.values()))
-    if training and recipe.forward_only:
+def new_forward(plan: Plan, tensors: Tensors) -> Forward:
+    call, like = plan.call, tensors.first
+    if call.training and plan.recipe.forward_only:
         raise ValueError(
-            f"recipe {recipe.name!r} has no backward pass, and q, k or v requires a gradient"
+            f"recipe {plan.recipe.name!r} has no backward pass, and q, k or v requires a gradient"
         )
-    precise = recipe.cast_of("out") or (training and recipe.o_format == FP32)
-    out = like.new_empty(shape.of("out"), dtype=torch.float32 if precise else call.dtype)
-    lse_shape = shape.of("lse", LSE_AXES[call.options.lse_layout])
-    results = {"lse": like.new_empty(lse_shape, dtype=torch.float32)}
-    if "amax" in call.flags:
-        results["amax_s"] = like.new_zeros((), dtype=torch.float32)
-    if _is_empty(plan):
-        results["lse"].fill_(call.options.empty_lse)
-        return results | _finished(plan, "out", out.zero_(), None)
+    lse_shape = plan.shape.of("lse", LSE_AXES[plan.options.lse_layout])
+    cu_seqlens_q, cu_seqlens_k = (
+        like.new_empty(x.shape, dtype=torch.int32) if x is not None and call.training else None
+        for x in (tensors.cu_seqlens_q, tensors.cu_seqlens_k)
+    )
+    lse, amaxes = like.new_empty(lse_shape, dtype=torch.float32), _new_amaxes(plan, like, 2)
+    saved = new_workspace(_saved_parts(plan, plan.saves_out), like) if call.training else None
+    out, descale = _new_result(plan, like, "out")
+    return Forward(out, descale, lse, amaxes[0], amaxes[1], saved, cu_seqlens_q, cu_seqlens_k)
 
-    hopper, uses = suits_hopper(plan), dict.fromkeys(_FORWARD_USES + _BACKWARD_USES * training)
-    made = in_place(plan) if hopper and not training else {}
-    made |= operands(plan, [use for use in uses if use not in made])
-    stats_shape = (shape.heads, 2, plan.queries.padded)
-    row_stats = like.new_empty(stats_shape, dtype=torch.float32) if training else None
-    p_scales = given_scales(plan, "p")
-    if hopper:
-        from .hopper import launch
 
-        launch.forward(plan, made, out, results["lse"], row_stats)
-    elif not plan.dry:
-        p_scale = p_scales.scale if p_scales else None
-        forward(plan, made, p_scale, out, results["lse"], row_stats, results.get("amax_s"))
-    results |= _finished(plan, "out", out, "p")
-    if row_stats is not None:
-        for use in _BACKWARD_USES:  # an op's results must not share memory
-            descale = made[f"{use}.descale"]
-            shared = "_for_" in use
-            results |= {f"saved.{use}": made[use]}
-            results |= {f"saved.{use}.descale": descale.clone() if shared else descale}
-        results["row_stats"] = row_stats
-        if precise and ("out.codes" in results or out is not results["out"]):
-            results["saved.out"] = results.get("out.codes", out)
-        if plan.queries.cu_seqlens is not None and plan.keys.cu_seqlens is not None:
-            results["cu_seqlens_q"] = plan.queries.cu_seqlens
-            results["cu_seqlens_k"] = plan.keys.cu_seqlens
+def forward(plan: Plan, tensors: Tensors) -> Forward:
+    results = new_forward(plan, tensors)
+    saved = (
+        {} if results.saved is None else carved(_saved_parts(plan, plan.saves_out), results.saved)
+    )
+    keeps_float32 = "out" in saved and saved["out"].dtype == torch.float32
+    out = saved["out"] if keeps_float32 else _target(plan, "out", results.out)
+    if plan.is_empty:
+        out.zero_()
+        results.lse.fill_(plan.options.empty_lse)
+    else:
+        hopper = plan.suits_hopper(tensors)
+        operands = in_place(plan, tensors, "qk") if hopper and not saved else {}
+        uses = [use for use in ("q", "k", "v_for_out") if use not in operands]
+        operands |= make_copies(plan, tensors, uses, _saved_copies(saved))
+        p_scales = given_scales(tensors.params, "p")
+        arguments = ForwardArguments(
+            plan.strided(out), results.lse, math.log(2) * plan.options.lse_unit,
+            plan.options.empty_lse, saved.get("row_stats"), p_scales and p_scales.scale,
+            _as_bits(results.amax_s),
+        )  # fmt: skip
+        Launcher(plan, tensors, operands, hopper).launch("forward", arguments, results.lse)
+    codes, descale = finish(plan, tensors.params, "out", out, Scaled(*results[:2]), results.amax_o)
+    if saved and descale is not None:
+        saved["out"].copy_(codes)
+        saved["out.descale"].copy_(descale)
+    if results.cu_seqlens_q is None:
+        return results
+    return results._replace(cu_seqlens_q=tensors.cu_seqlens_q, cu_seqlens_k=tensors.cu_seqlens_k)
+
+
+def new_backward(plan: Plan, tensors: Tensors) -> Backward:
+    if plan.recipe.forward_only:
+        raise ValueError(f"recipe must have a backward pass, got {plan.recipe.name!r}")
+    grads: Any = zip(*(_new_result(plan, tensors.first, name) for name in _GRADIENTS), strict=True)
+    return Backward(*next(grads), *next(grads), *_new_amaxes(plan, tensors.first, 4))
+
+
+def backward(plan: Plan, tensors: Tensors) -> Backward:
+    results = new_backward(plan, tensors)
+    grads = [_target(plan, name, getattr(results, name)) for name in _GRADIENTS]
+    if plan.is_empty:
+        grads = [x.zero_() for x in grads]
+    else:
+        _launch_backward(plan, tensors, grads, results.amax_dP)
+    if results.amax_dP is not None:
+        results.amax_dP.mul_(plan.options.softmax_scale)
+    for i, name in enumerate(_GRADIENTS):
+        finish(
+            plan,
+            tensors.params,
+            name,
+            grads[i],
+            Scaled(getattr(results, name), results[3 + i]),
+            results[6 + i],
+        )
     return results
 
 
-def backward_pass(plan: Plan) -> Named:
-    """dq, dk and dv, with their descales and the four amaxes as far as they are asked for."""
-    call, recipe, tensors = plan.call, plan.scheme.recipe, plan.call.tensors
-    if recipe.forward_only:
-        raise ValueError(f"recipe must have a backward pass, got {recipe.name!r}")
-    like = next(iter(tensors.values()))
-    grads = {
-        name: like.new_empty(
-            call.shape.of(name), dtype=torch.float32 if recipe.cast_of(name) else call.dtype
-        )
-        for name in ("dq", "dk", "dv")
-    }
-    ds_amax = like.new_zeros((), dtype=torch.float32) if "amax" in call.flags else None
-    if _is_empty(plan):
-        grads = {name: grad.zero_() for name, grad in grads.items()}
-    elif not plan.dry:
-        _launch_backward(plan, grads, ds_amax)
-    results = {} if ds_amax is None else {"amax_dP": ds_amax * call.options.softmax_scale}
-    for name, grad in grads.items():
-        results |= _finished(plan, name, grad, "p" if name == "dv" else "ds")
-    return results
+def _launch_backward(
+    plan: Plan, tensors: Tensors, grads: list[Tensor], ds_amax: Tensor | None
+) -> None:
+    shape, recipe, hopper = plan.shape, plan.recipe, plan.suits_hopper(tensors)
+    parts = _saved_parts(plan, "out" not in tensors.inputs)
+    saved = {} if tensors.saved is None else carved(parts, tensors.saved)
+    operands = _saved_copies(saved)
+    operands |= in_place(plan, tensors, ("q", "k", "v", "dout")) if hopper and not saved else {}
+    uses = [use for use in (*_SAVED_USES, "dout", "dout_for_dv") if use not in operands]
+    launcher = Launcher(plan, tensors, operands | make_copies(plan, tensors, uses, {}), hopper)
 
-
-def _launch_backward(plan: Plan, grads: Named, ds_amax: torch.Tensor | None) -> None:
-    tensors, recipe = plan.call.tensors, plan.scheme.recipe
-    made = {name.removeprefix("saved."): x for name, x in tensors.items() if "saved." in name}
-    hopper, uses = suits_hopper(plan), _DOUT_USES + (() if made else _BACKWARD_USES)
-    made |= in_place_backward(plan) if hopper else {}
-    made |= operands(plan, [use for use in uses if use not in made])
-    dout = tensors.get("dout")
-    handed = Handed(
-        tensors.get("row_stats"),
-        tensors.get("lse"),
-        made.get("out", tensors.get("out")),
-        tensors.get("out.descale"),
-        dout if recipe.delta_from_uncast_dout and dout is not None and dout.itemsize > 1 else None,
-        tensors.get("delta"),
-    )
-    if hopper:
-        from .hopper import launch
-
-        launch.backward(plan, made, handed, grads)
-        return
-    p_scales, ds_scales, rounding = (
-        given_scales(plan, "p"),
-        given_scales(plan, "ds"),
-        recipe.ds_for_dq,
-    )
-    p_scale, ds_scale = (scales.scale if scales else None for scales in (p_scales, ds_scales))
-    if ds_scale is None and rounding.block is None:
-        ds_scale = grads["dq"].new_full((), rounding.scale or 1, dtype=torch.float32)
+    dout, delta, padded = tensors.inputs["dout"].data, tensors.delta, plan.padded("q")
+    out, out_descale = tensors.inputs.get("out", (saved.get("out"), saved.get("out.descale")))
+    query_stats = dout.new_empty((2 * shape.heads, padded), dtype=torch.float32)
+    tile_stats = query_stats.new_empty((shape.heads, padded // 64, TILE_STATS.value))
+    p_scales, ds_scales = (given_scales(tensors.params, name) for name in ("p", "ds"))
+    uncast = recipe.delta_from_uncast_dout and dout.itemsize > 1
+    arguments = DqArguments(
+        plan.strided(grads[0]), saved.get("row_stats"), tensors.lse,
+        1 / (math.log(2) * plan.options.lse_unit), plan.strided(out),
+        out_descale if out is not None and out.itemsize == 1 else None,
+        plan.strided(dout if uncast else None),
+        None if delta is None else Strided(delta, plan.row_strides(delta), 1),
+        p_scales and p_scales.scale, ds_scales and ds_scales.scale, plan.ds_factor,
+        _as_bits(ds_amax), query_stats, tile_stats,
+    )  # fmt: skip
+    if ds_scales is None and (rounding := recipe.ds_for_dq).block is None:
+        arguments = arguments._replace(ds_scale=query_stats.new_full((), rounding.scale or 1))
         if rounding.scale is None:  # a first run finds the amax of all of dS
-            amax = torch.zeros_like(ds_scale)
-            backward_dq(plan, made, handed, (p_scale, ds_scale), grads["dq"], amax)
+            amax = query_stats.new_zeros(())
+            launcher.launch("dq", arguments._replace(ds_amax=_as_bits(amax)), tensors.lse)
             amax *= plan.ds_factor
-            ds_scale = scales_for(amax, rounding.format, rounding.rule, rounding.amax_floor).scale
-    stats = backward_dq(plan, made, handed, (p_scale, ds_scale), grads["dq"], ds_amax)
-    backward_dkdv(plan, made, stats, grads["dk"], grads["dv"])
+            scales = scales_for(amax, rounding.format, rounding.rule, rounding.amax_floor)
+            arguments = arguments._replace(ds_scale=scales.scale)
+    launcher.launch("dq", arguments, tensors.lse)
+    dk, dv = map(plan.strided, grads[1:])
+    launcher.launch("dkdv", DkdvArguments(dk, dv, query_stats, tile_stats), None)
 
 
-def _finished(plan: Plan, name: str, x: torch.Tensor, factor: str | None) -> Named:
-    """A result as the caller gets it. `factor` names the tensor whose scale the kernel undid."""
-    call, cast = plan.call, plan.scheme.recipe.cast_of(name)
-    if factor and (scales := given_scales(plan, factor)):
-        x *= scales.scale * scales.descale
-    results = {f"{name}.amax": amax_of(x)} if cast or "amax" in call.flags else {}
-    if cast is None:
-        return results | {name: x.to(call.dtype)}
-    codes, descale = cast_result(plan, name, x, cast, results[f"{name}.amax"])
-    if "codes" in call.flags:
-        return results | {name: codes, f"{name}.descale": descale}
-    restored = (codes.float() * descale).to(call.dtype)
-    return results | {name: restored, f"{name}.codes": codes, f"{name}.descale": descale}
+def _saved_parts(plan: Plan, with_out: bool) -> Parts:
+    """What the forward keeps for the backward."""
+    parts: dict[str, Any] = {"row_stats": ((plan.shape.heads, 2, plan.padded("q")), torch.float32)}
+    for use in _SAVED_USES:
+        parts[use] = plan.copy(use).shape, plan.copy(use).dtype
+        parts[f"{use}.descale"] = (plan.shape.sequences, plan.heads(use)), torch.float32
+    if with_out:
+        cast = plan.recipe.cast_of("out")
+        dtype = TORCH_DTYPES[cast.element] if cast else torch.float32
+        parts |= {"out": (plan.shape.of("out"), dtype), "out.descale": ((1,), torch.float32)}
+    return parts
 
 
-def _is_empty(plan: Plan) -> bool:
-    shape = plan.call.shape
-    return shape.sequences == 0 or shape.q_tokens == 0 or shape.k_tokens == 0
+def _saved_copies(saved: dict[str, Tensor]) -> dict[str, Scaled]:
+    return {use: Scaled(saved[use], saved[f"{use}.descale"]) for use in _SAVED_USES if saved}
+
+
+def _new_result(plan: Plan, like: Tensor, name: str) -> Scaled:
+    cast, shape = plan.recipe.cast_of(name), plan.shape.of(name)
+    if cast and plan.call.return_codes:
+        codes = like.new_empty(shape, dtype=TORCH_DTYPES[cast.element])
+        return Scaled(codes, like.new_empty((), dtype=torch.float32))
+    return Scaled(like.new_empty(shape, dtype=plan.call.dtype))
+
+
+def _new_amaxes(plan: Plan, like: Tensor, count: int) -> list[Any]:
+    wanted = plan.call.return_amax
+    return [like.new_zeros((), dtype=torch.float32) if wanted else None for _ in range(count)]
+
+
+def _target(plan: Plan, name: str, result: Tensor) -> Tensor:
+    """Where a kernel writes a result: in float32 if the recipe has yet to cast it."""
+    return torch.empty_like(result, dtype=torch.float32) if plan.recipe.cast_of(name) else result
+
+
+def _as_bits(amax: Tensor | None) -> Tensor | None:
+    return None if amax is None else amax.view(torch.int32)
+
+
+def with_device_offsets(plan: Plan, tensors: Tensors) -> Tensors:
+    if not plan.shape.packed or tensors.saved is not None:
+        return tensors
+    check = plan.call.check_seqlens
+    offsets: dict[str, Any] = {
+        name: device_offsets(
+            getattr(tensors, name), plan.tokens(name[-1]), name, plan.device, check
+        )
+        for name in ("cu_seqlens_q", "cu_seqlens_k")
+    }
+    return tensors._replace(**offsets)

@@ -28,28 +28,20 @@ def mx_rounded(
 
 
 @triton.jit
-def rounded(
-    x: tl.tensor,
-    floor: tl.tensor,
-    OTHER: tl.constexpr,
-    KIND: tl.constexpr,
-    TYPE: tl.constexpr,
-    TOP: tl.constexpr,
-    ADDEND: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+def rounded(x: tl.tensor, floor: tl.tensor, OTHER: tl.constexpr, CAST: tl.constexpr) -> tl.tuple:
     """An operand to go with one of dtype OTHER, and the descale of their product.
 
-    Kinds are those of `Site`; "fixed" and "strip" come scaled. Hopper has no block-scaled matmul,
-    so MX codes are multiplied by their scales in bf16, which is exact, as `tl.dot_scaled` does.
+    CAST is a `TileCast`; "fixed" and "strip" come scaled. Hopper has no block-scaled matmul, so MX
+    codes are multiplied by their scales in bf16, which is exact, as `tl.dot_scaled` does.
     """
     descale = 1.0
-    if KIND == "mx":
-        operand = mx_rounded(x, TYPE, ADDEND, 1, 32).to(OTHER)
+    if CAST.kind == "mx":
+        operand = mx_rounded(x, CAST.dtype, CAST.addend, 1, 32).to(OTHER)
     else:
-        if KIND == "row" or KIND == "tile":
-            amax = tl.max(tl.abs(x), 1, keep_dims=True) if KIND == "row" else tl.max(tl.abs(x))
+        if CAST.kind == "row" or CAST.kind == "tile":
+            amax = tl.max(tl.abs(x), 1, keep_dims=True) if CAST.kind == "row" else tl.max(tl.abs(x))
             amax = tl.maximum(amax, tl.maximum(floor, LEAST_AMAX))
-            x, descale = x * (TOP / amax), amax * (1.0 / TOP)
-        codes = x.to(TYPE)
+            x, descale = x * (CAST.top / amax), amax * (1.0 / CAST.top)
+        codes = x.to(CAST.dtype)
         operand = operand_order(codes) if OTHER.is_fp8() else codes.to(tl.float32).to(OTHER)
     return operand, descale

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 import triton.language as tl
@@ -29,31 +30,35 @@ TRITON_DTYPES = {
     E4M3FNUZ: tl.float8e4b8,
     E5M2FNUZ: tl.float8e5b16,
 }
+FORMAT_OF = {dtype: format for format, dtype in TORCH_DTYPES.items()}
 FNUZ_TWINS = {E4M3FNUZ: E4M3, E5M2FNUZ: E5M2}
 PER_HEAD, MX = (-1, 1, -1), 32
 _ROWS = 64  # the fewest that wgmma takes
 
 
-class Site(NamedTuple):
-    """One cast of P or dS. Its `kind` says what shares a scale:
+@dataclass(frozen=True)
+class TileCast:
+    """One cast of P or dS, as constants for a kernel. Its `kind` says what shares a scale:
 
     "fixed": everything, at a scale known before the launch. "tile" and "row": a tile, or each of
-    its rows. "mx": each 32 values along the sum. "strip": all that the dQ kernel sees in one
-    program, which hands that scale to the dK/dV kernel.
+    its rows. "mx": each 32 values along the sum. "strip": a tile of queries with all their keys.
+    The dQ kernel sees a whole strip in one program, and hands its scale to the dK/dV kernel.
     """
 
     kind: str
-    rounding: Rounding
+    dtype: tl.dtype
+    top: float  # the format's maximum
+    addend: int  # as in a `Rule`, for "mx"
+    floor: float  # the least amax
+    scale: float  # for "fixed", unless a tensor gives it
+    log2_scale: float
 
-    def constants(self, prefix: str) -> dict[str, Any]:
-        format = self.rounding.format
-        return {
-            f"{prefix}_KIND": self.kind,
-            f"{prefix}_TYPE": TRITON_DTYPES[format],
-            f"{prefix}_TOP": format.max,
-            f"{prefix}_ADDEND": rule_for(format, "mx_rceil").addend,
-            f"{prefix}_FLOOR": float(self.rounding.amax_floor),
-        }
+    @classmethod
+    def of(cls, kind: str, rounding: Rounding) -> TileCast:
+        format, floor, scale = rounding.format, rounding.amax_floor, rounding.scale or 1
+        addend = rule_for(format, "mx_rceil").addend
+        numbers = format.max, addend, float(floor), float(scale), math.log2(scale)
+        return cls(kind, TRITON_DTYPES[format], *numbers)
 
 
 @dataclass(frozen=True)
@@ -61,20 +66,16 @@ class Scheme:
     """Tiles are (a program's rows, the columns of one step). Scales and promotions follow them, so
     they are part of the recipe and not tuning."""
 
-    recipe: Recipe
-    p_forward: Site
-    p_backward: Site
-    ds_for_dq: Site
-    ds_for_dk: Site
+    p_forward: TileCast
+    p_backward: TileCast
+    ds_for_dq: TileCast
+    ds_for_dk: TileCast
+    out_for_delta: TileCast | None  # if O goes through MX blocks on its way to delta
     forward_tile: tuple[int, int]
     dq_tile: tuple[int, int]
     dkdv_tile: tuple[int, int]
-
-    @property
-    def block_scaled(self) -> bool:
-        casts = (self.recipe.cast_of(use) for use in USES if not use.startswith("out"))
-        sites = (getattr(self, name) for name in ROUNDINGS)
-        return any(map(is_mx, casts)) or any(site.kind == "mx" for site in sites)
+    promotes: bool  # each tile's product is added in float32, and not in the tensor core
+    block_scaled: bool
 
 
 def is_mx(cast: InputCast | None) -> bool:
@@ -90,18 +91,18 @@ def on_device(recipe: Recipe, device: torch.device) -> Recipe:
 
 
 @lru_cache(64)
-def scheme_of(text: str, device: torch.device) -> Scheme:
+def scheme_of(text: str, device: torch.device) -> tuple[Recipe, Scheme]:
+    """The recipe that has this text, in the device's formats, and its scheme."""
     recipe = on_device(from_text(text), device)
     _check_casts(recipe, has_fnuz(device))
     keys, queries = min(recipe.key_tile, PAD.value), min(recipe.query_tile, PAD.value)
-    p_forward, forward_tile = _over_keys(recipe.p_forward, keys, "p_forward")
-    ds_for_dq, dq_tile = _over_keys(recipe.ds_for_dq, keys, "ds_for_dq")
+    p_forward, forward_tile = _tile_cast(recipe.p_forward, "p_forward")
+    ds_for_dq, dq_tile = _tile_cast(recipe.ds_for_dq, "ds_for_dq")
+    forward_tile, dq_tile = forward_tile or (_ROWS, keys), dq_tile or (_ROWS, keys)
     if ds_for_dq.kind != "tile" and recipe.p_backward.block == (PAD.value, -1):
         dq_tile = (PAD.value, dq_tile[1])  # the dQ kernel finds the amax of a strip
-    (p_backward, p_tile), (ds_for_dk, ds_tile) = (
-        _over_queries(getattr(recipe, name), dq_tile[0], name)
-        for name in ("p_backward", "ds_for_dk")
-    )
+    p_backward, p_tile = _tile_cast(recipe.p_backward, "p_backward", dq_tile[0])
+    ds_for_dk, ds_tile = _tile_cast(recipe.ds_for_dk, "ds_for_dk", dq_tile[0])
     if p_tile and ds_tile and p_tile != ds_tile:
         _refuse("p_backward and ds_for_dk have different tiles")
     dkdv_tile = p_tile or ds_tile or (_ROWS, queries)
@@ -112,33 +113,36 @@ def scheme_of(text: str, device: torch.device) -> Scheme:
         _refuse("a tile of dK and dV has more queries than one of dQ")
     if any(x.scale is None and not x.block for x in (recipe.p_forward, recipe.p_backward)):
         _refuse("P has neither a scale nor a block")
-    if not (recipe.ds_for_dq.block and recipe.ds_for_dk.block) and ds_for_dq != ds_for_dk:
+    if not (recipe.ds_for_dq.block and recipe.ds_for_dk.block) and (
+        recipe.ds_for_dq != recipe.ds_for_dk
+    ):
         _refuse("ds_for_dq and ds_for_dk differ, and one has no block")
-    sites = p_forward, p_backward, ds_for_dq, ds_for_dk
-    return Scheme(recipe, *sites, forward_tile, dq_tile, dkdv_tile)
+    casts, of_out = (p_forward, p_backward, ds_for_dq, ds_for_dk), recipe.cast_of("out_for_delta")
+    mx_inputs = any(is_mx(recipe.cast_of(use)) for use in USES if not use.startswith("out"))
+    return recipe, Scheme(
+        *casts, TileCast.of("mx", Rounding(of_out.element)) if of_out and is_mx(of_out) else None,
+        forward_tile, dq_tile, dkdv_tile, promotes=not recipe.fast_accumulator,
+        block_scaled=mx_inputs or any(cast.kind == "mx" for cast in casts),
+    )  # fmt: skip
 
 
-def _over_keys(cast: Rounding, keys: int, name: str) -> tuple[Site, tuple[int, int]]:
+def _tile_cast(cast: Rounding, name: str, strip: int = 0) -> tuple[TileCast, Any]:
+    """The cast, and the tile that it calls for, if any. With a `strip`, the dQ kernel's count of
+    queries, the cast is in the dK/dV kernel, which sums over queries and whose rows are keys."""
+    kind, tile = "tile", None
     if cast.block is None:
-        return Site("fixed", cast), (_ROWS, keys)
-    if cast.rule != "amax":
-        if cast.block != (1, MX) or cast.amax_floor:
-            _refuse(f"{name} has power-of-two scales, but not in plain blocks of {MX} keys")
-        return Site("mx", cast), (_ROWS, keys)
-    rows, keys = cast.block
-    return (Site("row", cast), (_ROWS, keys)) if rows == 1 else (Site("tile", cast), cast.block)
-
-
-def _over_queries(cast: Rounding, strip: int, name: str) -> tuple[Site, tuple[int, int] | None]:
-    if cast.block is None:
-        return Site("fixed", cast), None
-    if cast.rule != "amax":
-        if cast.block != (MX, 1) or cast.amax_floor:
-            _refuse(f"{name} has power-of-two scales, but not in plain blocks of {MX} queries")
-        return Site("mx", cast), None
-    if cast.block == (strip, -1):
-        return Site("strip", cast), None
-    return Site("tile", cast), cast.block[::-1]
+        kind = "fixed"
+    elif cast.rule != "amax":
+        kind, summed = "mx", "queries" if strip else "keys"
+        if cast.block != ((MX, 1) if strip else (1, MX)) or cast.amax_floor:
+            _refuse(f"{name} has power-of-two scales, but not in plain blocks of {MX} {summed}")
+    elif strip and cast.block == (strip, -1):
+        kind = "strip"
+    elif not strip and cast.block[0] == 1:
+        kind, tile = "row", (_ROWS, cast.block[1])
+    else:
+        tile = cast.block[::-1] if strip else cast.block
+    return TileCast.of(kind, cast), tile
 
 
 def _check_casts(recipe: Recipe, fnuz: bool) -> None:

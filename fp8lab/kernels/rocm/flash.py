@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from ..attn.api import attention
 from ..attn.inputs import draw_dropout_seed
-from ..attn.op import attention
 from ..device import check_float_tensor, may_wait
 from ..offsets import read_offsets
 from .probabilities import signed_probabilities
@@ -99,10 +99,9 @@ def _run(
     for name, x in zip("qkv", inputs, strict=True):
         check_float_tensor(x, name)
     names = "dropout_p", "softmax_scale", "causal", "window", "softcap", "alibi_slopes"
-    options: dict[str, Any] = dict(zip(names, tail, strict=True))
+    (q, k, v), options = inputs, dict(zip(names, tail, strict=True))
     if options["dropout_p"] and seed is None:
-        seed = draw_dropout_seed(inputs[0].device)
-    q, k, v = inputs
+        seed = draw_dropout_seed(q.device)
     out, lse = attention(
         q, k, v, **packing | options, dropout_seed=seed, recipe="rocm", out_dtype=torch.float32,
         return_lse=True, lse_layout="th" if packing else None, empty_lse=0.0,

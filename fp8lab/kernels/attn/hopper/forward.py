@@ -1,31 +1,21 @@
 """A warpgroup's share of a forward job: online softmax.
 
-It waits for each of its products, and meanwhile minds the queue. The other two warpgroups keep the
-tensor cores busy.
+It waits for each of its products, and uses the wait to release and acquire slots. The other two
+warpgroups keep the tensor cores busy.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from ..padding import PAD, row_pointers
-from .jobs import Share, Sizes, descale_of
-from .ring import ROWS, acquire, pass_over, release, step_tile
-from .tiles import (
-    as_operand,
-    by_row,
-    logit_factor,
-    masked,
-    row_layout,
-    row_max,
-    start_dot,
-    start_sum,
-    store,
-    zeros,
-)
-
-_P_SCALE = gl.constexpr(256.0)
-_LOG2_P_SCALE = gl.constexpr(8.0)
+from ...hopper.ring import ROWS, acquire, release, skip
+from ..arguments import descale_at
+from ..jobs import Sizes
+from ..padding import PAD
+from ..scores import logit_scale
+from ..stats import store_row_stats
+from . import tiles as t
+from .queues import step_tile
 
 
 @gluon.jit
@@ -36,57 +26,37 @@ def _thread_sums(p: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def forward_job(
-    own: gl.tuple,
-    steps: gl.tuple,
-    turn: gl.tensor,
-    share: Share,
-    sizes: Sizes,
-    arguments: gl.tuple,
+    share: t.Share, sizes: Sizes, arguments: gl.tuple, CONFIG: gl.constexpr
 ) -> gl.tensor:
-    softmax_scale, descales, out, lse, lse_factor, empty_lse, row_stats = arguments
-    WIDTH: gl.constexpr = own[0].shape[1]
-    slot = share.sequence * sizes.heads + share.head
-    kv_slot = slot // sizes.group
-    q_descale, k_descale = (
-        descale_of(descales, sizes, 0, slot),
-        descale_of(descales, sizes, 1, kv_slot),
-    )
-    factor, negate = logit_factor(softmax_scale, q_descale, k_descale)
+    own, steps, count, job, tiles = share
+    scores, descales, given = arguments
+    CAST: gl.constexpr = CONFIG.scheme.p_forward
+    factor, negate = t.size_and_sign(logit_scale(scores, descales, job.slot, sizes.group))
 
-    shift = gl.full([ROWS], 1e38, gl.float32, row_layout(PAD))  # as in the portable kernel
-    totals, acc = _thread_sums(zeros(PAD)), zeros(WIDTH)
-    first, stop = share.bounds[0], share.bounds[3]
-    turn = pass_over(steps, turn, share.before)
-    acquire(steps, turn, first < stop)
-    for tile in range(first, stop):
-        s = start_dot(own[0], step_tile(steps, turn, 0))
-        release(steps, turn - 1, tile > first)
-        s = masked(warpgroup_mma_wait(0, deps=[s]), share, tile, negate)
-        new_shift = gl.minimum(shift, gl.fma(row_max(s), -factor, _LOG2_P_SCALE))
+    shift = gl.full([ROWS], 1e38, gl.float32, t.row_layout(PAD))  # as in the portable kernel
+    totals, acc = _thread_sums(t.zeros(PAD)), t.zeros(CONFIG.width)
+    count = skip(steps, count, tiles.skip_before)
+    acquire(steps, count, tiles.first < tiles.stop)
+    for tile in range(tiles.first, tiles.stop):
+        s = t.start_dot(own[0], step_tile(steps, count, 0))
+        release(steps, count - 1, tile > tiles.first)
+        s = t.masked(warpgroup_mma_wait(0, deps=[s]), job, tiles, tile, tile * PAD, negate)
+        new_shift = gl.minimum(shift, gl.fma(t.row_max(s), -factor, CAST.log2_scale))
         p = gl.exp2(gl.fma(s, factor, new_shift[:, None]))
         rescale = gl.exp2(new_shift - shift)
         shift = new_shift
-        totals = gl.fma(totals, by_row(rescale, totals), _thread_sums(p))
-        part = start_sum(as_operand(p, WIDTH), step_tile(steps, turn, 1))
-        turn += 1
-        acquire(steps, turn, tile + 1 < stop)
-        acc = gl.fma(acc, by_row(rescale, acc), warpgroup_mma_wait(0, deps=[part]))
-    release(steps, turn - 1, first < stop)
-    turn = pass_over(steps, turn, share.after)
+        totals = gl.fma(totals, t.by_row(rescale, totals), _thread_sums(p))
+        part = t.start_sum(t.as_operand(p, CONFIG.width), step_tile(steps, count, 1))
+        count += 1
+        acquire(steps, count, tile + 1 < tiles.stop)
+        acc = gl.fma(acc, t.by_row(rescale, acc), warpgroup_mma_wait(0, deps=[part]))
+    release(steps, count - 1, tiles.first < tiles.stop)
+    count = skip(steps, count, tiles.skip_after)
 
-    total = gl.convert_layout(gl.sum(totals, 1), row_layout(PAD))
-    blind = total == 0
-    total = gl.where(blind, 1.0, total)
-    store(acc * by_row(1.0 / total, acc) * gl.load(descales[2] + kv_slot), out, share)
-    rows = gl.arange(0, ROWS, row_layout(PAD))
-    exists = share.row + rows < share.length
-    lse2 = gl.log2(total) - shift
-    tokens = share.first + share.row + rows
-    target = row_pointers(lse, sizes.lse_strides, share.sequence, tokens, share.head)
-    gl.store(target, gl.where(blind, empty_lse, lse2 * lse_factor), exists)
-    if row_stats is not None:
-        skipped, inside = blind | ~exists, share.row < share.length
-        stats = row_stats + 2 * share.head.to(gl.int64) * sizes.rows.padded + share.padded + rows
-        gl.store(stats, gl.where(skipped, float("inf"), lse2), inside)
-        gl.store(stats + sizes.rows.padded, gl.where(skipped, 0.0, _P_SCALE / total), inside)
-    return turn
+    total = gl.convert_layout(gl.sum(totals, 1), t.row_layout(PAD))
+    acc *= t.by_row(1.0 / gl.where(total == 0, 1.0, total), acc)
+    t.store(acc * descale_at(descales.v_for_out, job.slot // sizes.group), given.out, job)
+    lanes = gl.arange(0, ROWS, t.row_layout(PAD))
+    rows = total, shift, CAST.scale
+    store_row_stats(job, sizes, given, lanes, rows, 1.0)
+    return count

@@ -1,68 +1,64 @@
-"""The loading warp. It draws jobs from a counter, and feeds both queues by TMA.
+"""The loading warp. It draws jobs from a counter, and fills both rings by TMA.
 
 Which program does a job changes no bit of its results.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..padding import sequence_at, span
-from ..scores import tile_bounds
-from .jobs import Axis, Sizes, band_of
-from .ring import JOBS, ROWS, claim, write_ticket
+from ...hopper.ring import ROWS, Ring, claim, tma_load
+from ..jobs import Sizes, job_at, tile_bounds
+from ..padding import Axis, sequence_at, span
+from .queues import JOB_SLOTS, write_job
 
 
 @gluon.jit
 def load_jobs(
-    jobs: gl.tuple,
-    steps: gl.tuple,
+    jobs: Ring,
+    steps: Ring,
     own: gl.tuple,
     streamed: gl.tuple,
     sizes: Sizes,
-    counter: gl.tensor,
-    tiles: gl.tensor,
-    together: gl.tensor,
-    TUNE: gl.constexpr,
+    order: gl.tuple,
+    CONFIG: gl.constexpr,
 ) -> None:
-    """Each head has `tiles` jobs, some of them empty. `together` heads are worked through side by
-    side, and under a causal mask their longest jobs come first."""
-    KEYS: gl.constexpr = TUNE.kernel == "dkdv"
-    HIGH: gl.constexpr = TUNE.groups * ROWS
-    STEP: gl.constexpr = ROWS if KEYS else TUNE.columns
-    rows = sizes.rows
-    number, turn, step = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
-    while number < tiles * sizes.heads:
-        head = number // (together * tiles) * together + number % together
-        tile = number // together % tiles
-        row = (tile if KEYS else tiles - 1 - tile) * HIGH
-        sequence = sequence_at(rows.cu_seqlens, rows.size, sizes.sequences, row, HIGH)
-        _, length, origin = span(rows.cu_seqlens, rows.size, sequence, HIGH)
-        row -= origin
+    """Some of a head's jobs are empty. Several heads are worked through side by side, and under a
+    causal mask their longest jobs come first."""
+    counter, per_head, together = order
+    ROWS_ARE_KEYS: gl.constexpr = CONFIG.kernel == "dkdv"
+    STEP: gl.constexpr = ROWS if ROWS_ARE_KEYS else CONFIG.columns
+    number, job_count, step_count = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
+    while number < per_head * sizes.heads:
+        head = number // (together * per_head) * together + number % together
+        tile = number // together % per_head
+        row = (tile if ROWS_ARE_KEYS else per_head - 1 - tile) * CONFIG.rows
+        sequence = sequence_at(sizes.rows, sizes.sequences, row, CONFIG.rows)
+        _, length, start = span(sizes.rows, sequence, CONFIG.rows)
+        row -= start
         if (row >= 0) & (row < length):
-            slot, done = claim(jobs, turn)
-            write_ticket(jobs, slot, (head, row, sequence))
-            mbarrier.expect(done, TUNE.groups * _bytes_in(own))
-            for side in gl.static_range(HIGH // ROWS):
+            slot, loaded = claim(jobs, job_count)
+            write_job(jobs, slot, (head, sequence, row))
+            mbarrier.expect(loaded, CONFIG.rows // ROWS * _bytes_in(own))
+            for warpgroup in gl.static_range(CONFIG.rows // ROWS):
                 for i in gl.static_range(len(own)):
-                    mine = _corner(own[i], rows, sequence, head, row + side * ROWS)
-                    tma.async_copy_global_to_shared(
-                        own[i], mine, done, jobs[0][1][i].index(side * JOBS + slot)
-                    )
-            turn += 1
-            _, columns, start = span(sizes.columns.cu_seqlens, sizes.columns.size, sequence)
-            low, high = band_of(sizes, length, columns)
-            bounds = tile_bounds(row, columns, low, high, HIGH, TUNE.columns)
-            first = head * sizes.group if KEYS else head // sizes.group
-            for other in range(first, first + (sizes.group if KEYS else 1)):
+                    at = _corner(own[i], sizes.rows, sequence, head, row + warpgroup * ROWS)
+                    target = jobs.buffers[1][i].index(warpgroup * JOB_SLOTS + slot)
+                    tma_load(own[i], at, loaded, target)
+            job_count += 1
+            job = job_at(sizes, head, sequence, row)
+            bounds = tile_bounds(job, job.columns, CONFIG.rows, CONFIG.columns)
+            first = head * sizes.group if ROWS_ARE_KEYS else head // sizes.group
+            for other in range(first, first + (sizes.group if ROWS_ARE_KEYS else 1)):
                 corner = _corner(streamed[0], sizes.columns, sequence, other, 0)
-                for at in range(bounds[0] * TUNE.columns, bounds[3] * TUNE.columns, STEP):
-                    _load_step(steps, step, streamed, corner, other, start, at, len(own))
-                    step += 1
+                for column in range(bounds[0] * CONFIG.columns, bounds[3] * CONFIG.columns, STEP):
+                    where = corner, other, job.padded_column, column
+                    _load_step(steps, step_count, streamed, where, len(own))
+                    step_count += 1
         number = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
-    slot, done = claim(jobs, turn)
-    write_ticket(jobs, slot, (-1, 0, 0))
-    mbarrier.arrive(done)
+    slot, loaded = claim(jobs, job_count)
+    write_job(jobs, slot, (-1, 0, 0))
+    mbarrier.arrive(loaded)
 
 
 @gluon.jit
@@ -70,7 +66,7 @@ def _corner(
     tiles: gl.tensor, axis: Axis, sequence: gl.tensor, head: gl.tensor, token: gl.tensor
 ) -> gl.tuple:
     """Where a token is in a padded copy, or in a user's (batch, head, token, dim) tensor."""
-    first, _, start = span(axis.cu_seqlens, axis.size, sequence)
+    first, _, start = span(axis, sequence)
     if len(tiles.block_shape) == 2:
         corner: gl.tuple = (head * axis.padded + start + token, 0)
     else:
@@ -80,27 +76,21 @@ def _corner(
 
 @gluon.jit
 def _load_step(
-    steps: gl.tuple,
-    turn: gl.tensor,
-    streamed: gl.tuple,
-    corner: gl.tuple,
-    head: gl.tensor,
-    start: gl.tensor,
-    at: gl.tensor,
-    BY_TOKEN: gl.constexpr,
+    steps: Ring, step_count: gl.tensor, streamed: gl.tuple, where: gl.tuple, BY_TOKEN: gl.constexpr
 ) -> None:
-    """Load the tiles of the columns from `at`. The first `BY_TOKEN` have their sequence at
-    `corner`. Then come the copies by channel, and the two rows of the queries' stats."""
-    slot, done = claim(steps, turn)
-    mbarrier.expect(done, _bytes_in(streamed))
+    """Load the tiles from `column` on. The first `BY_TOKEN` have their sequence at `corner`. Then
+    come the copies by channel and the two rows of the queries' stats, which have it at `start`."""
+    corner, head, start, column = where
+    slot, loaded = claim(steps, step_count)
+    mbarrier.expect(loaded, _bytes_in(streamed))
     for i in gl.static_range(len(streamed)):
         if i < BY_TOKEN:
-            where = corner[:-2] + (corner[len(corner) - 2] + at, 0)  # noqa: RUF005 (Triton has no *)
+            at = corner[:-2] + (corner[len(corner) - 2] + column, 0)  # noqa: RUF005 (no * in Triton)
         elif streamed[i].dtype.is_fp8():
-            where = (head * streamed[i].block_shape[0], start + at)
+            at = (head * streamed[i].block_shape[0], start + column)
         else:
-            where = (2 * head + i % 2, start + at)
-        tma.async_copy_global_to_shared(streamed[i], where, done, steps[0][i].index(slot))
+            at = (2 * head + i % 2, start + column)
+        tma_load(streamed[i], at, loaded, steps.buffers[i].index(slot))
 
 
 @gluon.constexpr_function

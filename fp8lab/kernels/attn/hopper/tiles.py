@@ -1,13 +1,14 @@
 """A warpgroup's 64 rows in registers: their layouts, products, masks and stores."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from ..padding import operand_order, row_pointers
-from ..scores import logit_scale
-from .jobs import Share
-from .ring import ROWS
+from ...hopper.ring import ROWS, Ring
+from ..jobs import Job, job_pointers, tile_bounds
+from ..padding import Strided, operand_order
 
 _LEAST_FACTOR = gl.constexpr(2.0**-100)
 _NEVER = gl.constexpr("""{
@@ -24,6 +25,38 @@ cvt.rn.satfinite.e4m3x2.f32 low, $5, $4;
 cvt.rn.satfinite.e4m3x2.f32 high, $7, $6;
 mov.b32 $0, {low, high};
 }""")
+
+
+class TileRange(NamedTuple):
+    """A warpgroup reads the tiles from `first` to `stop`, and masks all but `whole` to `ragged`.
+    It skips those before and after them, which are loaded for the job's other warpgroups."""
+
+    first: gl.tensor
+    whole: gl.tensor
+    ragged: gl.tensor
+    stop: gl.tensor
+    skip_before: gl.tensor
+    skip_after: gl.tensor
+
+
+class Share(NamedTuple):
+    """A warpgroup's 64 rows of a job."""
+
+    own: gl.tuple  # their operands, in shared memory
+    steps: Ring
+    count: gl.tensor  # of the steps that the warpgroup has passed before this job
+    job: Job
+    tiles: TileRange
+
+
+@gluon.jit
+def tile_range(whole_job: Job, job: Job, CONFIG: gl.constexpr) -> TileRange:
+    loaded = tile_bounds(whole_job, job.columns, CONFIG.rows, CONFIG.columns)
+    first, whole, ragged, stop = tile_bounds(job, job.columns, ROWS, CONFIG.columns)
+    count = gl.where(job.row < job.length, gl.maximum(stop - first, 0), 0)
+    before = gl.where(count > 0, first - loaded[0], 0)
+    after = loaded[3] - loaded[0] - before - count
+    return TileRange(first, whole, ragged, first + count, before, after)
 
 
 @gluon.constexpr_function
@@ -100,17 +133,17 @@ def promoted(total: gl.tensor, started: gl.tensor, descale: gl.tensor) -> gl.ten
 
 
 @gluon.jit
-def logit_factor(softmax_scale: gl.tensor, q_descale: gl.tensor, k_descale: gl.tensor) -> gl.tuple:
-    """Its size, and whether it is negative. A size of 0 would turn a masked score into NaN."""
-    factor = logit_scale(softmax_scale, q_descale, k_descale)
+def size_and_sign(factor: gl.tensor) -> gl.tuple:
+    """The size of the logits' factor, and whether it is negative, as a user's descale may be.
+    A size of 0 would turn a masked score into NaN."""
     return gl.where(gl.abs(factor) < _LEAST_FACTOR, _LEAST_FACTOR, gl.abs(factor)), factor < 0
 
 
 @gluon.jit
-def fence(turn: gl.tensor) -> None:
+def fence(count: gl.tensor) -> None:
     """A branch that is never taken. Without it ptxas starts the next product before the last is
     added, for which it has too few registers."""
-    gl.inline_asm_elementwise(_NEVER, "=r,r", [turn], gl.int32, is_pure=False, pack=1)
+    gl.inline_asm_elementwise(_NEVER, "=r,r", [count], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -121,43 +154,33 @@ def row_max(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def masked(
-    s: gl.tensor,
-    share: Share,
-    tile: gl.tensor,
-    negate: gl.tensor,
-    PART: gl.constexpr = 0,
-    PARTS: gl.constexpr = 1,
+    s: gl.tensor, job: Job, tiles: TileRange, tile: gl.tensor, start: gl.tensor, negate: gl.tensor
 ) -> gl.tensor:
-    """The scores of a tile, or of a part of it, with -inf where a row does not see a column. Most
-    tiles take one branch past all of this."""
-    if (tile < share.bounds[1]) | (tile >= share.bounds[2]) | negate:
-        rows = share.row + gl.arange(0, ROWS, gl.SliceLayout(1, s.type.layout))[:, None]
+    """The scores of a tile from column `start` on, with -inf where a row does not see a column.
+    Most tiles take one branch past all of this."""
+    if (tile < tiles.whole) | (tile >= tiles.ragged) | negate:
+        rows = job.row + gl.arange(0, ROWS, gl.SliceLayout(1, s.type.layout))[:, None]
         columns = gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))[None, :]
         # Bits 1 and 2 of a column come from the thread. The rest is fixed, and takes no register.
-        start = (tile * PARTS + PART) * s.shape[1]
         fixed, origin = columns & ~6, start + (columns & 6)
         if negate:
             s = -s
-        if tile < share.bounds[1]:
-            s = gl.where(fixed >= rows + share.low - origin, s, float("-inf"))
-        if start + s.shape[1] > gl.minimum(share.row + share.high + 1, share.columns):
-            last = gl.minimum(rows + share.high, share.columns - 1)
+        if tile < tiles.whole:
+            s = gl.where(fixed >= rows + job.low - origin, s, float("-inf"))
+        if start + s.shape[1] > gl.minimum(job.row + job.high + 1, job.columns):
+            last = gl.minimum(rows + job.high, job.columns - 1)
             s = gl.where(fixed <= last - origin, s, float("-inf"))
     return s
 
 
 @gluon.jit
-def wide_pointers(tensor: gl.tuple, share: Share, WIDTH: gl.constexpr) -> gl.tuple:
-    """Into a user's tensor, which is a pointer, three strides and a head dim. Then their mask."""
-    base, strides, dim = tensor
-    rows = share.row + gl.arange(0, ROWS, gl.SliceLayout(1, wide_layout(WIDTH)))
-    channels = gl.arange(0, WIDTH, gl.SliceLayout(0, wide_layout(WIDTH)))[None, :]
-    starts = row_pointers(base, strides, share.sequence, share.first + rows, share.head)
-    return starts[:, None] + channels, (rows < share.length)[:, None] & (channels < dim)
+def wide_pointers(x: Strided, job: Job, WIDTH: gl.constexpr) -> gl.tuple:
+    lanes = gl.arange(0, ROWS, gl.SliceLayout(1, wide_layout(WIDTH)))
+    return job_pointers(x, job, lanes, gl.arange(0, WIDTH, gl.SliceLayout(0, wide_layout(WIDTH))))
 
 
 @gluon.jit
-def store(x: gl.tensor, tensor: gl.tuple, share: Share) -> None:
-    values = gl.convert_layout(x.to(tensor[0].dtype.element_ty), wide_layout(x.shape[1]))
-    pointers, inside = wide_pointers(tensor, share, x.shape[1])
+def store(x: gl.tensor, target: Strided, job: Job) -> None:
+    values = gl.convert_layout(x.to(target.base.dtype.element_ty), wide_layout(x.shape[1]))
+    pointers, inside = wide_pointers(target, job, x.shape[1])
     gl.store(pointers, values, inside)

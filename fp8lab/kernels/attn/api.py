@@ -1,4 +1,4 @@
-"""`kernels.attention` and `kernels.attention_backward`: validate, and call the ops."""
+"""`kernels.attention` and `kernels.attention_backward`: check the arguments, and call the ops."""
 
 from __future__ import annotations
 
@@ -13,13 +13,12 @@ from ...reference.ops.attention.options import attention_options, check_given, c
 from ...reference.ops.attention.recipes import Recipe, as_recipe
 from ...reference.ops.attention.shapes import attention_shape
 from ..device import check_float_tensor
-from ..quantized import FP8_DTYPES
-from .call import Call
-from .inputs import as_seed, checked_copies, draw_dropout_seed, named_inputs, named_params
-from .ops import attention_backward_op, attention_op
-from .scheme import TORCH_DTYPES
+from . import ops
+from .call import Call, Tensors
+from .inputs import as_seed, checked_inputs, draw_dropout_seed, params_on, scaled_inputs
+from .scheme import FORMAT_OF
 
-_MOST_DIM = 256
+_LARGEST_DIM = 256
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -63,7 +62,7 @@ def attention(
     time it is seen. `check_seqlens=False` skips that: wrong offsets then give wrong values, but no
     access out of bounds.
     """
-    call = attention_call(
+    call, tensors = checked_call(
         {"q": q, "k": k, "v": v},
         causal=causal, softmax_scale=softmax_scale, window=window, cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k, layout=layout, causal_align=causal_align, softcap=softcap,
@@ -72,11 +71,10 @@ def attention(
         fp8_params=fp8_params, out_dtype=out_dtype, return_amax=return_amax,
         check_seqlens=check_seqlens,
     )  # fmt: skip
-    if torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors.values()):
-        call = call._replace(flags=(*call.flags, "training"))
-    out, descale, lse, *amaxes = attention_op(*call.pack())[:5]
-    results = [_result(out, descale)]
-    results += ([lse] if return_lse else []) + (amaxes if return_amax else [])
+    found = ops.forward(call, tensors)
+    results: list[Any] = [_result(found.out, found.descale)]
+    results += [found.lse] if return_lse else []
+    results += [found.amax_s, found.amax_o] if return_amax else []
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -97,97 +95,82 @@ def attention_backward(
     are those of `attention`, and dropout needs the forward's `dropout_seed`. `return_amax` adds
     `amax_dQ, amax_dK, amax_dV, amax_dP`.
     """
-    given = {"q": q, "k": k, "v": v, "dout": dout}
     if options.get("dropout_p") and options.get("dropout_seed") is None:
         raise ValueError("dropout_seed must be that of the forward pass, got None")
-    for name, x in (("lse", lse), ("delta", delta)):
-        if x is not None:
-            check_float_tensor(x, name)
-    if out is not None:
-        given["out"] = out
-    call = attention_call(given, **options)
-    check_given(call.shape, call.options, out, lse, delta)
-    tensors = {name: x.detach() for name, x in call.tensors.items()}
-    device = next(iter(tensors.values())).device
-    for name, x in (("lse", lse), ("delta", delta)):
-        if x is not None:
-            tensors[name] = _beside(x, name, device)
-    results = attention_backward_op(*call._replace(tensors=tensors).pack())
-    grads = [_result(results[i], results[i + 3]) for i in range(3)]
-    return (*grads, *results[6:]) if "amax" in call.flags else tuple(grads)
+    given = {"q": q, "k": k, "v": v, "dout": dout} | ({} if out is None else {"out": out})
+    with torch.no_grad():
+        call, tensors = checked_call(given, **options)
+        device = tensors.first.device
+        tensors = tensors._replace(lse=_on(device, lse, "lse"), delta=_on(device, delta, "delta"))
+        check_given(call.shape, call.options, out, lse, delta)
+        found = ops.backward(call, tensors)
+    grads = [_result(found[i], found[i + 3]) for i in range(3)]
+    return (*grads, *found[6:]) if call.return_amax else tuple(grads)
 
 
-def attention_call(
+def checked_call(
     given: Mapping[str, Any],
     /,
     *,
-    causal: bool = False,
-    softmax_scale: float | None = None,
-    window: tuple[int, int] | None = None,
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
     layout: str | None = None,
-    causal_align: str = "bottom_right",
-    softcap: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
     dropout_seed: int | torch.Tensor | None = None,
-    lse_base: str | int = "e",
-    lse_layout: str | None = None,
-    empty_lse: float = -math.inf,
     recipe: Recipe | str = "fp8lab",
     fp8_params: Mapping[str, Any] | None = None,
     out_dtype: torch.dtype | None = None,
     return_amax: bool = False,
     check_seqlens: bool = True,
-) -> Call:
+    **shared: Any,
+) -> tuple[Call, Tensors]:
+    """The `shared` keywords make the `Options`, which the reference has too."""
     recipe = as_recipe(recipe)
-    copies, device, dtype = checked_copies(given)
+    copies, device, dtype = checked_inputs(given)
     q, k, v = copies["q"], copies["k"], copies["v"]
     shape = attention_shape(q, k, v, copies.get("dout"), cu_seqlens_q, cu_seqlens_k, layout)
-    options = attention_options(
-        shape, softmax_scale, causal, window, causal_align, softcap, dropout_p,
-        lse_base, lse_layout, empty_lse,
-    )  # fmt: skip
+    options = attention_options(shape, **shared)
     for name, dim in (("q", shape.dim), ("v", shape.v_dim)):
-        if dim > _MOST_DIM:
-            raise ValueError(f"{name} must have a head dim of at most {_MOST_DIM}, got {dim}")
+        if dim > _LARGEST_DIM:
+            raise ValueError(f"{name} must have a head dim of at most {_LARGEST_DIM}, got {dim}")
     if out_dtype is not None and out_dtype not in _FLOATS:
         raise TypeError(f"out_dtype must be bfloat16, float16 or float32, got {out_dtype!r}")
 
-    params = named_params(fp8_params, recipe, device)
-    packing = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    tensors = named_inputs(copies, shape, params, packing)
-    tensors.update(params)
-    if shape.packed:
-        for name, offsets in packing.items():
-            tensors[name] = offsets if isinstance(offsets, torch.Tensor) else torch.tensor(offsets)
-    if alibi_slopes is not None:
-        check_float_tensor(alibi_slopes, "alibi_slopes")
-        check_slopes(alibi_slopes, shape)
-        if alibi_slopes.requires_grad and torch.is_grad_enabled():
+    params = params_on(device, fp8_params, recipe)
+    inputs, formats = scaled_inputs(copies, shape, params, cu_seqlens_q, cu_seqlens_k)
+    slopes = _on(device, alibi_slopes, "alibi_slopes")
+    if slopes is not None:
+        check_slopes(slopes, shape)
+        if slopes.requires_grad and torch.is_grad_enabled():
             raise ValueError("alibi_slopes must not require a gradient: the kernels give it none")
-        tensors["alibi_slopes"] = _beside(alibi_slopes, "alibi_slopes", device)
+    seed = None
     if options.dropout_p:
-        seed = draw_dropout_seed(device) if dropout_seed is None else dropout_seed
-        tensors["dropout_seed"] = as_seed(seed, device)
+        seed = as_seed(draw_dropout_seed(device) if dropout_seed is None else dropout_seed, device)
     elif dropout_seed is not None:
-        raise ValueError(f"dropout_seed needs a dropout_p above 0, got {dropout_p}")
+        raise ValueError(f"dropout_seed needs a dropout_p above 0, got {options.dropout_p}")
+    offsets = [
+        x if x is None or isinstance(x, torch.Tensor) else torch.tensor(x)
+        for x in (cu_seqlens_q, cu_seqlens_k)
+    ]
 
-    wanted = {"amax": return_amax, "check": check_seqlens}
-    wanted["codes"] = dtype is None and out_dtype is None
-    flags = tuple(flag for flag, on in wanted.items() if on)
-    return Call(tensors, shape, options, recipe.text, out_dtype or dtype or torch.bfloat16, flags)
+    leaves = [x for pair in inputs.values() for x in pair if x is not None] + list(params.values())
+    call = Call(
+        shape, options, recipe.text, out_dtype or dtype or torch.bfloat16, formats,
+        training=torch.is_grad_enabled() and any(x.requires_grad for x in leaves),
+        return_amax=bool(return_amax), return_codes=dtype is None and out_dtype is None,
+        check_seqlens=bool(check_seqlens),
+    )  # fmt: skip
+    return call, Tensors(inputs, params, offsets[0], offsets[1], slopes, seed)
 
 
-def _beside(x: torch.Tensor, name: str, device: torch.device) -> torch.Tensor:
-    if x.device != device:
-        raise ValueError(f"{name} must be on q's device {device}, got {x.device}")
-    return x.detach()
+def _on(device: torch.device, x: torch.Tensor | None, name: str) -> torch.Tensor | None:
+    """Check an optional float tensor that must be on q's device."""
+    if x is not None:
+        check_float_tensor(x, name)
+        if x.device != device:
+            raise ValueError(f"{name} must be on q's device {device}, got {x.device}")
+    return x
 
 
-def _result(x: torch.Tensor, descale: torch.Tensor) -> torch.Tensor | Quantized:
-    if x.dtype not in FP8_DTYPES:
-        return x
-    format = next(format for format, dtype in TORCH_DTYPES.items() if dtype == x.dtype)
-    return Quantized(x, descale, format)
+def _result(x: Any, descale: Any) -> torch.Tensor | Quantized:
+    return x if descale is None else Quantized(x, descale, FORMAT_OF[x.dtype])

@@ -1,0 +1,92 @@
+"""What the kernels take beside their operands. Both families take the same."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .padding import Strided
+from .scheme import Scheme
+
+
+@dataclass(frozen=True)
+class Config:
+    """What one kernel is compiled for."""
+
+    kernel: str  # "forward", "dq" or "dkdv"
+    scheme: Scheme
+    rows: int  # of one job
+    columns: int  # of one tile
+    width: int  # the padded head dim of q and k
+    v_width: int  # and of v and dout
+    channels: int  # how many of each one program writes
+    v_channels: int
+    stages: int
+    masks_before: bool  # some columns are too far before a row's own to be seen
+    masks_after: bool
+
+
+class Descales(NamedTuple):
+    """Each is a pointer and a stride by sequence and head, which is 0 if one descale serves all."""
+
+    q: tl.tuple
+    k: tl.tuple
+    v: tl.tuple
+    dout: tl.tuple
+    v_for_out: tl.tuple
+    q_for_dk: tl.tuple
+    k_for_dq: tl.tuple
+    dout_for_dv: tl.tuple
+
+
+@triton.jit
+def descale_at(descales: tl.tuple, slot: tl.tensor) -> tl.tensor:
+    return tl.load(descales[0] + slot * descales[1])
+
+
+class Scores(NamedTuple):
+    """What turns the dots of q and k into P. A feature that is off is None."""
+
+    softmax_scale: tl.tensor
+    softcap: tl.tensor
+    slopes: tl.tensor
+    seed: tl.tensor
+    dropout_threshold: tl.tensor
+    dropout_gain: tl.tensor
+
+
+class ForwardArguments(NamedTuple):
+    out: Strided
+    lse: tl.tensor
+    lse_factor: tl.tensor  # takes a base-2 LSE to the caller's base
+    empty_lse: tl.tensor
+    row_stats: tl.tensor  # for the backward, if there is one: each row's base-2 LSE and largest P
+    p_scale: tl.tensor  # if `fp8_params` gives it
+    p_amax: tl.tensor  # if the caller wants it
+
+
+class DqArguments(NamedTuple):
+    """There is either `row_stats` or `lse`, and either `out` or `delta`."""
+
+    dq: Strided
+    row_stats: tl.tensor
+    lse: tl.tensor
+    lse_factor: tl.tensor  # takes the caller's LSE to base 2
+    out: Strided
+    out_descale: tl.tensor
+    dout: Strided  # if delta takes it uncast
+    delta: tl.tuple  # a `Strided` with no channels
+    p_scale: tl.tensor
+    ds_scale: tl.tensor  # if dS has one scale
+    ds_factor: tl.tensor  # what the recipe multiplies dS by before its cast
+    ds_amax: tl.tensor
+    query_stats: tl.tensor  # these two are left for the dK/dV kernel: see `stats`
+    tile_stats: tl.tensor
+
+
+class DkdvArguments(NamedTuple):
+    dk: Strided
+    dv: Strided
+    query_stats: tl.tensor
+    tile_stats: tl.tensor

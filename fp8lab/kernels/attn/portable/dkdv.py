@@ -1,0 +1,93 @@
+"""The second backward kernel: dK and dV.
+
+It works on the transposed scores, (key, query), so that P and dS stay in registers.
+"""
+
+import triton
+import triton.language as tl
+
+from ..jobs import Job, Sizes, job_pointers, tile_bounds
+from ..padding import PAD
+from ..rounding import rounded
+from ..scores import capped_and_biased, kept, logit_scale, visible
+from ..stats import TILE_STATS
+
+
+@triton.jit
+def dkdv_job(
+    tiles: tl.tuple, job: Job, sizes: Sizes, arguments: tl.tuple, CONFIG: tl.constexpr
+) -> None:
+    k_tiles, v_tiles, q_tiles, do_tiles, do_transposed, q_transposed = tiles
+    scores, descales, given = arguments
+    ROWS: tl.constexpr = CONFIG.rows
+    CHANNELS: tl.constexpr = CONFIG.channels
+    V_CHANNELS: tl.constexpr = CONFIG.v_channels
+    COLUMNS: tl.constexpr = CONFIG.columns
+    STRIP: tl.constexpr = CONFIG.scheme.dq_tile[0]
+    P_CAST: tl.constexpr = CONFIG.scheme.p_backward
+    DS_CAST: tl.constexpr = CONFIG.scheme.ds_for_dk
+    channel, v_channel = tl.program_id(2) * CHANNELS, tl.program_id(2) * V_CHANNELS
+    lanes = tl.arange(0, ROWS)
+    # Queries past the end have P = 0, so a last partial tile needs no mask.
+    bounds = tile_bounds(job, tl.cdiv(job.columns, COLUMNS) * COLUMNS, ROWS, COLUMNS)
+    line = (sizes.columns.padded // PAD).to(tl.int64) * PAD  # tells the compiler that it is aligned
+
+    k = k_tiles.load([job.head * sizes.rows.padded + job.padded_row, 0])
+    v = v_tiles.load([job.head * sizes.rows.padded + job.padded_row, 0])
+    dk_acc = tl.zeros([ROWS, CHANNELS], tl.float32)
+    dv_acc = tl.zeros([ROWS, V_CHANNELS], tl.float32)
+    dk_unit, dv_unit = 1.0, 1.0
+    for head in range(job.head * sizes.group, (job.head + 1) * sizes.group):
+        slot = job.sequence * sizes.heads * sizes.group + head
+        to_logit = logit_scale(scores, descales, slot, sizes.group)
+        first_row = head * sizes.columns.padded + job.padded_column
+        if not CONFIG.scheme.promotes:  # the sums stay in units of this head's codes
+            units, exist = given.tile_stats + first_row // STRIP * TILE_STATS, job.columns > 0
+            dv_own, dk_own = tl.load(units, exist, 1.0), tl.load(units + 1, exist, 1.0)
+            dv_acc *= tl.div_rn(dv_unit, dv_own)
+            dk_acc *= tl.div_rn(dk_unit, dk_own)
+            dv_unit, dk_unit = dv_own, dk_own
+        for part in tl.static_range(0 if CONFIG.masks_before else 1, 2 + CONFIG.masks_after):
+            for tile in range(bounds[part], bounds[part + 1]):
+                query = tile * COLUMNS
+                padded_query = job.padded_column + query
+                stats = given.query_stats + 2 * head * line + padded_query + tl.arange(0, COLUMNS)
+                scales = given.tile_stats + (first_row + query) // STRIP * TILE_STATS
+                dv_descale, dk_descale = tl.load(scales), tl.load(scales + 1)
+                dp_scale = tl.load(scales + 2)
+
+                s = tl.dot(k, q_tiles.load([first_row + query, 0]).T)
+                dp = tl.dot(v, do_tiles.load([first_row + query, 0]).T)
+                s, factor, derivative = capped_and_biased(s, to_logit, scores, slot, job, query)
+                p = tl.exp2(tl.fma(s, factor, tl.load(stats)[None, :]))
+                if part != 1:
+                    p = tl.where(visible(job, query, CONFIG, CONFIG.masks_after), p, 0.0)
+                if P_CAST.kind == "tile" or DS_CAST.kind == "tile":  # no say for the padding
+                    p = tl.where((job.row + lanes < job.length)[:, None], p, 0.0)
+                if scores.seed is not None:
+                    keep = kept(scores, (job.sequence, head, query, job.row), COLUMNS, ROWS)
+                    dp = tl.where(tl.trans(keep), dp, 0.0)
+                ds = p * tl.fma(dp, dp_scale, tl.load(stats + line)[None, :])
+                if scores.softcap is not None:
+                    ds *= derivative
+                if scores.seed is not None:
+                    p = tl.where(tl.trans(keep), p, 0.0)
+                p_codes, p_descale = rounded(p, P_CAST.floor, k.dtype, P_CAST)
+                ds_codes, ds_descale = rounded(ds, tl.load(scales + 3), k.dtype, DS_CAST)
+                do = do_transposed.load([head * CONFIG.v_width + v_channel, padded_query])
+                dv_acc = _add_product(dv_acc, p_codes, do, dv_descale * p_descale, CONFIG)
+                q = q_transposed.load([head * CONFIG.width + channel, padded_query])
+                dk_acc = _add_product(dk_acc, ds_codes, q, dk_descale * ds_descale, CONFIG)
+
+    target, inside = job_pointers(given.dk, job, lanes, channel + tl.arange(0, CHANNELS))
+    tl.store(target, dk_acc * (scores.softmax_scale * dk_unit), inside)
+    v_channels = v_channel + tl.arange(0, V_CHANNELS)
+    v_target, v_inside = job_pointers(given.dv, job, lanes, v_channels)
+    tl.store(v_target, dv_acc * dv_unit, v_inside)
+
+
+@triton.jit
+def _add_product(
+    acc: tl.tensor, a: tl.tensor, b: tl.tensor, descale: tl.tensor, CONFIG: tl.constexpr
+) -> tl.tensor:
+    return tl.fma(tl.dot(a, b.T), descale, acc) if CONFIG.scheme.promotes else tl.dot(a, b.T, acc)

@@ -114,6 +114,8 @@ def _launch_backward(
 
     dout, delta, padded = tensors.inputs["dout"].data, tensors.delta, plan.padded("q")
     out, out_descale = tensors.inputs.get("out", (saved.get("out"), saved.get("out.descale")))
+    if hopper and out is not None and out.stride(-1) != 1:
+        out = out.contiguous()
     query_stats = dout.new_empty((2 * shape.heads, padded), dtype=torch.float32)
     tile_stats = query_stats.new_empty((shape.heads, padded // 64, TILE_STATS.value))
     p_scales, ds_scales = (given_scales(tensors.params, name) for name in ("p", "ds"))

@@ -175,6 +175,9 @@ def masked(
 
 @gluon.jit
 def wide_pointers(x: Strided, job: Job, WIDTH: gl.constexpr) -> gl.tuple:
+    """Channels must be contiguous. Saying so again keeps the accesses wide, as the compiler forgets
+    a constant that is handed to another warpgroup."""
+    x = Strided(x.base, (x.strides[0], x.strides[1], x.strides[2], 1), x.dim)
     lanes = gl.arange(0, ROWS, gl.SliceLayout(1, wide_layout(WIDTH)))
     return job_pointers(x, job, lanes, gl.arange(0, WIDTH, gl.SliceLayout(0, wide_layout(WIDTH))))
 

@@ -19,6 +19,7 @@ from .numerics import (
     ceil_to,
     misread,
     rounded,
+    scaled_by,
 )
 
 _DESCALES_DROPPED = {"k_descale_dropped": "k", "v_descale_dropped": "v", "kv_not_descaled": "kv"}
@@ -39,24 +40,24 @@ def shaped_lse(lse, q):
     return np.ascontiguousarray(lse.reshape(q.shape[:-1]).swapaxes(-1, -2))
 
 
-def cast_input(x, spans, scaling, format="e4m3"):
+def cast_input(x, spans, scaling, format="e4m3", arithmetic="x * s"):
     """Packed FP8 values, and their (sequence, head) descales."""
     x = packed(x).astype(F32)
     values, descales = np.zeros(x.shape, F32), np.ones((len(spans), x.shape[1]), F32)
     for index, span in enumerate(spans):
         top = amax(x) if scaling == "tensor" else amax(x[span], axis=(0, 2))
-        scale, descale = amax_scales(top, format)
-        values[span], descales[index] = rounded(x[span] * scale, format), descale.reshape(-1)
+        scaled, descale = scaled_by(x[span], *amax_scales(top, format), arithmetic)
+        values[span], descales[index] = rounded(scaled, format), descale.reshape(-1)
     return values, descales
 
 
-def _operands(inputs, spans, scaling, fault):
+def _operands(inputs, spans, scaling, arithmetic, fault):
     format = {"inputs_cast_to_fnuz": "e4m3fnuz", "inputs_cast_to_e5m2": "e5m2"}.get(fault, "e4m3")
     values, descales = {}, {}
     for name, x in inputs.items():
         if fault == "q_strides_ignored" and name == "q":
             x = as_if_contiguous(x)
-        x, descale = cast_input(x, spans[name], scaling, format)
+        x, descale = cast_input(x, spans[name], scaling, format, arithmetic)
         if fault == "fnuz_read_as_fn" and name in ("k", "v"):
             x, descale = misread(x / 2, "e4m3fnuz", "e4m3"), descale * 2
         if fault == "fn_read_as_fnuz" and name in ("k", "v"):
@@ -65,6 +66,9 @@ def _operands(inputs, spans, scaling, fault):
             descale[:] = 1
         if fault == "v_descale_of_first_head" and name == "v":
             descale[:] = descale[:, :1]
+        if fault == "v_of_one_split_scaled" and name == "v":
+            for span in spans[name]:
+                x[span][64:128] *= 2
         values[name], descales[name] = x, descale
     return values, descales
 
@@ -112,12 +116,14 @@ def _misplace_empty_lse(lse, q_spans, k_spans):
 def attention(
     q, k, v, *, dout, causal=False, softmax_scale=None, window=None, cu_seqlens_q=None,
     cu_seqlens_k=None, scaling="head", tile=64, splits=1, ds_format="e4m3", dtype="fp32",
-    fault=None,
+    arithmetic="x * s", fault=None,
 ):  # fmt: skip
     """Out, LSE and the gradients. The inputs get one scale for each "head" or "tensor"."""
     q_spans, k_spans = sequences(q, cu_seqlens_q), sequences(k, cu_seqlens_k)
     spans = {"q": q_spans, "k": k_spans, "v": k_spans, "dout": q_spans}
-    x, descales = _operands({"q": q, "k": k, "v": v, "dout": dout}, spans, scaling, fault)
+    x, descales = _operands(
+        {"q": q, "k": k, "v": v, "dout": dout}, spans, scaling, arithmetic, fault
+    )
     if softmax_scale is None or fault == "softmax_scale_ignored":
         softmax_scale = q.shape[-1] ** -0.5
     settings = F32(softmax_scale), causal, window or (-1, -1), tile, splits, ds_format, fault
@@ -150,6 +156,10 @@ def attention(
 
     if fault == "empty_lse_at_dense_offset" and cu_seqlens_q is not None:
         _misplace_empty_lse(lse, q_spans, k_spans)
+    if fault == "one_channel_scaled":
+        out[..., 5] *= 3
+    if fault == "half_the_channels_zero":
+        out[..., out.shape[-1] // 2 :] = 0
     if fault == "lse_in_base_2":
         lse *= flash.LOG2_E
     results = {"out": (out, dout), "dq": (dq, q), "dk": (dk, k), "dv": (dv, v)}

@@ -52,6 +52,15 @@ def amax_scales(top, format="e4m3"):
     return largest / top, top / largest
 
 
+def scaled_by(x, scale, descale, arithmetic, spread=lambda scales: scales):
+    """`x` before its rounding, and the descale to store, in the arithmetic of a public project."""
+    if arithmetic == "x / d":
+        return x / spread(descale), descale
+    if arithmetic == "x * (1 / d)":
+        return x * spread(1 / descale), descale
+    return x * spread(scale), 1 / scale if arithmetic == "d = 1 / s" else descale
+
+
 def cast_by_amax(x, format="e4m3"):
     """The FP8 values of `x` in float32, and their one descale."""
     scale, descale = amax_scales(amax(x), format)

@@ -81,7 +81,8 @@ def _attention(rng, seed, entry, longer):
         keywords["window"] = window
     if rng.random() < 0.25:
         keywords["softmax_scale"] = _pick(rng, 0.05, 0.1, 0.2)
-    tensors = [rounded(x, "bf16") if entry.triton else x.astype(F32) for x in tensors]
+    is_16_bit = entry.triton or seed % 2  # then casts meet ties
+    tensors = [rounded(x, "bf16") if is_16_bit else x.astype(F32) for x in tensors]
     if packed:
         offsets = np.cumsum([(0, 0), *lengths], axis=0).T.astype(np.int32, order="C")
         keywords |= {"cu_seqlens_q": offsets[0], "cu_seqlens_k": offsets[1]}

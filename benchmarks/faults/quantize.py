@@ -4,7 +4,17 @@ import numpy as np
 
 from fp8lab.reference import Quantized
 
-from .numerics import DTYPES, F32, LARGEST, amax_scales, cast, rounded, spacing, truncated
+from .numerics import (
+    DTYPES,
+    F32,
+    LARGEST,
+    amax_scales,
+    cast,
+    rounded,
+    scaled_by,
+    spacing,
+    truncated,
+)
 from .scales import block_sizes, grid_shape, spread
 
 
@@ -20,6 +30,8 @@ def _block_amax(x, block, fault):
         top = np.maximum.reduceat(top, np.arange(0, x.shape[axis], size), axis)
     if fault == "amax_too_small_no_clamp":
         return top * F32(0.9)
+    if fault == "stale_amax":
+        return top * F32(1e5)
     return rounded(top, "bf16") if fault == "exponent_from_bf16_amax" else top
 
 
@@ -72,11 +84,12 @@ def _codes(y, format, fault):
 
 
 @np.errstate(all="ignore")
-def quantize(x, *, format, block, rule, fault=None):
+def quantize(x, *, format, block, rule, arithmetic="x * s", fault=None):
     """`x` as FP8 codes with one descale for each block."""
     x = np.asarray(x, F32)
     scale, descale = _scales(_block_amax(x, block, fault), format, rule, fault)
-    codes = _codes(x * spread(scale, block, x.shape), format, fault).view(np.uint8)
+    scaled, descale = scaled_by(x, scale, descale, arithmetic, lambda y: spread(y, block, x.shape))
+    codes = _codes(scaled, format, fault).view(np.uint8)
     if fault == "descales_stored_transposed":
         descale = descale.T.reshape(descale.shape)
     if block is None:

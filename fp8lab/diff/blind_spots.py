@@ -19,10 +19,14 @@ from .slices import Slice
 
 
 def nothing_judged(judges: Mapping[str, Judge]) -> str | None:
-    """Why the check shows nothing, if so. -Inf may be a right result throughout, but NaN is not."""
+    """Why the check shows nothing, if so. A whole tensor may rightly be -Inf, but not NaN."""
     for name, judge in judges.items():
         valid = True if judge.expected.valid is None else judge.expected.valid
-        if not judge.finite.any() and np.isnan(judge.actual).any(where=valid):
+        if (
+            judge.actual.size > 1
+            and not judge.finite.any()
+            and np.isnan(judge.actual).any(where=valid)
+        ):
             return (
                 f"{name} has no finite value on either side, so nothing in it was judged: "
                 "look for a NaN or Inf in the inputs or their scales"

@@ -9,8 +9,8 @@ import torch
 from ..reference.numerics.delayed import DelayedScaling
 from ..reference.ops.attention.cudnn import BACKWARD_AMAXES, SUFFIXES, check_params
 from ..reference.ops.attention.recipes import Recipe, as_recipe
-from .attn.op import attention
-from .attn.scaling import amax_of
+from .attn.api import attention
+from .attn.results import amax_of
 from .device import check_float_tensor
 
 # P keeps the recipe's scale. The forward casts it before normalising, where its amax is always 1,
@@ -105,7 +105,8 @@ class DelayedScalingAttention(torch.nn.Module):
         self.history.copy_(torch.cat([self.history[1:], self.amax[None]]))
         self.forward_amax.zero_()
         self.backward_amax.zero_()
-        amax = self.history.amax(0) if self.rule.algorithm == "max" else self.history[-1]
+        largest = self.history.nan_to_num(0, torch.inf).amax(0)  # NaN is skipped
+        amax = largest if self.rule.algorithm == "max" else self.history[-1]
         scale = (self.top / amax / 2.0**self.rule.margin).clamp_max(torch.finfo(amax.dtype).max)
         usable = (amax > 0) & amax.isfinite()
         self.scale.copy_(scale.where(usable, self.scale))

@@ -1,3 +1,6 @@
+import json
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -72,8 +75,8 @@ def test_results_by_name_by_position_or_alone():
 @pytest.mark.parametrize("shape", [(), (1,), (5,), (0, 3), (2, 3, 4, 5, 6)])
 def test_any_rank(shape, rng):
     x = np.asarray(rng.standard_normal(shape))
-    assert compare(x, x).ok
-    assert compare(x + 1, x).ok == (x.size == 0)
+    verdicts = compare(x, x).verdict, compare(x + 1, x).verdict
+    assert verdicts == (("noise", "fault") if x.size else ("inconclusive", "inconclusive"))
 
 
 def test_options_name_the_axes_of_plain_arrays(rng):
@@ -111,3 +114,61 @@ PACKED = Expected(X, segments=[0, 1, 4])
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_a_tuple_of_scalars_is_several_results():
+    t = torch.tensor
+    assert compare((t(1e6), t(1e-3)), (t(1e6), t(5e-3))).verdict == "fault"
+    assert compare((t(1.0).bfloat16(), t(2.0).bfloat16()), (1.0, 2.0)).verdict == "noise"
+
+
+def test_expected_keeps_the_values_that_it_was_given(rng):
+    buffer = rng.standard_normal((8, 8))
+    expected = Expected(buffer, noise=1e-3)
+    buffer *= 1.5
+    assert compare(buffer, expected).verdict == "fault"
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.int64])
+def test_integers_and_booleans_must_be_equal(dtype):
+    x = torch.eye(4).to(dtype)
+    assert compare(x.clone(), x).ok
+    assert compare(x.roll(1, 0), x).verdict == "fault"
+
+
+def test_large_integers_are_told_apart():
+    assert not compare(np.array([2**60 + 1]), np.array([2**60])).ok
+
+
+def test_packed_fp4_is_compared_value_for_value():
+    packed = torch.full((4, 8), 0x21, dtype=torch.uint8)
+    other = packed.clone()
+    other[2, 3] = 0x31
+    packed, other = (x.view(torch.float4_e2m1fn_x2) for x in (packed, other))
+    assert compare(packed, packed).ok
+    assert compare(other, packed).findings[0].where == {"row": [2], "column": [7]}
+
+
+def test_the_byte_order_does_not_change_the_format(rng):
+    x = rng.standard_normal((64, 128), np.float32)
+    assert compare(x.astype(">f2"), x).ok
+
+
+def test_the_text_the_json_and_the_page_count_the_elements_over_the_limit(rng):
+    exact = rng.standard_normal((100, 192))
+    report = compare((exact + 0.037 * rng.standard_normal(exact.shape)).astype("bfloat16"), exact)
+    over = int((report.tensors["out"].error > 6.5).sum())
+    assert 0 < over < exact.size / 2
+    assert json.loads(report.to_json())["tensors"]["out"]["failing"] == over
+    page = report.save("here", max_tensors=0)[2].read_text()
+    assert all(f"{over:,} of 19,200" in text for text in (str(report), page))
+
+
+def test_a_passing_comparison_takes_few_bytes_for_each_element(rng):
+    exact = rng.standard_normal((1024, 2048), np.float32)
+    actual = exact.astype(ml_dtypes.bfloat16)
+    tracemalloc.start()
+    assert compare(actual, exact).ok
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 28 * exact.size

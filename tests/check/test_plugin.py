@@ -74,3 +74,26 @@ def test_a_run_with_no_check_loads_not_even_numpy_and_writes_nothing():
     done = pytest_in_folder("-p", "no:cacheprovider", "-W", "error")
     assert (done.returncode, "fp8lab reports" in done.stdout) == (0, False), done.stdout
     assert not Path("fp8lab-report").exists()
+
+
+def test_only_the_first_failures_are_drawn_and_only_uncaught_checks_are_listed():
+    Path("test_many.py").write_text("""
+import pytest
+from fp8lab import vis_close
+
+def test_fails_later():
+    with pytest.raises(AssertionError):
+        vis_close([1.0], [2.0], max_tensors=0)
+    assert False
+
+@pytest.mark.parametrize("n", range(3))
+def test_many(n):
+    vis_close([1.0], [2.0], msg="layer 7")
+""")
+    done = pytest_in_folder("--fp8lab-max-drawn=1", "-vv")
+    ours, _, pytests = done.stdout.partition("fp8lab reports")[2].partition("short test summary")
+    assert ("test_fails_later" in ours, ours.count("test_many[")) == (False, 3)
+    assert "test_many[2] - AssertionError: layer 7: FAULT (unexplained) out" in pytests
+    folders = sorted(Path("fp8lab-report").glob("*test_many_*"))
+    assert [(folder / "out.png").exists() for folder in folders] == [True, False, False]
+    assert "--fp8lab-max-drawn" in (folders[2] / "report.txt").read_text()

@@ -33,7 +33,8 @@ def test_a_passing_check_is_silent_and_writes_nothing(pair, capsys):
 def test_a_failing_check_stands_alone_and_draws_each_failing_sequence(pair):
     with pytest.raises(AssertionError) as raised:
         vis_close(*pair, cu_seqlens=OFFSETS, out_dir="here")
-    lines = str(raised.value).strip().splitlines()
+    summary, *lines = str(raised.value).splitlines()
+    assert summary.startswith("FAULT (unwritten) dq: sequence 0")
     assert [line.split()[0] for line in lines if line[0] != " "] == [
         "FAULT",
         "cause",
@@ -148,3 +149,25 @@ def test_names_stay_text():
     console = Console(file=io.StringIO(), width=200)
     console.print(report)
     assert "../[bold]<b>$\\bad{$\\x1b" in console.file.getvalue()
+
+
+def test_a_home_folder_is_expanded(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    compare([1.0, 2.0], [1.0, 3.0]).save("~/out", max_tensors=0)
+    assert (tmp_path / "home/out/report.txt").exists()
+
+
+@pytest.mark.parametrize("kept", [0, 10, 200])
+def test_a_report_that_a_full_disk_cut_short_is_replaced(kept):
+    report = compare([1.0, 2.0], [1.0, 3.0])
+    path = report.save("here", max_tensors=0)[1]
+    whole = path.read_text()
+    path.write_text(whole[:kept])
+    report.save("here", max_tensors=0)
+    assert path.read_text() == whole
+
+
+def test_msg_goes_before_the_report_or_replaces_it():
+    for msg, start in (("layer 3", "layer 3: FAULT"), (str.lower, "fault")):
+        with pytest.raises(AssertionError, match=f"^{start}"):
+            vis_close([1.0], [2.0], msg=msg, max_tensors=0)

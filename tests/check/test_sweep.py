@@ -44,7 +44,7 @@ def test_benchmark_faults_are_found_and_named_with_no_inputs(name):
 def test_keywords_that_the_kernel_lacks_are_skipped_with_a_note():
     report = compare_kernel(reference.attention, dense_only, **SMALL | {"skip": ()})
     assert report.verdict == "noise"
-    assert report.cases_run == 17
+    assert report.cases_run == 18
     for feature, keyword in (("packed", "cu_seqlens_q"), ("window", "window")):
         assert f"not swept: {feature}, as impl has no keyword {keyword}" in report.notes
 
@@ -54,7 +54,7 @@ def test_a_failure_is_shrunk_and_its_pytest_file_fails_too(tmp_path, capsys):
     report = sweep(reference.attention, wrong, **SMALL, out_dir=tmp_path, progress=True)
     assert (report.findings[0].kind, report.case.spec["heads"]) == ("softmax_scale", [1, 1])
     assert max(report.case.spec["queries"] + report.case.spec["keys"]) <= 8
-    assert "sweep 1/17" in capsys.readouterr().err
+    assert "sweep 1/18" in capsys.readouterr().err
     assert f"pytest {report.reproducer}" in str(report)
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     command = [sys.executable, "-m", "pytest", "-q", report.reproducer]
@@ -175,3 +175,16 @@ def test_cases_parametrize_a_test(case):
 def test_bad_input(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         sweep(**{"ref": reference.attention, "impl": dense_only} | change)
+
+
+def test_a_sum_that_overflows_float16_is_found():
+    def kernel(q, k, v):
+        q, k, v = (x.float().transpose(1, 2) for x in (q, k, v))
+        scores = q @ k.mT / q.shape[-1] ** 0.5
+        p = (scores - scores.amax(-1, keepdim=True)).exp()
+        return ((p @ v).half() / p.sum(-1, keepdim=True)).transpose(1, 2)
+
+    cases = sweep_cases(reference.attention, skip="backward", dims=16, count=0, device="cpu")
+    (case,) = (case for case in cases if case.spec["pattern"] == "large_v")
+    (finding,) = case.run(kernel).findings
+    assert (finding.kind, "float16" in finding.cause) == ("accumulator", True)

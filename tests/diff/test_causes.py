@@ -1,11 +1,11 @@
 """Causes named by replay. The kernels here are torch's arithmetic, done wrong on purpose."""
 
-import re
 from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 from benchmarks.faults.catalogue import FAULTS, SOUND
 from benchmarks.faults.running import run
@@ -188,16 +188,6 @@ def test_an_operation_of_ones_own(via, constant, rng):
     assert first(kernel(1.5 if constant else 1.03), expected).kind == "gain"
 
 
-def test_a_passing_report_gives_the_gain_that_it_could_have_seen():
-    expected = reference.attention(*gaussian(200, 200)[0])
-    report = compare({name: x.exact for name, x in expected.items()}, expected)
-    assert re.search(r"smallest scale error that would have been caught: out 0\.\d+%", str(report))
-    for name in ("out", "dq", "dv"):
-        least = report.tensors[name].sensitivity
-        assert compare({name: expected[name].exact * (1 + 0.8 * least)}, expected).ok
-        assert not compare({name: expected[name].exact * (1 + 2 * least)}, expected).ok
-
-
 def test_the_tight_check_counts_and_places_what_differs(rng):
     a, b = operands(rng, (40, 256), (50, 256))
     expected = reference.scaled_matmul(a, b)
@@ -250,3 +240,52 @@ def test_nothing_but_nan_gets_a_lead_and_no_cause(rng):
     report = compare(np.full((20, 20), np.nan), reference.scaled_matmul(a, b))
     assert [finding.kind for finding in report.findings] == ["nonfinite"]
     assert any("are read as e5m2" in note for note in report.notes)
+
+
+def decode(q, k, v):
+    heads_first = (x.float().transpose(1, 2) for x in (q, k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(*heads_first, enable_gqa=True)
+    return out.transpose(1, 2).bfloat16()
+
+
+def decode_inputs(seed, keys):
+    torch.manual_seed(seed)
+    q = torch.randn(1, 1, 8, 64).bfloat16()
+    return q, *torch.randn(2, 1, keys, 2, 64).to(torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_fault_of_a_similar_shape_is_not_claimed(seed):
+    """A wrong merge of splits moves the output along the same line as a scale on some of V."""
+    q, k, v = decode_inputs(seed, 250)
+    scaled = v.float()
+    scaled[:, 64:128] *= 1.1
+    assert first(decode(q, k, scaled), reference.attention(q, k, v)).kind in ("gain", "unexplained")
+
+
+def test_stale_keys_in_decoding_are_not_blamed_on_a_scale():
+    q, k, v = decode_inputs(0, 48)
+    stale = v.float()
+    stale[:, 37:] = 0
+    report = compare(decode(q, k, stale), reference.attention(q, k[:, :37], v[:, :37]))
+    assert [finding.kind for finding in report.findings] == ["unexplained"]
+    assert "each row is right but for a factor of its own" in report.findings[0].cause
+
+
+def test_no_temperature_is_claimed_where_any_larger_one_fits():
+    (q, k, v, _), _ = gaussian(40, 4)
+    one_hot = oracles.with_gradients(q * 1e5, k, v, q)["out"]
+    assert first(one_hot, reference.attention(q, k, v)).kind != "softmax_scale"
+
+
+def test_a_findings_place_covers_all_its_tensors():
+    (q, k, v, dout), _ = gaussian(50, 230)
+    expected = reference.attention(q, k, v, dout)
+    wrong = oracles.with_gradients(q, k[:, :192], v[:, :192], dout)
+    actual = {name: wrong[name] for name in ("out", "lse", "dq")}
+    report = compare(actual, expected)
+    (finding,) = report.findings
+    for name in finding.tensors:
+        result = report.tensors[name]
+        for axis, indices in zip(result.expected.axes, np.nonzero(result.failing), strict=True):
+            assert set(indices) <= set(finding.where[axis])

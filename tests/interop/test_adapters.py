@@ -1,6 +1,7 @@
 """The adapters of docs/peers.md. A stand-in has its library's signature and conventions."""
 
 from functools import partial
+from importlib import import_module
 from types import SimpleNamespace
 
 import numpy as np
@@ -143,15 +144,17 @@ def test_deepgemm(adapters):
         compare_kernel(ref, adapters.deepgemm(library), a, b, **options).check()
 
 
-def test_torchao(adapters):
-    def to_mx(x, dtype, block, mode):
-        blocks = x.unflatten(-1, (-1, block))
-        descale = 2 ** (mode(blocks.abs().amax(-1, keepdim=True).log2()) - 8)
-        codes = (blocks / descale).clamp(-448, 448).flatten(-2)
-        return descale.flatten().to(torch.float8_e8m0fnu), codes.to(dtype)
+@pytest.mark.parametrize("rule", ["mx_floor", "mx_ceil", "mx_even", "mx_rceil"])
+@pytest.mark.parametrize("format", ["e4m3", "e5m2"])
+def test_torchao_mx(adapters, rule, format):
+    x = (torch.randn(64, 256) * torch.randn(64, 1).exp()).bfloat16()
+    kernel = adapters.torchao(import_module("torchao.prototype.mx_formats.mx_tensor"))
+    compare_kernel(reference.quantize, kernel, x, format, block=32, rule=rule).check()
 
-    modes = {"FLOOR": torch.floor, "CEIL": torch.ceil}
-    kernel = adapters.torchao(SimpleNamespace(to_mx=to_mx, ScaleCalculationMode=modes))
-    for rule in ("mx_floor", "mx_ceil"):
-        x = torch.randn(8, 64)
-        compare_kernel(reference.quantize, kernel, x, "e4m3", block=32, rule=rule).check()
+
+@pytest.mark.parametrize("block", [None, -1])
+@pytest.mark.parametrize("rule", ["amax", "pow2"])
+def test_torchao_float8(adapters, block, rule):
+    x = torch.randn(128, 256).bfloat16()
+    kernel = adapters.torchao_float8(import_module("torchao.float8"))
+    compare_kernel(reference.quantize, kernel, x, "e4m3", block=block, rule=rule).check()

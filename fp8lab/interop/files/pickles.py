@@ -10,7 +10,7 @@ import struct
 from itertools import pairwise
 
 _TEXT = ("SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8")
-_BYTES = ("SHORT_BINBYTES", "BINBYTES", "BINBYTES8")
+_BYTES = ("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8")
 
 
 def in_protocol_2(data: bytes) -> bytes:
@@ -23,7 +23,7 @@ def in_protocol_2(data: bytes) -> bytes:
         name = opcode.name
         if name in _TEXT:
             parts.append(str(argument))
-        elif name in _BYTES and isinstance(argument, bytes):
+        elif name in _BYTES and isinstance(argument, bytes | bytearray):
             parts += [b"c_codecs\nencode\n", argument.decode("latin1"), "latin1", b"\x86R"]
         elif name == "MEMOIZE":
             if isinstance(last := parts[-1], str):

@@ -56,14 +56,23 @@ class _Array(_Inert):
         return native.reshape(shape, order="F" if fortran else "C")
 
 
+class _ArrayOfProtocol5(_Array):
+    def __init__(self, data: Any, dtype: Any, shape: Any, order: str) -> None:
+        self.state = None, shape, dtype, order == "F", data
+
+
 _STAND_INS = [
     (_Dtype, "numpy.dtype"),
     (_Inert, "numpy.ndarray"),
     *(
         # Each name needs a class of its own, as torch allows a class only one name.
-        (type(kind.__name__, (kind,), {}), f"numpy.{core}.multiarray.{name}")
+        (type(kind.__name__, (kind,), {}), f"numpy.{core}.{name}")
         for core in ("core", "_core")
-        for kind, name in ((_Scalar, "scalar"), (_Array, "_reconstruct"))
+        for kind, name in (
+            (_Scalar, "multiarray.scalar"),
+            (_Array, "multiarray._reconstruct"),
+            (_ArrayOfProtocol5, "numeric._frombuffer"),
+        )
     ),
 ]
 

@@ -21,7 +21,7 @@ from .one_pass import one_pass_kernel, tiling
 from .two_pass import two_pass
 
 _FIELDS = tuple(field.name for field in fields(Quantized))
-_RULES = tuple(rule for rule in RULES if rule != "nvfp4")
+_RULES = tuple(rule for rule in RULES if not rule.startswith("nvfp4"))
 
 
 def quantize(

@@ -17,7 +17,8 @@ def test_the_scale_follows_the_history():
 
 def test_the_scale_stays_while_the_amax_is_zero_or_not_finite():
     assert scales_after([0, 2, np.inf, 1, 1], history_length=2) == [1, 224, 224, 224, 448]
-    assert scales_after([2, np.nan, 1], history_length=2) == [224, 224, 224]
+    assert scales_after([2, np.nan, 1], history_length=2) == [224, 224, 448]
+    assert scales_after([1, np.nan, 2]) == [448, 448, 224]
     assert scales_after([1e-44]) == [np.finfo(np.float32).max]
 
 

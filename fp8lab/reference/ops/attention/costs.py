@@ -16,6 +16,8 @@ from .problem import Problem
 from .ranges import Ranges
 from .recipes import GENERIC, OUTPUTS, RECIPES, Recipe, as_recipe
 
+_SIDE_VARIANTS = ("fp8lab_128", "rocm_main")  # left out unless they are asked for
+
 
 class Cost(NamedTuple):
     """Errors of one tensor, each as an L2 norm over that of the exact tensor.
@@ -90,7 +92,7 @@ def recipe_costs(
 
 def _labelled(recipes: Any) -> dict[str, Recipe]:
     if recipes is None:
-        return {name: recipe for name, recipe in RECIPES.items() if recipe.inputs}
+        return {name: x for name, x in RECIPES.items() if x.inputs and name not in _SIDE_VARIANTS}
     if isinstance(recipes, str | Recipe):
         recipes = [recipes]
     if isinstance(recipes, Mapping):

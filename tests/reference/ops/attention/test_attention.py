@@ -108,7 +108,8 @@ def test_rows_that_see_no_key():
 def test_empty_tensors(queries, keys, batch):
     tensors, _ = gaussian(queries, keys, batch=batch)
     expected = reference.attention(*tensors, recipe="fp8lab")
-    assert compare(oracles.with_gradients(*tensors), expected).ok
+    verdict = compare(oracles.with_gradients(*tensors), expected).verdict
+    assert verdict == ("noise" if batch else "inconclusive")
 
 
 def test_later_changes_to_the_inputs_do_not_reach_the_result():

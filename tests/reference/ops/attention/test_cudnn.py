@@ -63,7 +63,8 @@ def test_the_fast_accumulator_is_a_fault_unless_the_recipe_has_it():
         recorded[f"out_{name}"][None, :, None].astype(ml_dtypes.bfloat16)
         for name in ("fast", "promoted")
     )
-    generic, fa3 = (reference.attention(*inputs, recipe=name) for name in ("generic", FA3))
+    in_order = replace(FA3, keys_backward=False, key_tiles=())  # as the recorded kernel walks
+    generic, fa3 = (reference.attention(*inputs, recipe=name) for name in ("generic", in_order))
     assert compare(promoted, generic).verdict == "noise"
     assert compare(fast, generic).verdict == "fault"
     assert compare(fast, fa3).verdict == "noise"

@@ -183,3 +183,48 @@ def test_sums_that_may_shrink_excuse_no_other_gain(judged_as):
     assert (
         compare(out * 1.03, reference.attention(q, k, v + 2, recipe=judged_as)).verdict == "fault"
     )
+
+
+def tiled_forward(q, k, v, tile, order, p_scale):
+    """One head, with its sum left in the tensor core."""
+
+    def dot(a, b, acc=None):
+        return reference.tensor_core_dot(a, b, formats=("e4m3", "e4m3"), acc=acc)
+
+    q8, k8, v8 = (x.codes[0, :, 0] for x in (q, k, v))
+    s = dot(q8, k8) * (q.descale * k.descale).item() * q.shape[-1] ** -0.5
+    top, total, acc = np.full((len(s), 1), -np.inf, "f"), 0, np.zeros(q8.shape, "f")
+    for at in range(0, s.shape[1], tile)[::order]:
+        new = np.maximum(top, s[:, at : at + tile].max(1, keepdims=True))
+        kept, top = np.exp(top - new), new
+        p = np.exp(s[:, at : at + tile] - top) * p_scale
+        total = total * kept + p.sum(1, keepdims=True)
+        acc = dot(reference.encode(p, "e4m3"), v8[at : at + tile].T, (acc * kept).astype("f"))
+    return (acc / total * v.descale.item())[None, :, None]
+
+
+@pytest.mark.parametrize(("dim", "tile"), [(64, 160), (128, 224)])
+def test_fa3_walks_its_keys_backward(dim, tile, rng):
+    q, k, v = (
+        reference.quantize(rng.standard_normal((1, n, 1, dim)), "e4m3") for n in (32, 500, 500)
+    )
+    emulated = reference.attention(q, k, v, recipe="fa3")["out"].emulated
+    same = np.isclose(tiled_forward(q, k, v, tile, -1, 256), emulated, rtol=1e-3)
+    assert same.mean() > 0.99
+
+
+def test_rocms_present_forward_casts_p_unscaled(rng):
+    q, k, v = rng.standard_normal((3, 1, 1024, 1, 128))
+    q[..., 0], k[:, 0, :, 0] = 4, 25  # key 0 is a sink
+    q, k, v = (reference.quantize(x, "e4m3") for x in (q[:, :64], k, v))
+    out = tiled_forward(q, k, v, 64, 1, p_scale=1)
+    for recipe, verdict in ((reference.ROCM_MAIN, "noise"), (reference.ROCM, "fault")):
+        expected = reference.attention(q, k, v, recipe=recipe.with_formats("e4m3"))
+        assert compare(out, expected).verdict == verdict
+
+
+def test_every_preset_goes_by_its_name():
+    x = np.ones((1, 4, 1, 32))
+    for preset in vars(reference).values():
+        if isinstance(preset, reference.Recipe):
+            assert reference.attention(x, x, x, recipe=preset.name)["out"].shape == x.shape

@@ -69,6 +69,8 @@ def overflow(judge: Judge) -> Cause | None:
     format, exact, wrong = judge.stored.format, judge.expected.exact, judge.nonfinite
     if format is None or format.bits > 16 or np.isfinite(judge.actual[wrong]).any():
         return None
+    if exact.size > 1 and not judge.finite.any():  # any fault can leave nothing but NaN
+        return None
     top = np.broadcast_to(format.max * np.abs(judge.stored.descale), exact.shape)
     if not (np.abs(exact[wrong]) >= 0.9 * top[wrong]).all():
         return None

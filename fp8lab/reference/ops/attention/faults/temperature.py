@@ -65,9 +65,9 @@ def fitted_scores(
         for power, operands in ((1, "K and V"), (2, "Q, K and V")):
             if math.isclose(factor, twice**power, rel_tol=0.03) and abs(gain / twice - 1) < 0.03:
                 message = f"{operands} are each {twice} times their value, as when codes of {names}"
-                edit = partial(scaled, twice**power, twice)
                 message += ": use one format on both sides"
-                yield fault(problem, "format_mixup", f"{operands} {names}", message, edit)
+                for edit in (partial(scaled, twice**power, twice), partial(scaled, factor, gain)):
+                    yield fault(problem, "format_mixup", f"{operands} {names}", message, edit)
     message = f"the scores are {factor:.4g} times what they should be{_like(factor, known)}"
     if gain != 1:
         message += f", and V is {gain:.3g} times its value{_like(gain, known)}"

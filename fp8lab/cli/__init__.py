@@ -15,7 +15,7 @@ from .parser import parse
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit codes: 0 if it passes, 1 if it differs, 2 if the command cannot run."""
     options = parse(sys.argv[1:] if arguments is None else arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not crash an ASCII terminal
+    if isinstance(sys.stdout, io.TextIOWrapper):  # escape what an ASCII terminal cannot print
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(import_module(f".{options.module}", __name__).run(options))
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from ..vis.text import printable
 
         if not isinstance(error, ImportError | OSError | RuntimeError | TypeError | ValueError):
-            traceback.print_exc()
+            traceback.print_exc()  # bad input raises one of those, so this is a bug
         message = str(error) or repr(error)
         print(f"fp8lab {options.command}: {printable(message)}", file=sys.stderr)
         if getattr(options, "json", False):

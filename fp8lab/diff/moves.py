@@ -22,20 +22,19 @@ def swapped_axes(judge: Judge, wrong: Array) -> Cause | None:
     if np.count_nonzero(wrong) < limits.FEWEST_ELEMENTS or expected.valid is not None:
         return None
     some = np.flatnonzero(wrong)[:: max(np.count_nonzero(wrong) // 256, 1)]
+
+    def distance(guess: Array) -> float:
+        got, want = (np.nan_to_num(x.flat[some], posinf=0, neginf=0) for x in (judge.actual, guess))
+        return float(np.linalg.norm(want - got))
+
     for a, b in combinations(range(wrong.ndim), 2):
+        if not distance(expected.exact.swapaxes(a, b)) < distance(expected.exact) / 2:
+            continue
         exact, noise, bias = (
-            None if x is None else x.swapaxes(a, b)
+            None if x is None else x.swapaxes(a, b).reshape(expected.shape)
             for x in (expected.exact, expected.noise, expected.bias)
         )
-        assert exact is not None
-        got = np.nan_to_num(judge.actual.flat[some], posinf=0, neginf=0)
-        misses = [
-            np.nan_to_num(x.flat[some], posinf=0, neginf=0) - got for x in (exact, expected.exact)
-        ]
-        if not np.linalg.norm(misses[0]) < np.linalg.norm(misses[1]) / 2:
-            continue
-        parts = [None if x is None else x.reshape(expected.shape) for x in (exact, noise, bias)]
-        if Judge(judge.stored, Expected(parts[0], noise=parts[1], bias=parts[2])).ok:
+        if Judge(judge.stored, Expected(exact, noise=noise, bias=bias)).ok:
             text = (
                 f"the right values, stored with the axes {expected.axes[a]} and "
                 f"{expected.axes[b]} swapped: check the strides"

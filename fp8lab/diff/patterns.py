@@ -114,12 +114,10 @@ def description(judge: Judge, wrong: Array) -> str:
     """What the errors look like, where nothing explains them."""
     actual, exact = judge.actual[wrong].astype(np.float64), judge.expected.exact[wrong]
     errors, size = actual - exact, np.linalg.norm(exact)
-    if len(errors) < limits.FEWEST_ELEMENTS or not size:
-        return (
-            "a few elements"
-            if len(errors) < limits.FEWEST_ELEMENTS
-            else "the reference is zero there"
-        )
+    if len(errors) < limits.FEWEST_ELEMENTS:
+        return "a few elements"
+    if not size:
+        return "the reference is zero there"
     words = [f"the errors are {np.linalg.norm(errors) / size:.2g} times as large as the values"]
     if abs(np.vdot(actual, exact)) < 0.3 * size * np.linalg.norm(actual):
         words.append("the values are unrelated to the reference's")

@@ -16,7 +16,6 @@ from typing import Any
 import matplotlib.style
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize, SymLogNorm
 from matplotlib.figure import Figure
@@ -55,15 +54,13 @@ class Picture:
         # A user's rcParams could blur or crop the cells.
         with matplotlib.style.context("default"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            canvas: Any = self.figure().canvas
-            canvas.print_png(buffer, metadata=metadata, pil_kwargs={"compress_level": 3})
+            self.figure().savefig(buffer, metadata=metadata, pil_kwargs={"compress_level": 3})
         return buffer.getvalue()
 
 
 def new_figure(height: int, title: Sequence[str]) -> Figure:
     """Each item of `title` gets at least one of its lines, and is cut short if it needs more."""
     figure = Figure(figsize=(WIDTH / _DPI, height / _DPI), dpi=_DPI)
-    FigureCanvasAgg(figure)
     lines: list[str] = []
     for number, words in enumerate(title[:_TITLE_LINES], 1):
         room = _TITLE_LINES - len(lines) - len(title[number:_TITLE_LINES])

@@ -56,7 +56,6 @@ class Panels:
         axes.spines[:].set_position(("outward", 2))  # so that they hide no cell
         label(axes, "" if self._bottoms else self._across.title, self._down.title)
         axes.locator_params(integer=True, min_n_ticks=1)
-        axes.tick_params(labelsize=8)
         if self._down.edges:
             _divide_down(axes, self._down)
         if self._across.edges:

@@ -78,7 +78,6 @@ def _draw_grid(axes: Any, result: TensorResult, tile: int | None) -> None:
     position = error_position(error)
     axes.imshow(ERROR_COLOURS(position), aspect="auto", interpolation="nearest")
     axes.spines[:].set_position(("outward", 2))
-    axes.tick_params(labelsize=8)
     for axis, side in ((axes.xaxis, across), (axes.yaxis, down)):
         at = np.arange(0, len(side.ticks), -(-len(side.ticks) // 12))
         axis.set_ticks(at, list(map(str, side.ticks[at])))

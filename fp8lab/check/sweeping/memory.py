@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import wraps
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from ...interop.arrays import need_torch
 from ...reference.numerics.arrays import Array
 from ...reference.numerics.formats import DTYPE_FORMATS
 from ...reference.numerics.quantized import Quantized
@@ -22,13 +22,7 @@ _DTYPE_NAMES = {format: name for name, format in DTYPE_FORMATS.items()}
 
 
 def torch_module() -> Any:
-    try:
-        return import_module("torch")
-    except ImportError as error:
-        raise ImportError(
-            'sweep hands kernels torch tensors, and torch is missing. Pass device="numpy", or in a '
-            'clone of fp8lab run: pip install ".[kernels]"'
-        ) from error
+    return need_torch("sweep", '. Or pass device="numpy"')
 
 
 def default_device() -> str:
@@ -74,6 +68,7 @@ def _within(x: Array, device: str, dtype: str, strided: bool, fill: Any) -> Any:
 @contextmanager
 def fresh_buffers(fill: float) -> Iterator[None]:
     """Inside, `empty` and its kin give floats that hold `fill`, and bytes of FP8's NaN or 0."""
+    from unittest import mock  # only now, as it is slow to import
 
     def filling(make: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(make)
@@ -93,9 +88,5 @@ def fresh_buffers(fill: float) -> Iterator[None]:
         makers.append((torch.Tensor, "new_empty"))
     with ExitStack() as stack:
         for owner, name in makers:
-            if name in vars(owner):
-                stack.callback(setattr, owner, name, vars(owner)[name])
-            else:
-                stack.callback(delattr, owner, name)
-            setattr(owner, name, filling(getattr(owner, name)))
+            stack.enter_context(mock.patch.object(owner, name, filling(getattr(owner, name))))
         yield

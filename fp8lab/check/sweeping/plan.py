@@ -60,9 +60,8 @@ def plan(
             raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
     check_choice(grad, ("autograd", "returned"), "grad")
     dtypes = ("float32", "float16") if device == "numpy" else ("bfloat16", "float16", "float32")
-    dtype = str(dtype or (cases.dtype if cases.dtype in dtypes else dtypes[0])).removeprefix(
-        "torch."
-    )
+    default_dtype = cases.dtype if cases.dtype in dtypes else dtypes[0]
+    dtype = str(dtype or default_dtype).removeprefix("torch.")
     check_choice(dtype, dtypes, "dtype")
 
     limits = SweepLimits(

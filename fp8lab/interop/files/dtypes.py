@@ -21,11 +21,11 @@ DTYPES: dict[str, np.dtype[Any]] = (
 )
 
 
-def as_dtype(format: Any, name: str = "formats") -> np.dtype[Any]:
+def as_dtype(format: Any) -> np.dtype[Any]:
     key = format.name if isinstance(format, Format) else format
     if not isinstance(key, str) or key not in DTYPES:
         raise ValueError(
-            f"{name} must name one of {', '.join(_BY_FORMAT)} or an integer type such as int32, "
+            f"formats must name one of {', '.join(_BY_FORMAT)} or an integer type such as int32, "
             f"got {format!r}"
         )
     return DTYPES[key]

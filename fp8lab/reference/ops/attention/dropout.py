@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import product
 from numbers import Integral
 from typing import Any
 
@@ -28,10 +27,9 @@ def dropout_mask(dropout_seed: Any, dropout_p: float, shape: Sequence[int]) -> A
     if len(shape) != 4:
         raise ValueError(f"shape must be (sequences, heads, queries, keys), got {shape!r}")
     mask = np.empty(shape, bool)
-    for sequence, head in product(*map(range, shape[:2])):
-        mask[sequence, head] = kept(
-            seed, p, sequence, head, slice(0, shape[2]), slice(0, shape[3]), like=mask
-        )
+    rows, keys = slice(0, shape[2]), slice(0, shape[3])
+    for sequence, head in np.ndindex(*shape[:2]):
+        mask[sequence, head] = kept(seed, p, sequence, head, rows, keys, like=mask)
     return mask
 
 

@@ -184,9 +184,9 @@ class Strip:
     @cached_property
     def results(self) -> dict[str, Array]:
         """This strip's part of each result."""
-        results = (
-            {} if self.unit.given else {"out": self.out, "lse": self.row_max + np.log(self.total)}
-        )
+        results = {}
+        if not self.unit.given:
+            results = {"out": self.out, "lse": self.row_max + np.log(self.total)}
         if self.unit.backward:
             results |= self.gradients(self.ds, self.masked(self.p))
         return results

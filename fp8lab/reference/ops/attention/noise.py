@@ -71,11 +71,8 @@ class Noise:
         for name, fast in self.over_queries.items():
             variance[name] = variance[name] + fast.budget[0][:, None]
             signed_bias[name] = fast.budget[1][:, None]
-        return (
-            variance,
-            {name: x + abs(signed_bias.get(name, 0)) for name, x in self.bias.items()},
-            signed_bias,
-        )
+        bias = {name: x + abs(signed_bias.get(name, 0)) for name, x in self.bias.items()}
+        return variance, bias, signed_bias
 
     def add(self, strip: Strip) -> None:
         # Errors in the scores move P itself; its cast moves only the operand of P·V.

@@ -104,11 +104,8 @@ class Ranges:
                 if o_cast:
                     spread = np.sqrt(row_dot(strip["dout"] ** 2, strip.out**2))
                     g += spread * 2.0**-o_cast.element.mantissa_bits
-                for name, x in (
-                    ("p", strip.p),
-                    ("ds", strip.ds_factor * g),
-                    ("out", abs(strip.out)),
-                ):
+                sizes = {"p": strip.p, "ds": strip.ds_factor * g, "out": abs(strip.out)}
+                for name, x in sizes.items():
                     so_far = found[name].get((key, strip.head), 0.0)
                     found[name][key, strip.head] = max(so_far, float(x.max()))
         return found

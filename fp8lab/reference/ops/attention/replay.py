@@ -82,17 +82,13 @@ class _Kernels:
         self.tops = strip.u == 1
         if strip.unit.backward:
             error = dot_error(strip["dout"], strip["v"], strip.undropped_dp, model)
-            self.dp_size = float(
-                max(np.abs(strip.dp).max(), np.abs(strip.delta).max(), error.max())
-            )
-            self.dp_size = self.dp_size or 1.0
+            largest = max(np.abs(strip.dp).max(), np.abs(strip.delta).max(), error.max())
+            self.dp_size = float(largest) or 1.0
             self.dp_error = _single(strip.dropped(error) / self.dp_size)
-            self.dp_minus_delta, self.ds = (
-                _single(strip.dp_minus_delta / self.dp_size),
-                _single(strip.ds / self.dp_size),
-            )
-            self.p, self.tanh = _single(strip.p), strip.tanh
-            self.tanh = None if self.tanh is None else _single(self.tanh)
+            self.dp_minus_delta = _single(strip.dp_minus_delta / self.dp_size)
+            self.ds = _single(strip.ds / self.dp_size)
+            self.p = _single(strip.p)
+            self.tanh = None if strip.tanh is None else _single(strip.tanh)
 
     def backward(self, draw: int, forward: dict[str, Array]) -> dict[str, Array]:
         """`forward` has that pass's errors in this draw, unless its results were given."""

@@ -87,16 +87,15 @@ def attention_shape(
             f"(layout {layout!r})"
         )
     rows = "token" if layout == "thd" else "seq"
-    sequences = _count(cu_seqlens_q, cu_seqlens_k) if layout == "thd" else of_q["batch"]
     return AttentionShape(
-        layout,
-        sequences,
-        of_q[rows],
-        of_k[rows],
-        of_q["head"],
-        of_k["head"],
-        of_q["dim"],
-        v.shape[-1],
+        layout=layout,
+        sequences=_count(cu_seqlens_q, cu_seqlens_k) if layout == "thd" else of_q["batch"],
+        q_tokens=of_q[rows],
+        k_tokens=of_k[rows],
+        heads=of_q["head"],
+        kv_heads=of_k["head"],
+        dim=of_q["dim"],
+        v_dim=v.shape[-1],
     )
 
 

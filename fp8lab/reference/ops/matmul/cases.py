@@ -10,8 +10,6 @@ import numpy as np
 
 from ...contract.cases import Cases, Spec, SweepLimits, pick, without
 from ...numerics.arrays import Array
-from ...numerics.formats import Format
-from ...numerics.quantized import Quantized
 from ...numerics.scaling import quantize
 
 _MX: dict[str, Any] = {"block": 32, "rule": "mx_rceil"}
@@ -39,9 +37,8 @@ class MatmulCases(Cases):
 
     def __init__(self, grouped: bool) -> None:
         self.grouped = grouped
-        self.features = _SHARED + (
-            (*FORMS, "empty") if grouped else ("bias", "activation", "fp8_out")
-        )
+        own = (*FORMS, "empty") if grouped else ("bias", "activation", "fp8_out")
+        self.features = _SHARED + own
 
     def specs(self, limits: SweepLimits, rng: np.random.Generator, count: int) -> Iterator[Spec]:
         scalings = [name for name in SCALINGS if name in limits]
@@ -51,18 +48,15 @@ class MatmulCases(Cases):
             raise ValueError(f"skip must leave one or more of {', '.join(wanted)}")
 
         def spec(scaling: str, form: Any, rows: list[int], n: int, k: int) -> Spec:
-            rows = [
-                limits.side(m or int("empty" not in limits)) for m in (rows if form else rows[:1])
-            ]
-            made = {
+            fewest_rows = 0 if "empty" in limits else 1
+            return {
                 "pattern": "uneven",
                 "scaling": scaling,
-                "rows": rows,
+                "rows": [limits.side(m or fewest_rows) for m in (rows if form else rows[:1])],
                 "columns": limits.side(n),
-            }
-            return (
-                made | {"depth": limits.side(k), "options": {}} | ({"form": form} if form else {})
-            )
+                "depth": limits.side(k),
+                "options": {},
+            } | ({"form": form} if form else {})
 
         for scaling in scalings:
             for form in forms:
@@ -101,42 +95,37 @@ class MatmulCases(Cases):
     def arguments(
         self, spec: Spec, rng: np.random.Generator, limits: SweepLimits, padding: float
     ) -> tuple[list[Any], dict[str, Any]]:
-        return _drawn(spec, rng, limits.input_format, padding)
-
-
-def _drawn(
-    spec: Spec, rng: np.random.Generator, format: Format, padding: float
-) -> tuple[list[Quantized], dict[str, Any]]:
-    """[a, b] and the options. Rows of a that are in no group hold `padding`, NaN or 0."""
-    rows, form, options = spec["rows"], spec.get("form"), dict(spec["options"])
-    leading: tuple[int, ...] = (sum(rows),)
-    unused: Any = np.zeros(leading, bool)
-    if form == "group_sizes":
-        options[form] = np.array(rows, np.int32)
-    elif form == "valid_rows":
-        leading, options[form] = (len(rows), -(-max(rows) // 16) * 16), np.array(rows, np.int32)
-        unused = np.arange(leading[1]) >= options[form][:, None]
-    elif form == "group_ids":
-        ids = [[g] * n + [-1] * (-n % _ID_ROWS) for g, n in enumerate(rows)]
-        options[form] = np.array([g for part in ids for g in part], np.int32)
-        leading, unused = options[form].shape, options[form] < 0
-    depth, columns = spec["depth"], spec["columns"]
-    values = [
-        _values(rng, (*shape, depth), spec["pattern"])
-        for shape in (leading, (len(rows), columns) if form else (columns,))
-    ]
-    values[1] /= depth**0.5
-    formats = "e5m2" if spec.get("e5m2") else format, format
-    a, b = (
-        quantize(x, own, **scaling)
-        for x, own, scaling in zip(values, formats, SCALINGS[spec["scaling"]], strict=True)
-    )
-    codes = a.codes.copy()
-    codes[unused] = a.format.nan_code if padding else 0
-    a = replace(a, codes=codes)
-    if spec.get("bias"):
-        options["bias"] = rng.standard_normal(columns, np.float32)
-    return [x.swizzled() if spec["scaling"] == "swizzled" else x for x in (a, b)], options
+        """[a, b] and the options. Rows of a that are in no group hold `padding`, NaN or 0."""
+        rows, form, options = spec["rows"], spec.get("form"), dict(spec["options"])
+        leading: tuple[int, ...] = (sum(rows),)
+        unused: Any = np.zeros(leading, bool)
+        if form == "group_sizes":
+            options[form] = np.array(rows, np.int32)
+        elif form == "valid_rows":
+            options[form] = np.array(rows, np.int32)
+            leading = (len(rows), -(-max(rows) // 16) * 16)
+            unused = np.arange(leading[1]) >= options[form][:, None]
+        elif form == "group_ids":
+            ids = [[g] * n + [-1] * (-n % _ID_ROWS) for g, n in enumerate(rows)]
+            options[form] = np.array([g for part in ids for g in part], np.int32)
+            leading, unused = options[form].shape, options[form] < 0
+        depth, columns = spec["depth"], spec["columns"]
+        values = [
+            _values(rng, (*shape, depth), spec["pattern"])
+            for shape in (leading, (len(rows), columns) if form else (columns,))
+        ]
+        values[1] /= depth**0.5
+        formats = "e5m2" if spec.get("e5m2") else limits.input_format, limits.input_format
+        a, b = (
+            quantize(x, own, **scaling)
+            for x, own, scaling in zip(values, formats, SCALINGS[spec["scaling"]], strict=True)
+        )
+        codes = a.codes.copy()
+        codes[unused] = a.format.nan_code if padding else 0
+        a = replace(a, codes=codes)
+        if spec.get("bias"):
+            options["bias"] = rng.standard_normal(columns, np.float32)
+        return [x.swizzled() if spec["scaling"] == "swizzled" else x for x in (a, b)], options
 
 
 def _values(rng: np.random.Generator, shape: tuple[int, ...], pattern: str) -> Array:
@@ -145,10 +134,9 @@ def _values(rng: np.random.Generator, shape: tuple[int, ...], pattern: str) -> A
     if pattern == "positive":
         return np.abs(x)
     rows, depth = shape[-2:]
-    sizes = rng.uniform(-1, 1, (*shape[:-1], 1)) + rng.uniform(
-        -1, 1, (*shape[:-1], -(-depth // 32))
-    )
-    sizes = np.repeat(sizes, 32, -1)[..., :depth]
+    by_row = rng.uniform(-1, 1, (*shape[:-1], 1))
+    along_k = rng.uniform(-1, 1, (*shape[:-1], -(-depth // 32)))
+    sizes = np.repeat(by_row + along_k, 32, -1)[..., :depth]
     tiles = rng.uniform(-1, 1, (*shape[:-2], -(-rows // 128), -(-depth // 128)))
     x *= np.exp2(sizes + np.repeat(np.repeat(tiles, 128, -2), 128, -1)[..., :rows, :depth])
     if pattern == "zero_rows":

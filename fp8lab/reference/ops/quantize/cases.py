@@ -53,10 +53,8 @@ def _values(spec: Spec, rng: np.random.Generator, format: Format, half: bool) ->
     shape, pattern = tuple(spec["shape"]), spec["pattern"]
     x = rng.standard_normal(shape)
     if pattern == "ties":  # at and beside midpoints, in blocks whose scale is 1
-        x = np.clip(
-            x * format.max * 2.0 ** -rng.integers(2, 18, shape), -format.max / 2, format.max / 2
-        )
-        x = round_to(x, format)
+        x = x * format.max * 2.0 ** -rng.integers(2, 18, shape)
+        x = round_to(np.clip(x, -format.max / 2, format.max / 2), format)
         x += np.sign(x) * step_at(x, format) / 2 * (1 + rng.integers(-1, 2, shape) * 2.0**-12)
         x[np.add(*np.indices(shape)) % 16 == 0] = format.max
         return x

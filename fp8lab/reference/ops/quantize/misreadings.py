@@ -59,10 +59,8 @@ def reordered(own: Array) -> Iterator[tuple[str, Array]]:
                 yield words, own.take(at + step, axis, mode=mode)
         yield f"advance at half the rate {along}: {advice}", own.take(at // 2, axis)
         for tile in (32, 64, 128) if axis == -2 else ():
-            yield (
-                f"start anew in each tile of {tile}: add the tile's offset",
-                own.take(at % tile, -2),
-            )
+            words = f"start anew in each tile of {tile}: add the tile's offset"
+            yield words, own.take(at % tile, -2)
 
 
 def _swizzles(own: Array, filler: float) -> Iterator[tuple[str, Array]]:

@@ -12,6 +12,7 @@ except ImportError as error:
 from .attn.api import attention, attention_backward
 from .attn.inputs import draw_dropout_seed
 from .delayed import DelayedScalingAttention
+from .hopper.support import FallbackWarning
 from .matmul.api import grouped_matmul, scaled_matmul
 from .quantization.api import quantize
 from .rocm import (
@@ -27,6 +28,7 @@ from .sdpa import scaled_dot_product_attention
 
 __all__ = [
     "DelayedScalingAttention",
+    "FallbackWarning",
     "attention",
     "attention_backward",
     "cast_to_fp8",

@@ -65,13 +65,18 @@ def launching_on(device: torch.device, operation: str) -> AbstractContextManager
     """The context in which to launch `operation`'s kernels on tensors of `device`."""
     if is_simulated():
         return nullcontext()
+    if obstacle := _obstacle(device):
+        raise RuntimeError(
+            f"{operation} is a GPU kernel, and {obstacle}. Move them to a Hopper GPU, or run it on "
+            "the CPU, backward pass included, inside `with fp8lab.simulate():`"
+        )
+    return torch.cuda.device(device)
+
+
+def _obstacle(device: torch.device) -> str | None:
     if device.type != "cuda":
-        problem = f"its tensors are on {device}"
-    elif (properties(device).major, properties(device).minor) < _FIRST_WITH_FP8:
-        problem = f"{torch.cuda.get_device_name(device)} has no FP8 tensor cores"
-    else:
-        return torch.cuda.device(device)
-    raise RuntimeError(
-        f"{operation} is a GPU kernel, and {problem}. Move them to a Hopper GPU, or run it on the "
-        "CPU, backward pass included, inside `with fp8lab.simulate():`"
+        return f"its tensors are on {device}"
+    gpu = properties(device)
+    return (
+        f"{gpu.name} has no FP8 tensor cores" if (gpu.major, gpu.minor) < _FIRST_WITH_FP8 else None
     )

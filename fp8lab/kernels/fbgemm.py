@@ -15,6 +15,7 @@ from .device import check_device, check_float_tensor
 from .matmul.api import multiply_groups, multiply_lists
 from .matmul.operands import Operand, check_codes
 from .quantization.rows import quantize_rows
+from .registry import without_gradient
 
 __all__ = [
     "f8f8bf16_rowwise_grouped",
@@ -100,7 +101,7 @@ def quantize_fp8_row(
     if not isinstance(multiple, int) or multiple < 1:
         raise ValueError(f"align_rows_to must be a positive integer, got {align_rows_to!r}")
     padded = (a.shape[-1] + multiple - 1) // multiple * multiple
-    return quantize_rows(a.detach(), scale_ub, counts, padded)
+    return without_gradient("fbgemm.quantize_fp8_row", quantize_rows, a, scale_ub, counts, padded)
 
 
 def _rowwise(codes: Tensor, descale: Tensor, name: str, descale_name: str) -> Operand:

@@ -2,13 +2,16 @@
 
 import re
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
+
+from fp8lab.kernels import device
+from fp8lab.kernels.hopper import support
 
 TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
@@ -18,14 +21,19 @@ TARGETS = {
 _ALL_TARGETS = TARGETS | {"gfx942": GPUTarget("hip", "gfx942", 64)}
 
 
+def _as_hopper(operation, device, obstacle=None):
+    return not obstacle
+
+
 @contextmanager
-def compiling_for(target):
-    """Inside, a launch compiles its kernel and runs nothing. Yields the compiled kernels."""
+def compiling_for(target, hopper_processors=0):
+    """Inside, a launch compiles its kernel and runs nothing. Yields the compiled kernels. These
+    are the portable ones, unless a Hopper GPU's number of processors is given."""
     compiled = []
     real_run = triton.JITFunction.run
     driver = SimpleNamespace(
         get_current_device=lambda: target,
-        get_current_stream=lambda device: 0,
+        get_current_stream=lambda index: 0,
         get_current_target=lambda: _ALL_TARGETS[target],
     )
 
@@ -36,6 +44,10 @@ def compiling_for(target):
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(triton.JITFunction, "fp8lab_needs_no_gpu", True, create=True),
         mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(support, "is_supported", _as_hopper)
+        if hopper_processors
+        else nullcontext(),
+        mock.patch.object(device, "_SIMULATED_PROCESSORS", hopper_processors or 3),
     ):
         yield compiled
 

@@ -1,17 +1,32 @@
 """Run `kernels.attention` forward and backward, and hold it against the reference."""
 
+from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
 
 from fp8lab import compare, kernels, reference
+from fp8lab.kernels.hopper import support
+from fp8lab.kernels.launching import forget_plans
 
 # Each kernel recipe, and the reference's for it on a GPU that has no fnuz formats.
 RECIPES = {name: name for name in ("fp8lab", "rocm", "cudnn", "mxfp8", "cudnn_mxfp8")}
 RECIPES["rocm"] = reference.ROCM.with_formats("e4m3")
 
 with_lse = partial(kernels.attention, return_lse=True)
+
+
+@contextmanager
+def portable_only():
+    """Inside, a Hopper GPU runs the portable kernels."""
+    forget_plans()
+    try:
+        with mock.patch.object(support, "is_supported", return_value=False):
+            yield
+    finally:
+        forget_plans()
 
 
 def on(device, arrays, dtype=torch.bfloat16):

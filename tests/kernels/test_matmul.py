@@ -175,11 +175,30 @@ def test_quantizing_joins_the_graph(device, rng):
         assert all(map(torch.equal, compiled(*inputs), layer(*inputs)))
 
 
-def test_a_gradient_is_not_dropped_in_silence(device, rng):
-    a, b = operands(rng, (4, 16), (4, 16), "row", device)
-    out = kernels.scaled_matmul(a, b, bias=torch.ones(4, device=device, requires_grad=True))
-    with pytest.warns(UserWarning, match="autograd kernel was not registered"):
-        out.sum().backward()
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("trained", ["x", "w", "bias"])
+def test_a_backward_pass_that_reaches_a_kernel_raises(trained, compiled, device):
+    def layer(x, w, bias):
+        a, b = (kernels.quantize(y, "e4m3", block=-1) for y in (x, w))
+        return x + kernels.scaled_matmul(a, b, bias=bias) + kernels.scaled_matmul(a, b)
+
+    shapes = {"x": (16, 16), "w": (16, 16), "bias": (16,)}
+    inputs = [torch.ones(shapes[n], device=device, requires_grad=n == trained) for n in shapes]
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    run = torch.compile(layer, fullgraph=True, backend=backend) if compiled else layer
+    for _ in range(3):  # a replay must not lose the error
+        out = run(*inputs)
+        assert (out == 34).all()
+        with pytest.raises(RuntimeError, match=r"kernels.(quantize|scaled_matmul) has no gradient"):
+            out.sum().backward()
+
+
+def test_a_cast_does_not_drop_the_gradient(device):
+    x = torch.ones(4, 16, device=device, requires_grad=True)
+    cast = kernels.quantize(x, "e4m3")
+    assert not cast.descale.requires_grad
+    with pytest.raises(RuntimeError, match="quantize has no gradient"):
+        (x + cast.codes.float()).sum().backward()
 
 
 CODES = torch.zeros(4, 64).to(torch.float8_e4m3fn)

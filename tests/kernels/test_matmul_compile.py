@@ -1,16 +1,13 @@
 """The matmul kernels compile without a GPU, and for Hopper to the code that was meant."""
 
 import re
-from unittest import mock
 
 import pytest
 import torch
-import triton
 
 from fp8lab import kernels
 from fp8lab.kernels import fbgemm
 from fp8lab.kernels.hopper import support
-from fp8lab.kernels.matmul import launch
 
 from ..matmuls import operands
 from .offline import TARGETS, compiling_for, idle_barriers, matrix_instructions, ptxas_report
@@ -33,10 +30,7 @@ def test_the_hopper_kernel_fits_and_is_not_serialised(scaling, processors, optio
         pytest.skip("this Triton gets the portable kernel")
     grouped = "group_sizes" in options or "group_ids" in options
     a, b = operands(rng, (256, 256), (2, 512, 256) if grouped else (512, 256), scaling, "cpu")
-    hopper = mock.patch.multiple(
-        launch, is_supported=lambda *_: True, processor_count=lambda _: processors
-    )
-    with compiling_for("sm_90") as compiled, hopper:
+    with compiling_for("sm_90", hopper_processors=processors) as compiled:
         (kernels.grouped_matmul if grouped else kernels.scaled_matmul)(a, b, **options)
     (kernel,) = compiled
     assert kernel.name == "hopper_kernel"
@@ -45,7 +39,7 @@ def test_the_hopper_kernel_fits_and_is_not_serialised(scaling, processors, optio
     }
     report = ptxas_report(kernel, tmp_path)
     assert "serialized" not in report
-    assert " 0 bytes spill stores" in report or not triton.__version__.startswith("3.6.")
+    assert " 0 bytes spill stores" in report
     assert kernel.metadata.shared <= _SHARED_BYTES
     assert not idle_barriers(kernel)
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,9 +9,9 @@ import torch
 
 from fp8lab import compare, compare_kernel, kernels, reference
 from fp8lab.kernels import fbgemm
-from fp8lab.kernels.matmul import launch
 
 from ..matmuls import SCALINGS, for_torch, operands, torch_grouped_mm, torch_scaled_mm
+from .running import portable_only
 
 pytestmark = pytest.mark.gpu
 both_accumulators = pytest.mark.parametrize("accumulator", ["promoted", "fast"])
@@ -31,9 +30,9 @@ def pair(a_shape, b_shape, scaling="row", **options):
 
 def assert_same_as_portable(run):
     """The portable kernel is the one whose bits the other tests hold to the emulation."""
-    with mock.patch.object(launch, "is_supported", return_value=False):
+    with portable_only():
         wanted = run()
-    for _ in range(3):  # a race would move between runs
+    for _ in range(4):  # a race would move between runs, and the last two are replays
         for got, right in zip(run(), wanted, strict=True):
             assert torch.equal(
                 got.reshape(-1).view(torch.uint8), right.reshape(-1).view(torch.uint8)

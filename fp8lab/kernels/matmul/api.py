@@ -18,7 +18,9 @@ from ...reference.ops.matmul.shapes import (
     grouping,
 )
 from ..device import check_device, check_float_tensor
+from ..launching import planned
 from ..quantized import OCP_DTYPES
+from ..registry import without_gradient
 from .launch import matmul
 from .lists import matmul_lists
 from .operands import Operand, read_operand
@@ -45,15 +47,24 @@ def scaled_matmul(
     FP8 tensors. `out_format` is bf16 unless given, and an FP8 output saturates. With `return_amax`
     the result is `(out, amax)`; the amax is float32, and taken before `out_scale`.
     """
+    return _scaled_matmul(a, b, bias, activation, out_format, out_scale, accumulator, return_amax)
+
+
+@planned
+def _scaled_matmul(
+    a: Input, b: Input, bias: Any, activation: str | None, out_format: Any, out_scale: Any,
+    accumulator: str, return_amax: bool,
+) -> Any:  # fmt: skip
     left, right = read_operand(a, "a"), read_operand(b, "b")
     device = left.codes.device
     check_dense(left.codes.shape, right.codes.shape)
     check_device(right.codes, "b", device)
     if isinstance(out_scale, Real):
-        out_scale = torch.full((), out_scale, dtype=torch.float32, device=device)
+        out_scale = torch.full((), float(out_scale), dtype=torch.float32, device=device)
     bias_shape, scale_shape = _shape(bias, "bias", device), _shape(out_scale, "out_scale", device)
     check_epilogue(right.codes.shape[0], bias_shape, activation, scale_shape)
-    out, amax = matmul(
+    out, amax = without_gradient(
+        "scaled_matmul", matmul,
         *left, *right, _dtype(out_format), bool(return_amax), _is_fast(accumulator),
         "dense", None, False, bias, activation, out_scale,
     )  # fmt: skip
@@ -80,9 +91,17 @@ def grouped_matmul(
     left unwritten, or are zeros with `padding="zero"`.
     """
     form, index = grouping(a, b, group_sizes, valid_rows, group_ids)
+    return _grouped_matmul(a, b, form, index, padding, accumulator, out_format, return_amax)
+
+
+@planned
+def _grouped_matmul(
+    a: Any, b: Any, form: str, index: Any, padding: str, accumulator: str, out_format: Any,
+    return_amax: bool,
+) -> Any:  # fmt: skip
     check_choice(padding, PADDINGS, "padding")
     dtype, fast = _dtype(out_format), _is_fast(accumulator)
-    if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
+    if form == "lists":
         if return_amax:
             raise ValueError("return_amax must be False when a and b are lists")
         lefts = [read_operand(x, f"a[{g}]") for g, x in enumerate(a)]
@@ -117,7 +136,8 @@ def multiply_groups(
         raise ValueError(f"{names[2]} must be on the host or on {device}, got {index.device}")
     if index.dtype not in (torch.int32, torch.int64) and index.numel():
         raise TypeError(f"{names[2]} must hold int32 or int64 integers, got {index.dtype}")
-    return matmul(*a, *b, dtype, return_amax, fast, form, index, zero_padding, None, None, None)
+    options = (dtype, return_amax, fast, form, index, zero_padding, None, None, None)
+    return without_gradient("grouped_matmul", matmul, *a, *b, *options)
 
 
 def multiply_lists(
@@ -135,7 +155,7 @@ def multiply_lists(
                     f"{name}[0], {_kind(operands[0])}, got {_kind(x)}"
                 )
         arguments += [[x.codes for x in operands], [x.descale for x in operands], operands[0].block]
-    return matmul_lists(*arguments, dtype, fast)
+    return list(without_gradient("grouped_matmul", matmul_lists, *arguments, dtype, fast))
 
 
 def _shape(x: Any, name: str, device: torch.device) -> Sequence[int] | None:

@@ -1,8 +1,9 @@
 """The custom op behind the dense and the grouped matmul: choose a kernel and tiles, and launch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,20 +12,25 @@ from triton import cdiv
 
 from ...reference.ops.matmul.shapes import checked_index
 from ..device import launching_on, processor_count, uploaded
-from ..hopper.support import is_supported
+from ..hopper import support
+from ..launching import launch
 from ..registry import custom_op
 from .operands import Operand
 from .plan import Plan, hopper_tiles, portable_tiles
 from .portable import portable_kernel
 
 _PORTABLE_PROGRAMS = 2  # for each processor
+Matrices = tuple[Tensor, Tensor, Tensor]  # a, b and out, their leading axes merged
+
+
+def _new_amax(like: Tensor, wanted: bool) -> Tensor:
+    """An op cannot return None, so an amax that is not wanted is empty."""
+    return like.new_zeros(() if wanted else 0, dtype=torch.float32)
 
 
 def _results(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """An op cannot return None, so an amax that is not wanted is empty."""
     a, _, _, b, _, _, dtype, return_amax, *_ = arguments
-    out = a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=dtype)
-    return out, a.new_zeros(() if return_amax else 0, dtype=torch.float32)
+    return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=dtype), _new_amax(a, return_amax)
 
 
 @custom_op("matmul", _results)
@@ -41,42 +47,56 @@ def matmul(
     with launching_on(a.device, f"fp8lab.kernels.{name}"):
         if index is not None and index.device.type == "cpu":
             index = uploaded(checked_index(index, form, len(b), a.shape[-2]), a.device)
-        out, amax = _results(*left, *right, dtype, return_amax)
+        allocate = a.new_zeros if zero_padding else a.new_empty
+        out = allocate((*a.shape[:-1], b.shape[-2]), dtype=dtype)
         if not out.numel():
-            return out, amax
-        if zero_padding:
-            out.view(torch.uint8).zero_()
+            return out, _new_amax(a, return_amax)
         index, bias = (None if x is None else x.contiguous() for x in (index, bias))
-        amax_bits = amax.view(torch.int32) if return_amax else None
-        tensors = (left.descales(), right.descales(), index, bias, out_scale, amax_bits)
+        tensors = (left.descales(), right.descales(), index, bias, out_scale)
         matrices = (left.matrix(), right.matrix(), out.flatten(0, -2))
         sizes = (math.prod(b.shape[:-2]), *out.shape[-2:], matrices[0].shape[1])
         tiles = portable_tiles(*matrices[2].shape)
         plan = Plan(form, a_block[0], a_block[1], b_block[0], b_block[1], fast, activation, tiles)
-        _launch(matrices, tensors, sizes, plan)
-    return out, amax
+        return out, _multiply(matrices, tensors, sizes, plan, return_amax)
 
 
-def _launch(
-    matrices: tuple[Tensor, ...], tensors: tuple[Any, ...], sizes: tuple[int, ...], plan: Plan
-) -> None:
-    """`matrices` are a, b and out. `tensors` and `sizes` are the fields of a `Problem`."""
+def _multiply(
+    matrices: Matrices, tensors: tuple[Any, ...], sizes: tuple[int, ...], plan: Plan, amax: bool
+) -> Tensor:
+    """Fill out, and return the amax. `tensors` and `sizes` are the other fields of a `Problem`."""
     a, b, out = matrices
-    (rows, columns), processors = out.shape, processor_count(out.device)
-    if hopper := is_supported("matmul", out.device):
-        plan = replace(plan, tiles=hopper_tiles(plan, rows, columns, processors))
-    # Each group may end in a partial tile.
-    down = cdiv(rows, plan.tiles.rows) + sizes[0] * (plan.form in ("group_sizes", "valid_rows"))
-    jobs = down * cdiv(columns, plan.tiles.columns)
-    if hopper:
-        from .hopper.kernel import launch_hopper  # Gluon is imported only where it is used
 
-        programs = min(jobs, processors)
-        if plan.form == "dense":  # as few as take no more rounds: they compete for the L2 cache
-            programs = cdiv(jobs, cdiv(jobs, programs))
-        launch_hopper(programs, matrices, (tensors, *sizes), plan)
-    else:
-        portable_kernel[min(jobs, _PORTABLE_PROGRAMS * processors),](
-            matrices, (a.stride(0), b.stride(0)), tensors, *sizes, plan,
-            **plan.tiles.portable_options(),
-        )  # fmt: skip
+    def run(start: Callable[..., None], plan: Plan) -> dict[str, Tensor]:
+        found = _new_amax(out, amax)
+        problem = ((*tensors, found.view(torch.int32) if amax else None), *sizes)
+        # Each group may end in a partial tile.
+        partial_tiles = sizes[0] if plan.form in ("group_sizes", "valid_rows") else 0
+        down = cdiv(len(out), plan.tiles.rows) + partial_tiles
+        start(down * cdiv(out.shape[1], plan.tiles.columns), matrices, problem, plan)
+        return {"out": out, "amax": found}
+
+    portable = partial(run, _launch_portable, plan)
+    if not support.is_supported("matmul", out.device):
+        return portable()["amax"]
+    tiles = hopper_tiles(plan, len(out), out.shape[1], processor_count(out.device))
+    plan = replace(plan, tiles=tiles)
+    given = tuple(x is None for x in tensors)
+    variant = (plan, a.dtype, b.dtype, out.dtype, out.shape[1] % 16 == 0, given, amax)
+    hopper = partial(run, _launch_hopper, plan)
+    return support.checked_at_first_use("matmul", out.device, variant, hopper, portable)["amax"]
+
+
+def _launch_portable(jobs: int, matrices: Matrices, problem: tuple[Any, ...], plan: Plan) -> None:
+    a, b, out = matrices
+    grid = (min(jobs, _PORTABLE_PROGRAMS * processor_count(out.device)),)
+    strides, options = (a.stride(0), b.stride(0)), plan.tiles.portable_options()
+    launch(portable_kernel, grid, matrices, strides, *problem, plan, **options)
+
+
+def _launch_hopper(jobs: int, matrices: Matrices, problem: tuple[Any, ...], plan: Plan) -> None:
+    from .hopper.kernel import launch_hopper  # Gluon is imported only where it is used
+
+    programs = min(jobs, processor_count(matrices[0].device))
+    if plan.form == "dense":  # as few as take no more rounds: they compete for the L2 cache
+        programs = cdiv(jobs, cdiv(jobs, programs))
+    launch_hopper(programs, matrices, problem, plan)

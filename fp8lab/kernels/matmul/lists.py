@@ -11,6 +11,7 @@ from torch import Tensor
 from triton import cdiv
 
 from ..device import launching_on, uploaded
+from ..launching import launch
 from ..registry import custom_op
 from .operands import Operand
 from .plan import Descales, Plan, Problem, portable_tiles
@@ -93,7 +94,5 @@ def _launch(a: list[Operand], b: list[Operand], outs: list[Tensor], fast: bool) 
     like = (left, right, outs[0], a_descales.tensor, b_descales.tensor)
     lanes = max(triton.next_power_of_2(len(outs)), 32)
     aligned = 1 if any(out.shape[1] % 16 for out in outs) else 16
-    _lists_kernel[sum(counts),](
-        uploaded(table, left.device), len(outs), like, plan, lanes, aligned,
-        **tiles.portable_options(),
-    )  # fmt: skip
+    arguments = (uploaded(table, left.device), len(outs), like, plan, lanes, aligned)
+    launch(_lists_kernel, (sum(counts),), *arguments, **tiles.portable_options())

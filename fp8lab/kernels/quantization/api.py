@@ -14,8 +14,9 @@ from ...reference.numerics.formats import E4M3, E5M2, Format, as_format
 from ...reference.numerics.quantized import Quantized
 from ...reference.numerics.scaling import RULES, check_amax_bounds, scale_format_of
 from ..device import check_float_tensor, launching_on
+from ..launching import launch, planned
 from ..quantized import OCP_DTYPES
-from ..registry import custom_op
+from ..registry import custom_op, without_gradient
 from ..scales import rule_for
 from .one_pass import one_pass_kernel, tiling
 from .two_pass import two_pass
@@ -40,6 +41,14 @@ def quantize(
     `transposed`, the result is a pair, whose second holds the same codes and descales with the
     last two axes swapped, and its codes contiguous that way.
     """
+    return _quantize(x, format, block, rule, amax_floor, amax_cap, transposed)
+
+
+@planned
+def _quantize(
+    x: torch.Tensor, format: Any, block: Any, rule: str, amax_floor: float, amax_cap: float,
+    transposed: bool,
+) -> Any:  # fmt: skip
     check_float_tensor(x, "x")
     format = as_format(format)
     if format != E4M3 and format != E5M2:
@@ -49,9 +58,8 @@ def quantize(
     if transposed and x.ndim < 2:
         raise ValueError(f"x must have two or more axes to be transposed, got {tuple(x.shape)}")
     block = as_block(block, x.ndim)
-    codes, descales, swapped = _quantize(
-        x.detach(), format.name, block, rule, float(amax_floor), float(amax_cap), bool(transposed)
-    )
+    options = (format.name, block, rule, float(amax_floor), float(amax_cap), bool(transposed))
+    codes, descales, swapped = without_gradient("quantize", _cast, x, *options)
 
     result = _quantized(codes, descales, format, block, rule)
     if not transposed:
@@ -83,7 +91,7 @@ def _results(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 @custom_op("quantize", _results)
-def _quantize(
+def _cast(
     x: torch.Tensor,
     format: str,
     block: Sequence[int] | None,
@@ -104,7 +112,7 @@ def _quantize(
         x = x.reshape(shape)
         if fits := tiling(shape, sizes, transposed):
             tiles, options = fits
-            one_pass_kernel[tiles,](x, shape, x.stride(), *cast, **options, enable_fp_fusion=False)
+            launch(one_pass_kernel, (tiles,), x, shape, x.stride(), *cast, **options)
         else:
             two_pass(x, sizes, *cast)
     return codes, descales, swapped

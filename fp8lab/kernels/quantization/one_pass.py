@@ -71,4 +71,5 @@ def tiling(
         down = blocks(usual // across, rows, high, most // across)
     tiles = batch * triton.cdiv(rows, down * high) * triton.cdiv(columns, across * wide)
     warps = min(max(down * high * across * wide // each, 1), 16)
-    return tiles, {"HIGH": high, "WIDE": wide, "DOWN": down, "ACROSS": across, "num_warps": warps}
+    sizes = {"HIGH": high, "WIDE": wide, "DOWN": down, "ACROSS": across}
+    return tiles, sizes | {"num_warps": warps, "enable_fp_fusion": False}

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from ...reference.numerics.formats import E4M3
 from ..device import launching_on
+from ..launching import launch
 from ..registry import custom_op
 from ..scales import INF_BITS, magnitude_bits, rule_for, scales_of
 from .tile import scaled
@@ -62,7 +63,8 @@ def quantize_rows(
         if descales.numel():
             matrix = x.reshape(descales.numel(), x.shape[-1])
             wide = min(triton.next_power_of_2(max(padded, 16)), _MOST_AT_ONCE)
-            _rows_kernel[len(matrix),](
+            launch(
+                _rows_kernel, (len(matrix),),
                 matrix, matrix.stride(), cap, valid_rows, codes, descales,
                 x.shape[-2] if x.ndim > 1 else 1, x.shape[-1], padded, wide,
                 num_warps=max(wide // 1024, 1), enable_fp_fusion=False,

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..launching import launch
 from ..scales import magnitude_bits, scales_of
 from .tile import own_tile, store_codes
 
@@ -78,7 +79,8 @@ def two_pass(x: torch.Tensor, block: tuple[int, ...], *cast: Any) -> None:
     down = min(high, _TILE_ELEMENTS // across)
     amax = torch.zeros_like(cast[1], dtype=torch.int32)
     for gather in (True, False):
-        _two_pass_kernel[batch * triton.cdiv(rows, down) * triton.cdiv(columns, across),](
+        launch(
+            _two_pass_kernel, (batch * triton.cdiv(rows, down) * triton.cdiv(columns, across),),
             matrices, shape, matrices.stride(), amax, tuple(x.shape)[::-1], block[::-1],
             *cast, ROWS=down, COLUMNS=across, enable_fp_fusion=False,
             ONE_BLOCK_ACROSS=block[-1] == columns or block[-1] % across == 0, GATHER=gather,

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from ...hopper.ring import ROWS, Ring, buffers_for, claim, descriptor, new_ring, skip, tma_load
+from ...launching import launch
 from ..plan import Plan, Problem
 from ..schedule import Job, first_job, first_row, next_job
 from .store import Output, load_factors, mma_layout, store_tile
@@ -23,7 +24,8 @@ def launch_hopper(programs: int, matrices: Any, problem: tuple[Any, ...], plan: 
     a, b, out = matrices
     staged = min(_STAGED_BYTES // out.itemsize, _STAGED_COLUMNS, plan.tiles.width)
     aligned = out.shape[1] * out.itemsize % 16 == 0
-    hopper_kernel[programs,](
+    launch(
+        hopper_kernel, (programs,),
         descriptor(a, ROWS.value, plan.step), descriptor(b, plan.tiles.columns, plan.step),
         out, descriptor(out, ROWS.value, staged) if aligned else None, *problem, plan, staged,
         num_warps=4, maxnreg=168, enable_fp_fusion=False,

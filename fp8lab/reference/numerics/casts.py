@@ -58,7 +58,7 @@ def encode(
 def decode(codes: Any, format: Format | str) -> Array:
     """The float32 values of `codes`."""
     format = coded_format(format)
-    return np.asarray(_decode_table(format).take(as_codes(codes, format)))
+    return np.asarray(_decode_table(format)[as_codes(codes, format)])  # take() widens the codes
 
 
 def code_distance(a: Any, b: Any, format: Format | str) -> Array:

@@ -159,6 +159,6 @@ def _bits(array: Any, format: Format) -> Array:
         return on_host(array)
     if hasattr(array, "detach"):  # torch's FP8 and bf16 tensors have no numpy form
         raw = array.detach().cpu().reshape(-1).contiguous()
-        as_bytes = on_host(raw.view(raw.byte().dtype))
+        as_bytes = on_host(raw.view(raw[:0].byte().dtype))
         return as_bytes.view(code_dtype(format)).reshape(tuple(array.shape))
     return on_host(array).view(code_dtype(format))

@@ -37,8 +37,9 @@ class Epilogue:
         if self.product_format:
             bias += step_at(np.abs(x) + bias + ELEMENT_LIMIT * noise, self.product_format) / 2
         if self.bias is not None:
-            x = x + self.bias
-            bias += _FLOAT32 * np.abs(self.bias)
+            added = np.asarray(self.bias, like=x)
+            x = x + added
+            bias += _FLOAT32 * np.abs(added)
         if self.activation is None:
             return Budgeted(x, noise, bias)
         y, slack = activate(x, self.activation), bias + ELEMENT_LIMIT * noise
@@ -87,10 +88,10 @@ class Epilogue:
 
 @np.errstate(all="ignore")
 def amax_range(y: Budgeted) -> Array:
-    """The least, the exact and the largest amax."""
+    """The least, the exact and the largest amax, of values that are not empty."""
     sizes, slack = np.abs(y.exact), y.bias + ELEMENT_LIMIT * y.noise
     slack = np.where(np.isfinite(slack), slack, 0)
-    return np.stack([np.max(x, initial=0) for x in (sizes - slack, sizes, sizes + slack)])
+    return np.maximum([float(x.max()) for x in (sizes - slack, sizes, sizes + slack)], 0)
 
 
 def _finite(y: Budgeted) -> Budgeted:

@@ -11,14 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...cores.tensor_core import HOPPER
-from ...numerics.arrays import Array
+from ...numerics.arrays import Array, is_cupy
 from ...numerics.formats import E4M3
 from .operands import Operand, step_depth
 from .shapes import PROMOTE_EVERY
 
 _UNIT = 2.0**-HOPPER.fraction_bits
 _MARGIN, _SHORT = 1.5, 256  # on the variance: the errors of a short sum have heavy tails
-_TILE = (256, 256)  # outputs at a time: a step's arrays stay in the cache
+# The side of the outputs that are computed at a time. On a CPU, a step's arrays stay in the cache.
+_CPU_TILE, _GPU_TILE = 256, 4096
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,12 @@ def product(a: Operand, b: Operand, fast: bool) -> Budgeted:
     shape = (len(a.codes), len(b.codes))
     exact, variance, drift = (np.zeros_like(a.codes, np.float64, shape=shape) for _ in range(3))
     carried = np.zeros_like(exact, np.float32) if fast and not blockwise else None
+    side = _GPU_TILE if is_cupy(exact) else _CPU_TILE
     for at in range(0, a.codes.shape[1], depth):
         left, right = _Step.of(a, at, depth), _Step.of(b, at, depth)
-        for row in range(0, shape[0], _TILE[0]):
-            for column in range(0, shape[1], _TILE[1]):
-                tile = m, n = slice(row, row + _TILE[0]), slice(column, column + _TILE[1])
+        for row in range(0, shape[0], side):
+            for column in range(0, shape[1], side):
+                tile = m, n = slice(row, row + side), slice(column, column + side)
                 held = None if carried is None else (exact[tile], carried[tile])
                 part, spread, mean = _step(left[m], right[n], held)
                 if blockwise:

@@ -34,6 +34,15 @@ class Operand:
             self.codes[index], self.descale[index], self.block_k, self.format, self.shared
         )
 
+    def moved(self, like: Array | None) -> Operand:
+        """On the GPU of the CuPy array `like`, if there is one."""
+        if like is None:
+            return self
+        codes, descale = (np.ascontiguousarray(x) for x in (self.codes, self.descale))
+        return replace(
+            self, codes=np.asarray(codes, like=like), descale=np.asarray(descale, like=like)
+        )
+
     def descale_at(self, k: int) -> Array:
         return self.descale[:, k // self.block_k if self.block_k else 0]
 

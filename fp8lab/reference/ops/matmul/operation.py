@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from ...contract.expected import Expected
 from ...contract.operation import Operation, Output
-from ...numerics.arrays import Array, as_floats, check_choice, on_host
+from ...numerics.arrays import Array, as_floats, check_choice, is_cupy, on_host
 from ...numerics.formats import Format, as_format
 from ...numerics.quantized import Quantized
 from . import problem
@@ -42,6 +43,7 @@ def scaled_matmul(
     accumulator: str = "promoted",
     product_format: Format | str | None = None,
     return_amax: bool = True,
+    like: Any = None,
 ) -> Mapping[str, Expected]:
     """What an FP8 matmul should give, for a (M, K) and b (N, K): `out` and `amax`.
 
@@ -51,7 +53,8 @@ def scaled_matmul(
 
     A "promoted" accumulator leaves the tensor core for float32 every 128 products or sooner; a
     "fast" one only where a descale changes. `product_format` is for kernels that are not fused,
-    and round `a @ b.T` to that format before the rest.
+    and round `a @ b.T` to that format before the rest. If `like` is a CuPy array, the product and
+    its budget are computed on that array's GPU.
     """
     left, right = read_operand(a, "a"), read_operand(b, "b")
     check_dense(left.codes.shape, right.codes.shape)
@@ -66,7 +69,7 @@ def scaled_matmul(
         _format(out_format, "out_format"),
         _format(product_format, "product_format"),
     )
-    found = _solved((a, b), (left, right), problem.dense, epilogue, accumulator == "fast")
+    found = _solved((a, b), (left, right), problem.dense, epilogue, accumulator == "fast", like)
     return found if return_amax else {"out": found["out"]}
 
 
@@ -81,6 +84,7 @@ def grouped_matmul(
     accumulator: str = "promoted",
     out_format: Format | str | None = None,
     return_amax: bool = False,
+    like: Any = None,
 ) -> Mapping[str, Expected]:
     """What a grouped FP8 matmul should give: `out`, whose rows of group g are `a's @ b[g].T`.
 
@@ -102,7 +106,8 @@ def grouped_matmul(
             left, right = map(read_operand, pair, names)
             check_dense(left.codes.shape, right.codes.shape, names)
             lay_out = partial(problem.dense, number=g)
-            results[f"out[{g}]"] = _solved(pair, (left, right), lay_out, epilogue, fast)["out"]
+            found = _solved(pair, (left, right), lay_out, epilogue, fast, like)
+            results[f"out[{g}]"] = found["out"]
         return results
 
     left, right = read_operand(a, "a"), read_operand(b, "b")
@@ -110,17 +115,25 @@ def grouped_matmul(
     check_grouped(left.codes.shape, right.codes.shape, index.shape, form, ("a", "b", form))
     index = checked_index(index, form, len(right.codes), left.codes.shape[-2])
     lay_out = partial(problem.grouped, form=form, index=index)
-    found = _solved((a, b), (left, right), lay_out, epilogue, fast, padding == "zero")
+    found = _solved((a, b), (left, right), lay_out, epilogue, fast, like, padding == "zero")
     return found if return_amax else {"out": found["out"]}
+
+
+def _cost(a: Any = None, b: Any = None, *_: Any) -> int:
+    """Eight products cost about what one unit of attention's cost does."""
+    if not hasattr(a, "shape") or len(getattr(b, "shape", ())) < 2:
+        return 0
+    return math.prod(a.shape) * b.shape[-2] // 8
 
 
 SCALED_MATMUL = Operation.in_one_pass(
     scaled_matmul,
     outputs={"out": Output(AXES), "amax": Output(())},
     cases=MatmulCases(grouped=False),
+    cost=_cost,
 )
 GROUPED_MATMUL = Operation.in_one_pass(
-    grouped_matmul, outputs=SCALED_MATMUL.outputs, cases=MatmulCases(grouped=True)
+    grouped_matmul, outputs=SCALED_MATMUL.outputs, cases=MatmulCases(grouped=True), cost=_cost
 )
 
 
@@ -130,9 +143,12 @@ def _solved(
     lay_out: Callable[[Operand, Operand], Layout],
     epilogue: Epilogue,
     fast: bool,
+    like: Any,
     zero_padding: bool = False,
 ) -> dict[str, Expected]:
-    whole = Problem(lay_out(*operands), epilogue, fast, zero_padding)
+    if like is not None and not is_cupy(like):
+        raise TypeError(f"like must be a CuPy array or None, got {type(like).__name__}")
+    whole = Problem(lay_out(*operands), epilogue, fast, zero_padding, like)
     results = solve(whole)
     given = {"a": (inputs[0], operands[0]), "b": (inputs[1], operands[1])}
     catalogue = MatmulFaults(whole, results["out"], given, lay_out)

@@ -39,15 +39,18 @@ class Layout:
 
 @dataclass(frozen=True)
 class Problem:
-    """Checked arguments. A `fast` accumulator is not promoted to float32."""
+    """Checked arguments. A `fast` accumulator is not promoted to float32. If `like` is a CuPy
+    array, products are computed on its GPU, and are CuPy arrays."""
 
     layout: Layout
     epilogue: Epilogue
     fast: bool
     zero_padding: bool = False
+    like: Any = None
 
     def product(self, a: Operand, b: Operand) -> Budgeted:
-        return widened_if_regular(product(a, b, self.fast), a, b, self.fast)
+        found = product(a.moved(self.like), b.moved(self.like), self.fast)
+        return widened_if_regular(found, a, b, self.fast)
 
     def with_groups(self, groups: Sequence[Group]) -> Problem:
         return replace(self, layout=replace(self.layout, groups=groups))

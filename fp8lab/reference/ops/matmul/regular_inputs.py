@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...numerics.arrays import Array
+from ...numerics.arrays import Array, on_host
 from .emulate import emulated_product
 from .noise import Budgeted
 from .operands import Operand
@@ -26,7 +26,8 @@ def widened_if_regular(found: Budgeted, a: Operand, b: Operand, fast: bool) -> B
     """`found`, with more noise or bias if the sample or repeated rows call for it."""
     if not found.exact.size or not a.codes.shape[1]:
         return found
-    factor, extra = 1.0, _SHARED * (_repeated(a.codes)[:, None] | _repeated(b.codes))
+    rows, columns = (np.asarray(_repeated(x.codes), like=found.exact) for x in (a, b))
+    factor, extra = 1.0, _SHARED * (rows[:, None] | columns)
     if a.format and b.format:
         forwards = np.arange(a.codes.shape[1])
         orders = [forwards]
@@ -43,7 +44,8 @@ def widened_if_regular(found: Budgeted, a: Operand, b: Operand, fast: bool) -> B
 def _shortfall(found: Budgeted, at: tuple[Array, Array], emulated: Array) -> tuple[float, float]:
     """A factor for the noise, and the deviations to add to the bias. Bias hides a gain, so a few
     large errors among small ones raise only the noise."""
-    exact, noise, bias = found.exact[at], found.noise[at], found.bias[at]
+    index = tuple(np.asarray(x, like=found.exact) for x in at)
+    exact, noise, bias = (on_host(x[index]) for x in (found.exact, found.noise, found.bias))
     known = np.isfinite(exact) & np.isfinite(emulated) & (noise > 0)
     exact, noise, bias = exact[known], noise[known], bias[known]
     error = emulated[known] - exact
@@ -72,6 +74,6 @@ def emulated_sample(
 def _repeated(codes: Array) -> Array:
     """Marks the rows that have many copies. Equal rows have equal sums under any weights."""
     weights = np.random.default_rng(0).integers(1, 1 << 16, codes.shape[1]).astype(np.float64)
-    keys = np.einsum("mk,k->m", codes, np.asarray(weights, like=codes))
+    keys = np.einsum("mk,k->m", codes, weights)
     _, which, counts = np.unique(keys, return_inverse=True, return_counts=True)
     return counts[which] >= _REPEATS

@@ -136,5 +136,7 @@ class _SampleEmulated(Problem):
         found = super().product(a, b)
         if found.exact.size:
             at, emulated = emulated_sample(a, b, self.fast)
-            found.exact[at], found.noise[at], found.bias[at] = emulated, 0, 0
+            rows, columns, emulated = (np.asarray(x, like=found.exact) for x in (*at, emulated))
+            found.exact[rows, columns] = emulated
+            found.noise[rows, columns] = found.bias[rows, columns] = 0
         return found

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
 
 from ...contract.expected import Expected, Storage
-from ...numerics.arrays import Array
+from ...numerics.arrays import Array, on_host
 from .emulate import emulated_product
 from .epilogue import amax_range
 from .noise import Budgeted
@@ -19,20 +20,24 @@ _WIDE = 0.004  # a budget that lets such a gain pass is worth a note
 def solve(problem: Problem, only: int | None = None) -> dict[str, Expected]:
     """`out` and `amax`. With `only`, just that group is solved, and the rest is not valid."""
     layout, epilogue = problem.layout, problem.epilogue
-    like = layout.groups[0].a.codes
-    exact, noise, bias = (np.zeros_like(like, np.float64, shape=layout.shape) for _ in range(3))
-    valid = np.full_like(exact, problem.zero_padding and only is None, bool)
-    amax, hidden_gain = np.zeros_like(exact, shape=3), 0.0
+    exact, noise, bias = (np.zeros(layout.shape) for _ in range(3))
+    valid = np.full(layout.shape, problem.zero_padding and only is None)
+    amax, hidden_gain = np.zeros(3), 0.0
     for group in layout.groups:
-        if only not in (None, group.number) or not len(group.a.codes):
+        if only not in (None, group.number) or not len(group.a.codes) * len(group.b.codes):
             continue
-        sums = problem.product(group.a, group.b)
-        hidden_gain = max(hidden_gain, _passing_gain(sums))
-        y = epilogue.activated(sums)
-        amax = np.maximum(amax, amax_range(y))
-        out, certain = epilogue.output(y)
-        exact[group.rows], noise[group.rows], bias[group.rows] = out.exact, out.noise, out.bias
-        valid[group.rows] = True if certain is None else certain
+        with nullcontext() if problem.like is None else problem.like.device:
+            sums = problem.product(group.a, group.b)
+            hidden_gain = max(hidden_gain, _passing_gain(sums))
+            y = epilogue.activated(sums)
+            amax = np.maximum(amax, amax_range(y))
+            out, certain = epilogue.output(y)
+            parts = [on_host(x) for x in (out.exact, out.noise, out.bias)]
+        if parts[0].shape == layout.shape:  # the group is the whole output: spare a copy
+            exact, noise, bias = parts
+        else:
+            exact[group.rows], noise[group.rows], bias[group.rows] = parts
+        valid[group.rows] = True if certain is None else on_host(certain)
 
     @cache
     def emulated() -> tuple[Array, Array]:
@@ -86,8 +91,8 @@ def _passing_gain(sums: Budgeted) -> float:
     """The gain that the bias alone allows, with elements weighted by their noise."""
     weight = np.abs(sums.exact) / (sums.noise + sums.bias) ** 2
     known = np.isfinite(weight)
-    total = np.sum(weight * np.abs(sums.exact), where=known)
-    return float(np.sum(weight * sums.bias, where=known) / total) if total else 0.0
+    total, allowed = (np.where(known, weight * x, 0).sum() for x in (abs(sums.exact), sums.bias))
+    return float(allowed / total) if total else 0.0
 
 
 def _caveat(gain: float) -> str | None:

@@ -1,7 +1,9 @@
 """The matmul kernels beside torch's, with the same accumulator on both sides, in one run."""
 
+import argparse
 import statistics
 import sys
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -9,13 +11,15 @@ import numpy as np
 import torch
 import triton
 
-from fp8lab import compare, kernels, reference
+from fp8lab import compare, compare_kernel, kernels, reference
 from tests.matmuls import SCALINGS, for_torch, torch_grouped_mm, torch_scaled_mm
 
-SHAPES = [(8192, 8192, 8192), (4096, 7168, 2048), (128, 7168, 8192)]
+SHAPES = [(8192, 8192, 8192), (4096, 7168, 2048), (4096, 4096, 4096)]
+BY_ROWS = [(rows, 4096, 4096) for rows in (16, 64, 256, 1024, 4096)]
 GROUPED_SHAPES = [(8, 16384, 4096, 7168), (64, 16384, 2048, 4096), (32, 1024, 4096, 7168)]
 BLOCKS = "1x128 with 128x128"
-TURNS, REPEATS = 40, 4
+TURNS, REPEATS = 20, 4
+ACCUMULATORS = ("fast", "promoted")
 MOST_ERROR = 0.005  # of any row, relative L2: two bf16 roundings and two fast accumulators
 
 
@@ -68,28 +72,56 @@ def milliseconds(runs):
     return [statistics.median(start.elapsed_time(end) for start, end in x) for x in events]
 
 
+def by_the_clock(runs):
+    """Each one's median milliseconds by the host's clock, called from Python back to back for
+    about 5 ms, until the GPU has finished. They take turns."""
+
+    def burst(run, calls):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e3 / calls
+
+    calls = max(round(5 / min(burst(run, 5) for run in runs * 2)), 5)
+    times = [[] for _ in runs]
+    for turn in range(TURNS):
+        for run, found in list(zip(runs, times, strict=True))[:: 1 if turn % 2 else -1]:
+            found.append(burst(run, calls))
+    return [statistics.median(x) for x in times]
+
+
 def race(label, operations, ours, theirs):
-    """Print both rates, and return how many times as fast ours is: in a CUDA graph, which times the
-    GPU alone, and called from Python."""
-    ms = milliseconds([graphed(ours), graphed(theirs)]) + milliseconds([ours, theirs])
-    ratios = ms[1] / ms[0], ms[3] / ms[2]
-    rates = "".join(f"{operations / t / 1e9:7.0f}" for t in ms[:2])
-    print(f"  {label!s:26}{rates}{ratios[0]:7.2f}{ratios[1]:7.2f}", flush=True)
+    """Print both sides' figures, and return how many times as fast ours is: in a CUDA graph, which
+    times the GPU alone, and called from Python."""
+    python = by_the_clock([ours, theirs])
+    device = milliseconds([graphed(ours), graphed(theirs)])
+    ratios = device[1] / device[0], python[1] / python[0]
+    rates = "".join(f"{operations / ms / 1e9:7.0f}" for ms in device)
+    calls = "".join(f"{ms * 1e3:8.1f}" for ms in python)
+    print(f"  {label!s:26}{rates}{ratios[0]:7.2f}{calls}{ratios[1]:7.2f}", flush=True)
     return ratios
 
 
-def summarise(ratios):
-    means = "".join(f"{statistics.geometric_mean(x):7.2f}" for x in zip(*ratios, strict=True))
-    print(f"  {'geometric mean':40}{means}")
+def summarise(label, ratios):
+    device, python = (statistics.geometric_mean(x) for x in zip(*ratios, strict=True))
+    print(f"  {label:40}{device:7.3f}{python:23.3f}")
+    return ratios
 
 
 def dense(shape, scaling, accumulator):
     m, n, k = shape
     a, b = quantized([(m, k), (n, k)], scaling)
+    # torch's arguments are made here, so that its time is that of its own call alone.
+    arguments = (a.codes, b.codes.T, a.descale, b.descale.T if b.descale.ndim else b.descale)
+    options = {"out_dtype": torch.bfloat16, "use_fast_accum": accumulator == "fast"}
     runs = [
-        partial(f, a, b, accumulator=accumulator) for f in (kernels.scaled_matmul, torch_scaled_mm)
+        partial(kernels.scaled_matmul, a, b, accumulator=accumulator),
+        partial(torch._scaled_mm, *arguments, **options),
     ]
-    check_outputs([run() for run in runs], a, b, accumulator=accumulator)
+    third_calls = [[run() for _ in range(3)][-1] for run in runs]  # ours is then a replay
+    check_outputs(third_calls, a, b, min(m, 128), accumulator=accumulator)
     return race(shape, 2 * m * n * k, *runs)
 
 
@@ -138,20 +170,56 @@ def fused(shape, accumulator):
     return race(shape, 2 * m * n * k, *runs)
 
 
-def main():
+def dense_table(shapes, blocks):
+    for accumulator in ACCUMULATORS:
+        ratios = []
+        for scaling in ["tensor", "row"] + [BLOCKS] * (blocks and accumulator == "promoted"):
+            print(f"{accumulator}, {scaling}: (M, N, K)")
+            ratios += summarise("geometric mean", [dense(x, scaling, accumulator) for x in shapes])
+        summarise(f"geometric mean of all {accumulator}", ratios)
+
+
+def grouped_table():
+    for accumulator in ACCUMULATORS:
+        print(f"{accumulator}, grouped: (G, M, N, K)")
+        summarise("geometric mean", [grouped(shape, accumulator) for shape in GROUPED_SHAPES])
+
+
+def fused_table():
+    for accumulator in ACCUMULATORS:
+        print(f"{accumulator}, bias + GELU + amax + e4m3")
+        fused(SHAPES[1], accumulator)
+
+
+def check_time():
+    a, b = quantized([(4096, 4096)] * 2, "row")
+    for call in ("first, which compiles", "second", "third"):
+        start = time.perf_counter()
+        compare_kernel(reference.scaled_matmul, kernels.scaled_matmul, a, b).check()
+        print(f"compare_kernel at 4096^3, the {call}: {time.perf_counter() - start:.2f} s")
+
+
+PARTS = {
+    "large": partial(dense_table, SHAPES, blocks=True),
+    "rows": partial(dense_table, BY_ROWS, blocks=False),
+    "grouped": grouped_table,
+    "fused": fused_table,
+    "check": check_time,
+}
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parts = parser.parse_args(arguments).parts
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a Hopper GPU")
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
-    print(f"{'TFLOP/s, and their ratio':28}{'fp8lab':>7}{'torch':>7}{'graph':>7}{'eager':>7}")
-    for accumulator in ("fast", "promoted"):
-        for scaling in ["tensor", "row"] + [BLOCKS] * (accumulator == "promoted"):
-            print(f"{accumulator}, {scaling}: (M, N, K)")
-            summarise([dense(shape, scaling, accumulator) for shape in SHAPES])
-        print(f"{accumulator}, grouped: (G, M, N, K)")
-        summarise([grouped(shape, accumulator) for shape in GROUPED_SHAPES])
-        print(f"{accumulator}, bias + GELU + amax + e4m3")
-        fused(SHAPES[1], accumulator)
+    print(f"{'':28}{'in a graph: TFLOP/s':>21}{'from Python: us a call':>23}")
+    print(f"{'':28}{'fp8lab':>7}{'torch':>7}{'ratio':>7}{'fp8lab':>8}{'torch':>8}{'ratio':>7}")
+    for part in parts:
+        PARTS[part]()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-"""`kernels.quantize` beside a device copy, by bytes read and written, in one run."""
+"""`kernels.quantize` beside a device copy, by bytes read and written, in one run. Then the time of
+a small call from Python, beside torch's cast, which finds no scale."""
 
 import statistics
 import sys
@@ -8,6 +9,8 @@ import torch
 import triton
 
 from fp8lab import compare, kernels, reference
+
+from .matmul import by_the_clock
 
 SHAPES = [(16384, 8192), (32768, 7168)]
 CASES = {
@@ -48,6 +51,15 @@ def main():
             ms = milliseconds(run)
             rate = moved / ms / 1e9
             print(f"  {name:24}{ms:7.3f} ms {rate:5.2f} TB/s {rate / copy:5.0%} of the copy")
+    x = torch.randn(16, 4096, device="cuda", dtype=torch.bfloat16)
+    print(f"{tuple(x.shape)} from Python, by the host's clock")
+    for name in ("row", "MX 1x32", "tensor"):
+        runs = [
+            partial(kernels.quantize, x, "e4m3", **CASES[name]),
+            partial(x.to, torch.float8_e4m3fn),
+        ]
+        ours, theirs = by_the_clock(runs)
+        print(f"  {name:24}{ours * 1e3:7.1f} us, and torch's cast {theirs * 1e3:.1f} us")
 
 
 if __name__ == "__main__":

@@ -15,12 +15,15 @@ from torch.utils._pytree import tree_leaves
 from fp8lab import kernels
 from fp8lab.kernels.launching import forget_plans, launch, planned
 from fp8lab.kernels.matmul.api import _grouped_matmul, _scaled_matmul
+from fp8lab.kernels.matmul.launch import _multiply
 from fp8lab.kernels.quantization.api import _quantize
 from fp8lab.kernels.replay import Replay
 from fp8lab.reference import Quantized
 
 from ..matmuls import operands
 from .stub_driver import build, stub_gpu
+
+OPTIONS = {"num_warps": 1, "enable_fp_fusion": False}
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +46,7 @@ def _kernel(x, pair, count, factor, BLOCK: tl.constexpr):
 
 
 def step(x, out):
-    launch(_kernel, (2, 3), x, (out, x.stride(0)), len(x), factor=0.5, BLOCK=32, num_warps=1)
+    launch(_kernel, (2, 3), x, (out, x.stride(0)), len(x), factor=0.5, BLOCK=32, **OPTIONS)
 
 
 def tensors_in(x):
@@ -96,9 +99,10 @@ def test_the_matmul_with_its_descriptors(gpu, rng):
 def test_sizes_on_the_host_are_checked_at_every_call(gpu, rng):
     a, b = operands(rng, (256, 256), (2, 512, 256), "row", "cpu")
     sizes = torch.tensor([100, 156])
-    for _ in range(3):
+    for _ in range(4):
         kernels.grouped_matmul(a, b, group_sizes=sizes, accumulator="fast")
     assert not any(isinstance(plan, Replay) for plan in _grouped_matmul.plans.values())
+    assert [type(plan) for plan in _multiply.plans.values()] == [Replay]
     with pytest.raises(ValueError, match="group_sizes must add up"):
         kernels.grouped_matmul(a, b, group_sizes=sizes.add_(1), accumulator="fast")
 
@@ -152,7 +156,7 @@ def test_a_recording_does_not_confuse_arguments_that_share_memory(gpu):
         (lambda x: step(x.view(4, 8).T.reshape(32), x), "aten.clone"),
         (lambda x: step(x, x) if x[0].item() else None, "aten._local_scalar_dense"),
         (partial(step, out=torch.ones(32)), "was not given"),
-        (lambda x: _kernel[1,](x, (x, 1), 32, 0.5, 32, num_warps=1) and None, "without `launch`"),
+        (lambda x: _kernel[1,](x, (x, 1), 32, 0.5, 32, **OPTIONS) and None, "without `launch`"),
     ],
 )
 def test_what_cannot_be_replayed_is_run_every_time(body, reason, gpu):

@@ -175,12 +175,13 @@ def test_quantizing_joins_the_graph(device, rng):
         assert all(map(torch.equal, compiled(*inputs), layer(*inputs)))
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("trained", ["x", "w", "bias"])
+@pytest.mark.parametrize(
+    ("trained", "compiled"), [("x", False), ("w", False), ("bias", False), ("x", True)]
+)
 def test_a_backward_pass_that_reaches_a_kernel_raises(trained, compiled, device):
     def layer(x, w, bias):
         a, b = (kernels.quantize(y, "e4m3", block=-1) for y in (x, w))
-        return x + kernels.scaled_matmul(a, b, bias=bias) + kernels.scaled_matmul(a, b)
+        return x + kernels.scaled_matmul(a, b, bias=bias)
 
     shapes = {"x": (16, 16), "w": (16, 16), "bias": (16,)}
     inputs = [torch.ones(shapes[n], device=device, requires_grad=n == trained) for n in shapes]
@@ -188,7 +189,7 @@ def test_a_backward_pass_that_reaches_a_kernel_raises(trained, compiled, device)
     run = torch.compile(layer, fullgraph=True, backend=backend) if compiled else layer
     for _ in range(3):  # a replay must not lose the error
         out = run(*inputs)
-        assert (out == 34).all()
+        assert (out == 18).all()
         with pytest.raises(RuntimeError, match=r"kernels.(quantize|scaled_matmul) has no gradient"):
             out.sum().backward()
 

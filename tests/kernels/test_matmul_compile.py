@@ -17,19 +17,21 @@ _FUSED = {"bias": torch.ones(512), "activation": "gelu", "out_scale": 2.0, "retu
 
 
 @pytest.mark.parametrize(
-    ("scaling", "processors", "options"),
+    ("scaling", "rows", "processors", "options"),
     [
-        ("row", 1, {"accumulator": "fast", "group_sizes": [100, 156]}),
-        ("1x128 with 128x128", 1, {"group_ids": [0] * 256}),
-        ("mx", 8, {"out_format": "fp32", "bias": torch.ones(512)}),
-        ("row", 16, {"out_format": "e4m3", **_FUSED}),
+        ("row", 256, 1, {"accumulator": "fast", "group_sizes": [100, 156]}),
+        ("1x128 with 128x128", 256, 1, {"group_ids": [0] * 256}),
+        ("mx", 256, 8, {"out_format": "fp32", "bias": torch.ones(512)}),
+        ("row", 16, 16, {"accumulator": "fast", "out_format": "e4m3", **_FUSED}),
     ],
 )
-def test_the_hopper_kernel_fits_and_is_not_serialised(scaling, processors, options, rng, tmp_path):
+def test_the_hopper_kernel_fits_and_is_not_serialised(
+    scaling, rows, processors, options, rng, tmp_path
+):
     if support.RELEASE not in support.RELEASES["matmul"]:
         pytest.skip("this Triton gets the portable kernel")
     grouped = "group_sizes" in options or "group_ids" in options
-    a, b = operands(rng, (256, 256), (2, 512, 256) if grouped else (512, 256), scaling, "cpu")
+    a, b = operands(rng, (rows, 256), (2, 512, 256) if grouped else (512, 256), scaling, "cpu")
     with compiling_for("sm_90", hopper_processors=processors) as compiled:
         (kernels.grouped_matmul if grouped else kernels.scaled_matmul)(a, b, **options)
     (kernel,) = compiled
@@ -55,3 +57,16 @@ def test_the_portable_kernels_compile(target, rng):
     names = ["portable_kernel", "_lists_kernel", "_rows_kernel", "portable_kernel"]
     assert [kernel.name for kernel in compiled] == names
     assert all(kernel.kernel for kernel in compiled)
+
+
+def test_the_casts_and_the_portable_matmul_do_not_spill(tmp_path):
+    x = torch.zeros(256, 4096, dtype=torch.bfloat16)
+    with compiling_for("sm_90") as compiled:
+        kernels.quantize(x, "e4m3", block=32, rule="mx_rceil", transposed=True)
+        fbgemm.quantize_fp8_row(x)
+        a = kernels.quantize(x, "e4m3")
+        kernels.scaled_matmul(a, a)
+        kernels.grouped_matmul([a], [a])
+    assert len(compiled) == 6
+    for kernel in compiled:
+        assert " 0 bytes spill stores" in ptxas_report(kernel, tmp_path), kernel.name

@@ -9,6 +9,8 @@ import torch
 
 from fp8lab import compare, compare_kernel, kernels, reference
 from fp8lab.kernels import fbgemm
+from fp8lab.kernels.matmul.api import _scaled_matmul
+from fp8lab.kernels.replay import Replay
 
 from ..matmuls import SCALINGS, for_torch, operands, torch_grouped_mm, torch_scaled_mm
 from .running import portable_only
@@ -48,6 +50,62 @@ def test_every_tile_of_the_hopper_kernel(scaling, shape, accumulator):
     m, n, k = shape
     a, b = pair((m, k), (n, k), scaling)
     assert_same_as_portable(lambda: [kernels.scaled_matmul(a, b, accumulator=accumulator)])
+
+
+@pytest.mark.parametrize(
+    ("rows", "scaling", "accumulator"),
+    [(1, "row", "fast"), (16, "tensor", "promoted"), (17, "row", "fast"), (32, "mx", "promoted")],
+)
+def test_few_rows_leave_the_rest_of_a_tile_unloaded(rows, scaling, accumulator):
+    a, b = pair((rows, 1296), (1000, 1296), scaling)
+    nan = torch.full((2048, 1024), torch.nan, device="cuda").to(torch.float8_e4m3fn)
+
+    def run():
+        kernels.scaled_matmul(nan, nan)  # which leaves NaNs in shared memory
+        return kernels.scaled_matmul(a, b, accumulator=accumulator, return_amax=True)
+
+    assert_same_as_portable(run)
+
+
+def test_each_of_a_chain_waits_for_the_one_before():
+    """The kernels overlap, and a replay reuses the memory that the last one still reads."""
+    x, w = pair((2048, 1024), (1024, 1024))
+
+    def run():
+        y = x.codes
+        for _ in range(20):
+            y = kernels.scaled_matmul(y, w, out_format="e4m3", out_scale=0.04, accumulator="fast")
+        return [y]
+
+    assert run()[0].float().std() > 1
+    assert_same_as_portable(run)
+
+
+def test_replays_follow_their_arguments_on_any_stream_and_in_a_graph():
+    def layer(x, w):
+        a = kernels.quantize(x, "e4m3")
+        return kernels.scaled_matmul(a, kernels.quantize(w, "e4m3", block=-1), return_amax=True)
+
+    inputs = torch.randn(6, 2, 256, 256, device="cuda") * torch.rand(6, 2, 1, 1, device="cuda")
+    with portable_only():
+        wanted = [layer(*two) for two in inputs]
+    for two, results in zip(inputs, wanted, strict=True):
+        assert all(map(torch.equal, layer(*two), results))
+    assert [type(plan) for plan in _scaled_matmul.plans.values()] == [Replay]
+
+    stream, held = torch.cuda.Stream(), torch.zeros_like(inputs[0])
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**8)  # a launch on another stream would run before the copy
+        assert all(map(torch.equal, layer(*held.copy_(inputs[1])), wanted[1]))
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = layer(*held)
+    for two, right in zip(inputs, wanted, strict=True):
+        held.copy_(two)
+        graph.replay()
+        assert all(map(torch.equal, results, right))
 
 
 @both_accumulators

@@ -91,6 +91,8 @@ def grouped_matmul(
     left unwritten, or are zeros with `padding="zero"`.
     """
     form, index = grouping(a, b, group_sizes, valid_rows, group_ids)
+    if isinstance(index, (list, tuple)):  # or each new list of values would get a plan
+        index = torch.as_tensor(index, device="cpu")
     return _grouped_matmul(a, b, form, index, padding, accumulator, out_format, return_amax)
 
 

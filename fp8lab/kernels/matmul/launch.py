@@ -13,7 +13,7 @@ from triton import cdiv
 from ...reference.ops.matmul.shapes import checked_index
 from ..device import launching_on, processor_count, uploaded
 from ..hopper import support
-from ..launching import launch
+from ..launching import launch, planned
 from ..registry import custom_op
 from .operands import Operand
 from .plan import Plan, hopper_tiles, portable_tiles
@@ -60,6 +60,7 @@ def matmul(
         return out, _multiply(matrices, tensors, sizes, plan, return_amax)
 
 
+@planned  # for the calls that cannot be replayed whole, as they copy an operand or the sizes
 def _multiply(
     matrices: Matrices, tensors: tuple[Any, ...], sizes: tuple[int, ...], plan: Plan, amax: bool
 ) -> Tensor:

@@ -39,11 +39,13 @@ class Tiles:
     rows: int
     columns: int
     stages: int
-    band: int = 16  # tiles are visited down a band of this many, then across: b stays in L2
+    band: int = 8  # tiles are visited down a band of this many, then across: b stays in L2
     # The rest is for the Hopper kernel.
     width: int = 128  # the columns of one tensor-core instruction
     store_buffers: int = 1  # pieces of the output that may be on their way at once
     batch: int = 1  # the steps whose block descales are loaded together
+    a_loaded: int = 64  # the rows of a that one load brings
+    overlap: bool = False  # a fast step starts before the last has ended, which holds one more slot
 
     def portable_options(self) -> dict[str, int]:
         warps = 8 if self.rows * self.columns >= 128 * 128 else 4
@@ -86,9 +88,11 @@ def hopper_tiles(plan: Plan, rows: int, columns: int, processors: int) -> Tiles:
     # A descale for each column and step takes the registers of half a wide tile.
     column_descales = plan.blockwise and plan.b_rows % 128 != 0
     if down * -(-columns // 64) <= processors:
-        return Tiles(128, 64, stages=8, width=64, batch=8)
+        # TMA takes as long over a row past the end as over one that it loads.
+        a_loaded = next((count for count in (16, 32) if rows <= count), 64)
+        return Tiles(128, 64, stages=8, width=64, batch=8, a_loaded=a_loaded, overlap=True)
     if down * -(-columns // 128) <= processors or column_descales:
-        return Tiles(128, 128, stages=6, batch=4)
+        return Tiles(128, 128, stages=6, batch=4, overlap=True)
     return Tiles(128, 256, stages=3, width=128 if plan.promoted else 256, store_buffers=2)
 
 

@@ -21,14 +21,14 @@ _STAGED_BYTES, _STAGED_COLUMNS = 256, 128  # of each row of the output, at a tim
 
 
 def launch_hopper(programs: int, matrices: Any, problem: tuple[Any, ...], plan: Plan) -> None:
-    a, b, out = matrices
-    staged = min(_STAGED_BYTES // out.itemsize, _STAGED_COLUMNS, plan.tiles.width)
+    (a, b, out), tiles = matrices, plan.tiles
+    staged = min(_STAGED_BYTES // out.itemsize, _STAGED_COLUMNS, tiles.width)
     aligned = out.shape[1] * out.itemsize % 16 == 0
     launch(
         hopper_kernel, (programs,),
-        descriptor(a, ROWS.value, plan.step), descriptor(b, plan.tiles.columns, plan.step),
+        descriptor(a, tiles.a_loaded, plan.step), descriptor(b, tiles.columns, plan.step),
         out, descriptor(out, ROWS.value, staged) if aligned else None, *problem, plan, staged,
-        num_warps=4, maxnreg=168, enable_fp_fusion=False,
+        num_warps=4, maxnreg=168, enable_fp_fusion=False, launch_pdl=True,
     )  # fmt: skip
 
 
@@ -51,13 +51,16 @@ def hopper_kernel(
     tensors = tensors  # as in the portable kernel
     problem = Problem(*tensors, groups, rows, columns, depth)  # type: ignore[call-arg]
     STAGES: gl.constexpr = PLAN.tiles.stages
-    ring = new_ring(buffers_for((a,), 2 * STAGES) + buffers_for((b,), STAGES), STAGES, 2)
+    STEP: gl.constexpr = PLAN.step
+    a_tiles = gl.allocate_shared_memory(a.dtype, [2 * STAGES, ROWS, STEP], a.layout)
+    ring = new_ring((a_tiles, buffers_for((b,), STAGES)[0]), STAGES, 2)
     fence_async_shared()
     BUFFERS: gl.constexpr = min(PLAN.tiles.store_buffers, PLAN.tiles.columns // STAGED)
     DTYPE: gl.constexpr = out.dtype.element_ty
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, STAGED], DTYPE)
     upper = gl.allocate_shared_memory(DTYPE, [BUFFERS, ROWS, STAGED], LAYOUT)
     lower = gl.allocate_shared_memory(DTYPE, [BUFFERS, ROWS, STAGED], LAYOUT)
+    _follow_previous_kernel()
     gl.warp_specialize(
         [
             (_multiply, (ring, Output(out, out_tiles, upper), problem, PLAN, 0)),
@@ -70,6 +73,16 @@ def hopper_kernel(
 
 
 @gluon.jit
+def _follow_previous_kernel() -> None:
+    """With `launch_pdl` this kernel may start before the one before it has ended, which hides its
+    set-up. Wait for that end before touching global memory, and let the next kernel do likewise."""
+    gl.inline_asm_elementwise(
+        "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0",
+        "=r", [], gl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@gluon.jit
 def _lanes(PLAN: gl.constexpr) -> gl.tensor:
     """A tile's rows, whole in each warp, so that the schedule needs no shared memory."""
     return gl.arange(0, PLAN.tiles.rows, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
@@ -77,7 +90,9 @@ def _lanes(PLAN: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _load(ring: Ring, a: gl.tensor, b: gl.tensor, problem: Problem, PLAN: gl.constexpr) -> None:
-    """A load may run into the next group's rows. They reach only outputs that are not stored."""
+    """A load may run into the next group's rows, or leave a slot's last rows as they were. Those
+    rows reach only outputs that are not stored."""
+    HIGH: gl.constexpr = PLAN.tiles.a_loaded
     a_tiles, b_tiles = ring.buffers
     slot_count = gl.to_tensor(0)
     job, cursor = first_job(problem, _lanes(PLAN), PLAN)
@@ -88,10 +103,11 @@ def _load(ring: Ring, a: gl.tensor, b: gl.tensor, problem: Problem, PLAN: gl.con
         for at in range(0, problem.depth, PLAN.step):
             slot, loaded = claim(ring, slot_count)
             mbarrier.expect(loaded, (PLAN.tiles.columns + 2 * ROWS) * PLAN.step, both_halves)
-            mbarrier.expect(loaded, (PLAN.tiles.columns + ROWS) * PLAN.step, both_halves == 0)
+            mbarrier.expect(loaded, (PLAN.tiles.columns + HIGH) * PLAN.step, both_halves == 0)
             tma_load(b, [b_row, at], loaded, b_tiles.index(slot))
-            tma_load(a, [a_row, at], loaded, a_tiles.index(2 * slot))
-            tma_load(a, [a_row + ROWS, at], loaded, a_tiles.index(2 * slot + 1), both_halves)
+            tma_load(a, [a_row, at], loaded, a_tiles.index(2 * slot).slice(0, HIGH))
+            if HIGH == ROWS:  # or else a has too few rows for a lower half
+                tma_load(a, [a_row + ROWS, at], loaded, a_tiles.index(2 * slot + 1), both_halves)
             slot_count += 1
         job, cursor = next_job(cursor, problem, _lanes(PLAN), PLAN)
 

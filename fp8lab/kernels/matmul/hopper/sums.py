@@ -27,12 +27,19 @@ def fast_sums(
     COLUMNS: gl.constexpr = PLAN.tiles.columns
     sums = gl.zeros([ROWS, COLUMNS], gl.float32, mma_layout(COLUMNS))
     gl.assume(depth > 0)  # or ptxas serialises the tensor core's instructions
-    for _ in range(0, depth, PLAN.step):
+    for at in range(0, depth, PLAN.step):
         left, right = _operands(ring, slot_count, HALF)
         running = warpgroup_mma(left, right.permute((1, 0)), sums, is_async=True)
-        sums = warpgroup_mma_wait(0, deps=[running])
-        release(ring, slot_count)
+        if PLAN.tiles.overlap:
+            sums = warpgroup_mma_wait(1, deps=[running])
+            release(ring, slot_count - 1, at > 0)
+        else:
+            sums = warpgroup_mma_wait(0, deps=[running])
+            release(ring, slot_count)
         slot_count += 1
+    if PLAN.tiles.overlap:
+        sums = warpgroup_mma_wait(0, deps=[sums])
+        release(ring, slot_count - 1)
     return (sums,), slot_count
 
 

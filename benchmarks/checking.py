@@ -1,4 +1,4 @@
-"""How long a passing check of attention takes: on a CPU beside torch, and on a GPU with CuPy."""
+"""How long a passing check takes: of attention on a CPU and on a GPU, and of plain arrays."""
 
 import argparse
 import resource
@@ -56,6 +56,20 @@ def memory():
     print(f"(1, 1, 20480, 64): the process's peak is {peak:.0f} MiB")
 
 
+def plain_arrays():
+    """The peak is taken before assert_allclose runs, as that takes more memory itself."""
+    wanted = np.random.default_rng(0).standard_normal((8192, 4096), np.float32)
+    got = wanted.astype(ml_dtypes.bfloat16)
+    ours = min(timed(lambda: compare(got, wanted).check())[1] for _ in range(3))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    got = got.astype(np.float32)
+    theirs = min(timed(lambda: np.testing.assert_allclose(got, wanted, 0.01))[1] for _ in range(3))
+    print(
+        f"8192 x 4096: compare {ours:.2f} s, assert_allclose {theirs:.2f} s, "
+        f"{ours / theirs:.1f} times; the process's peak is {peak:.0f} MiB"
+    )
+
+
 def on_gpu():
     import torch
 
@@ -77,7 +91,7 @@ def on_gpu():
 
 
 if __name__ == "__main__":
-    parts = {"cpu": on_cpu, "memory": memory, "gpu": on_gpu}
+    parts = {"cpu": on_cpu, "memory": memory, "arrays": plain_arrays, "gpu": on_gpu}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parts[parser.parse_args().part]()

@@ -1,7 +1,9 @@
 """Tell rounding from bugs in FP8 GPU kernels.
 
-Each name is imported on first use, as pytest imports this package at every start for its plugin
-(PYTEST_DONT_REWRITE). None of them loads torch, triton or matplotlib until it needs to.
+Each name is imported on first use, as pytest imports this package at every start for its plugin.
+None of them loads torch, triton or matplotlib until it needs to.
+
+pytest looks for this marker here: PYTEST_DONT_REWRITE
 """
 
 from __future__ import annotations
@@ -53,7 +55,7 @@ __all__ = [
 
 _PACKAGES = ("check", "diff", "interop", "kernels", "reference", "vis")
 # The other names in __all__ are those of fp8lab.check.
-_HOMES = {
+_MODULE_OF = {
     "Capture": "models.capture",
     "Fault": "reference",
     "Finding": "diff",
@@ -68,7 +70,8 @@ _HOMES = {
 def simulate(model: reference.TensorCore | str = "hopper") -> AbstractContextManager[None]:
     """Inside this block, Triton kernels run on the CPU with the casts and dots of a GPU.
 
-    It changes Triton for the whole process, not for one thread, and restores it on exit.
+    `model` is that GPU's tensor core. It changes Triton for the whole process, not for one thread,
+    and restores it on exit.
     """
     from . import sim
 
@@ -80,7 +83,7 @@ def __getattr__(name: str) -> Any:
         return import_module(f".{name}", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f".{_HOMES.get(name, 'check')}", __name__), name)
+    globals()[name] = getattr(import_module(f".{_MODULE_OF.get(name, 'check')}", __name__), name)
     return globals()[name]
 
 

@@ -42,13 +42,13 @@ class Gain:
 
     @property
     def ok(self) -> bool:
-        return not self.beyond(limits.GAIN_ERRORS)
+        return not self.beyond(limits.GAIN_SIGMAS)
 
     @property
     def least_visible(self) -> float:
         """How much the result must be scaled to fail, on the side where that takes more."""
         room = max(self.highest - self.error, self.error - self.lowest)
-        slack = self._slack(limits.GAIN_ERRORS)
+        slack = self._slack(limits.GAIN_SIGMAS)
         return float((room + slack) / self.weight) if self.measurable else np.inf
 
     def beyond(self, errors: float, excused: Array | float = 0.0) -> Any:
@@ -83,11 +83,11 @@ class Fits:
     the `error` that each extreme and each replay would give.
     """
 
-    def __init__(self, shape: tuple[int, int], extremes: int, replays: int) -> None:
-        self.rows, self.columns = shape
-        self.extremes = extremes
+    def __init__(self, shape: tuple[int, ...], first: Terms) -> None:
+        self.rows, self.columns = shape[0], shape[1]
+        self.extremes = len(first.extremes)
         self.tests_columns = self.columns > 1 and self.rows >= limits.PART_ROWS
-        depth = 6 + extremes + replays
+        depth = 6 + self.extremes + len(first.replayed)
         self._tiles = np.zeros((depth, -(-self.rows // limits.PART_ROWS)))
         self._columns = np.zeros((depth, self.columns * self.tests_columns))
         # Each column's sums of the noise times the exact value, the residual and the noise.
@@ -111,13 +111,20 @@ class Fits:
             for total, x in zip(self._noise, (exact, terms.residual, terms.noise), strict=True):
                 total += _dot(terms.noise, x)
 
+    def joined(self, other: Fits) -> Fits:
+        """These fits, with the sums of another's rows added to them."""
+        self._tiles += other._tiles
+        self._columns += other._columns
+        self._noise += other._noise
+        return self
+
     def whole(self) -> Gain:
         return self._gain(self._tiles.sum(1))
 
     def wrong_parts(self) -> Array:
         """Marks the tiles of rows whose own gain is wrong, or if none is, such columns."""
         if self.rows > limits.PART_ROWS:
-            wrong = self._gain(self._tiles).beyond(limits.PART_ERRORS)
+            wrong = self._gain(self._tiles).beyond(limits.PART_SIGMAS)
             wrong[-1] &= not 0 < self.rows % limits.PART_ROWS < limits.FEWEST_ELEMENTS
             if wrong.any():
                 return np.repeat(wrong, limits.PART_ROWS)[: self.rows, None]
@@ -131,7 +138,7 @@ class Fits:
         with_exact, with_residual, squares = self._noise
         shared = with_residual / np.where(squares > 0, squares, 1)
         shared = np.clip(shared, -limits.SHARED_COLUMN_ERROR, limits.SHARED_COLUMN_ERROR)
-        return self._gain(self._columns).beyond(limits.PART_ERRORS, shared * with_exact)
+        return self._gain(self._columns).beyond(limits.PART_SIGMAS, shared * with_exact)
 
     def _gain(self, sums: Array) -> Gain:
         count, weight, error, error_error, error_weight, weight_weight = sums[:6]

@@ -31,7 +31,7 @@ class FailingSample(Sample):
         guess = np.reshape(guess, self.values.shape)
         both = self.judged & np.isfinite(guess) & np.isfinite(self.values)
         miss, size = (np.linalg.norm(x[both]) for x in (self.values - guess, self.values))
-        return self.distance(guess) if miss <= limits.MOST_UNLIKE * size else np.inf
+        return self.distance(guess) if miss <= limits.MAX_RELATIVE_DIFFERENCE * size else np.inf
 
     @np.errstate(all="ignore")
     def distance(self, guess: Array) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from ..reference.contract import limits
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.casts import round_to, step_at
 from ..reference.numerics.formats import Format
-from ..reference.numerics.working import row_chunks, with_progress
+from ..reference.numerics.working import parallel_map, row_bands, with_progress
 from .fit import Fits, Gain, Terms
 
 
@@ -108,14 +108,13 @@ class Score:
         """A column that marks rows with an error over the limit, or with too many large ones."""
         error = np.minimum(self.error, 2 * self.limit)
         typical = np.sqrt(np.mean(error**2, axis=1, keepdims=True))
-        usual = limits.RMS_LIMIT + limits.RMS_ERRORS * error.shape[1] ** -0.5
+        usual = limits.RMS_LIMIT + limits.RMS_SIGMAS * error.shape[1] ** -0.5
         return (error > self.limit).any(1, keepdims=True) | (typical > usual)
 
     def columns_standing_out(self) -> Array:
         return replace(self, error=self.error.T).rows_standing_out().T
 
 
-@np.errstate(all="ignore")
 def score(whole: Rows, brief: bool = False, enough: float = np.inf) -> Score:
     """It works on a few rows at a time, so only the errors take memory.
 
@@ -124,31 +123,52 @@ def score(whole: Rows, brief: bool = False, enough: float = np.inf) -> Score:
     """
     errors = np.zeros(whole.exact.shape, np.float32)
     limit = 1.0 if whole.noise is None else limits.ELEMENT_LIMIT
-    fits, fitting = None, whole.noise is not None
-    count, squares, replayed_squares = 0, 0.0, np.zeros(())
-    for rows in with_progress(row_chunks(errors.shape), "fp8lab: judging, part {}"):
-        part = whole.chunk(rows)
-        noise, allowed, error = _errors(part)
-        errors[rows] = error
-        worst = error.max() if brief else 0
-        fitting &= worst <= limit
-        if worst > enough * limit:
-            break
-        if noise is None or part.noise is None:
-            continue
-        count += int(np.count_nonzero(part.noise))
+
+    @np.errstate(all="ignore")
+    def sums_of(chunks: list[slice]) -> _Sums:
+        sums = _Sums(fitting=whole.noise is not None)
+        for rows in chunks if chunks[0].start else with_progress(chunks, "fp8lab: judging, {}"):
+            part = whole.chunk(rows)
+            noise, allowed, error = _errors(part)
+            errors[rows] = error
+            worst = error.max() if brief else 0
+            sums.fitting &= worst <= limit
+            if worst > enough * limit:
+                break
+            if noise is not None:
+                sums.add_errors(part, noise, error)
+            if noise is not None and sums.fitting:
+                terms = _terms(part, noise, allowed)
+                sums.fits = sums.fits or Fits(errors.shape, terms)
+                sums.fits.add(rows.start, terms)
+        return sums
+
+    bands = parallel_map(sums_of, row_bands(errors.shape, limits.PART_ROWS), errors.size)
+    count = sum(band.count for band in bands) or 1
+    rms = (sum(band.squares for band in bands) / count) ** 0.5
+    replayed_rms = np.sqrt(sum(band.replayed_squares for band in bands) / count)
+    rms_limit = limits.RMS_LIMIT + limits.RMS_SIGMAS * max(count**-0.5, float(replayed_rms.std()))
+    fits = [band.fits for band in bands if band.fits and band.fitting]
+    joint = reduce(Fits.joined, fits) if len(fits) == len(bands) else None
+    return Score(errors, limit, rms, rms_limit, joint)
+
+
+@dataclass
+class _Sums:
+    """What one thread adds up over its rows. The squares are those of errors in deviations."""
+
+    fitting: bool
+    fits: Fits | None = None
+    count: int = 0
+    squares: float = 0.0
+    replayed_squares: Any = 0.0
+
+    def add_errors(self, part: Rows, noise: Array, error: Array) -> None:
+        self.count += int(np.count_nonzero(np.asarray(part.noise)))
         noisy = error if noise.all() else np.where(noise > 0, error, 0)
-        squares += float(np.einsum("ij,ij->", noisy, noisy))
+        self.squares += float(np.einsum("ij,ij->", noisy, noisy))
         if part.replays is not None:
-            replayed_squares = replayed_squares + np.sum(_ratio(part.replays, noise) ** 2, (1, 2))
-        if fitting:
-            terms = _terms(part, noise, allowed)
-            fits = fits or Fits(errors.shape, len(terms.extremes), len(terms.replayed))
-            fits.add(rows.start, terms)
-    count = count or 1
-    spread = max(count**-0.5, float(np.sqrt(replayed_squares / count).std()))
-    rms, rms_limit = (squares / count) ** 0.5, limits.RMS_LIMIT + limits.RMS_ERRORS * spread
-    return Score(errors, limit, rms, rms_limit, fits if fitting else None)
+            self.replayed_squares += np.sum(_ratio(part.replays, noise) ** 2, (1, 2))
 
 
 def _errors(part: Rows) -> tuple[Array | None, Array | float, Array]:

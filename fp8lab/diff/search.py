@@ -180,7 +180,7 @@ class Search:
             return None
         failed = [piece.place for piece in self.lead.failing_slices]
         passing = [piece for piece in self.lead.slices if piece.place not in failed]
-        stride = -(-len(passing) // limits.PASSING_WITNESSES) or 1
+        stride = -(-len(passing) // limits.PASSING_SLICES_CHECKED) or 1
         places += [(sample.name, piece) for piece in passing[::stride]]
         causes = set(self.failing) - set(self.consequences)
         for rank, (distance, fault) in enumerate(self._nearest[: limits.MOST_CONFIRMED]):
@@ -261,7 +261,7 @@ def _refutes(judge: Judge, trial: Judge, piece: Slice) -> bool:
         return False
     amount = moved @ effect / (effect @ effect)
     spread = np.std(moved - amount * effect) / np.linalg.norm(effect)
-    return bool(abs(amount - 1) > max(limits.WRONG_AMOUNT, limits.AMOUNT_ERRORS * spread))
+    return bool(abs(amount - 1) > max(limits.WRONG_AMOUNT, limits.AMOUNT_SIGMAS * spread))
 
 
 def searches(judges: Mapping[str, Judge]) -> Iterator[Search]:

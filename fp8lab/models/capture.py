@@ -50,11 +50,11 @@ class Capture(Mapping[str, Call]):
             key: on_host(x).tolist() if hasattr(x, "dtype") else x for key, x in options.items()
         }
         call = Call(in_own_dtype(q, "q"), in_own_dtype(k, "k"), in_own_dtype(v, "v"), None, plain)
-        call.follow(out)
+        call.follow(out)  # to record its dout
         self._add(name, call)
 
     def costs(self, recipes: Any = None) -> LayerCosts:
-        """`reference.recipe_costs` of each call. It prints as a table, and has a plot."""
+        """The error that each FP8 recipe would cause in each call, as a table and a plot."""
         skipped = {name: call.unsupported for name, call in self.items() if call.unsupported}
         if len(skipped) == len(self):
             reasons = "; ".join(dict.fromkeys(skipped.values())) or "there are none"
@@ -70,7 +70,8 @@ class Capture(Mapping[str, Call]):
         return LayerCosts(costs, skipped)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write safetensors with entries such as "NAME.q". It overwrites only a capture."""
+        """Write safetensors with entries such as "NAME.q". A file that exists is overwritten only
+        if it is a capture."""
         if Path(path).suffix != ".safetensors":
             raise ValueError(f"path must end in .safetensors, got {str(path)!r}")
         entries = {
@@ -117,15 +118,16 @@ def capture(model: Any = None, *, layers: str | Sequence[str] | None = None) -> 
     patterns = [layers] if isinstance(layers, str) else layers
     if patterns is not None and not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"layers must be names or patterns, such as '*.12.*', got {layers!r}")
-    calls, seen = Capture(), dict[str, None]()
+    calls = Capture()
+    seen: dict[str, None] = {}  # the layers' names, in order
 
     def record(out: Any, *arguments: Any, **keywords: Any) -> None:
-        name = (running and running[-1]) or "attention"
+        name = (module_stack and module_stack[-1]) or "attention"  # the innermost module
         seen[name] = None
         if patterns is None or any(fnmatchcase(name, pattern) for pattern in patterns):
             calls._add(name, from_sdpa(out, *arguments, **keywords))
 
-    with watch(model, record) as running:
+    with watch(model, record) as module_stack:
         yield calls
     unmatched = [p for p in patterns or () if not any(fnmatchcase(name, p) for name in seen)]
     if seen and (unmatched or not calls):

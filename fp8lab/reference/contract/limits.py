@@ -1,28 +1,30 @@
 """Every threshold by which a result is judged or a cause is named, each with its reason.
 
-A deviation is one standard deviation of an element's rounding error. A gain is a factor by which
-a result is too large or too small. Never widen a limit to let a kernel pass: find the term that
-its budget lacks.
+An element's budget is the rounding error predicted for it, and a deviation is one standard
+deviation of that. A slice is one matrix of a result, such as one head of one sequence. A gain is a
+factor by which a result is too large or too small. A name that ends in SIGMAS counts standard
+errors. Never widen a limit to let a kernel pass: find the term that its budget lacks.
 """
 
 # The verdict
 
 # An element fails beyond this many deviations. A true Gaussian gets there once in 10 ** 10.
 ELEMENT_LIMIT = 6.5
-# A slice fails if the rms of its errors, in deviations, exceeds RMS_LIMIT by RMS_ERRORS standard
+# A slice fails if the rms of its errors, in deviations, exceeds RMS_LIMIT by RMS_SIGMAS standard
 # errors. An exact budget gives an rms of 1; the rest covers the approximations in the budgets.
-RMS_LIMIT, RMS_ERRORS = 1.15, 3
+RMS_LIMIT, RMS_SIGMAS = 1.15, 3
 # The gain fitted to a slice, or to a whole tensor, fails beyond this many standard errors.
-GAIN_ERRORS = 5
-# So does the gain of a tile of rows or of a column. The limit is wider, since a slice has many
+GAIN_SIGMAS = 5
+# The same test for a tile of rows, or for one column. The limit is wider, since a slice has many
 # such parts, and each has few rows from which to estimate its standard error.
-PART_ERRORS = 7
+PART_SIGMAS = 7
 # The height of those tiles. It divides the tile sizes that most kernels use.
 PART_ROWS = 32
-# All rows of a column may share one rounding error of up to this many deviations: a column can be
-# the difference of two nearly equal terms, which round apart at so few scales that replays miss it.
+# A column can be the difference of two nearly equal terms in every row. They round to different
+# values only at rare scales, which replays (see below) seldom hit. So all rows of a column may
+# share an offset of up to this many deviations.
 SHARED_COLUMN_ERROR = 3
-# Beyond this rms the failing rows stand out by themselves, so parts get no fit of their own.
+# Above this rms, tiles and columns get no gain test, as the bad rows are plain already.
 OBVIOUS_RMS = 5
 
 # A descale is a float32 quotient, which kernels take in several ways that differ by this share.
@@ -43,20 +45,22 @@ USUAL_SAMPLE = 64
 # The lowest values of a row are taken for a mask if they are this far below zero. -1e4 is in use.
 LEAST_MASK = 9e3
 
-# Replays, which redo the roundings at random scales to see whether equal values err alike
+# Replays. They redo the reference's roundings at random scales, to measure errors that are
+# correlated because inputs repeat.
 
 # How many are drawn for a slice.
 REPLAYS = 16
-# The weight of the variance that replays find beyond the budget. One rounding that many elements
-# share may be 2.4 times its own rms, and this is the square of that.
+# The weight of the variance that replays find beyond the budget. Many elements may share a single
+# rounding, whose error can reach 2.4 times its rms, and 2.4 ** 2 is about 6.
 CORRELATED_WEIGHT = 6
-# Replays are costly. They are not tried on a result that fails by more than this factor where
-# they could hardly save it: rows of zeros, a guess at a fault, or a result that has failed already.
+# Replays are costly, so they are skipped if the error is over this many times the limit and what
+# is being judged is rows of zeros, a candidate fault, or a result that has failed already.
 BEYOND_REPLAYS = 4
-# Once a slice has failed in spite of its replays, the verdict is settled. The other slices are
-# then judged without, at once if replays left REPLAYS_CHANGE_LITTLE of the rms error or more,
-# and otherwise after ENOUGH_REPLAYS slices of which they saved none.
-REPLAYS_CHANGE_LITTLE, ENOUGH_REPLAYS = 0.8, 6
+# Once a slice fails in spite of its replays, the verdict is settled. Replaying stops there if the
+# replays left at least this share of the slice's rms error.
+REPLAYS_CHANGE_LITTLE = 0.8
+# Otherwise it stops after this many slices, if replays rescued none of them.
+ENOUGH_REPLAYS = 6
 # Stating a sensitivity takes the replays of one slice. For a larger one none is stated.
 MOST_REPLAYED_FOR_SENSITIVITY = 1 << 18
 
@@ -68,22 +72,23 @@ SAMPLE_ROWS, SAMPLE_COLUMNS = 24, 32
 SAMPLE_ERROR_CAP = 50.0
 # A fault's values must lie within this share of the size of the kernel's. Otherwise tiny values
 # would match any others that are tiny.
-MOST_UNLIKE = 0.6
-# A fault must leave under FAULT_NEARER of the reference's distance from the kernel, and under
-# FAULT_DISTANCE deviations. A convention needs to gain less, as it is then checked everywhere.
+MAX_RELATIVE_DIFFERENCE = 0.6
+# distance(kernel, fault) must be under FAULT_NEARER * distance(kernel, reference), and under
+# FAULT_DISTANCE deviations. A convention, such as another base for the LSE, has a looser ratio,
+# since it must then make every tensor pass.
 FAULT_NEARER, FAULT_DISTANCE, CONVENTION_NEARER = 0.6, 4.0, 0.8
 # Faults within this factor of the best distance tie, and keep their order of likelihood.
 TIED = 1.25
-# So many of the nearest faults are computed in full, which costs about a reference's run each.
+# This many of the nearest faults are computed in full, which costs about a reference's run each.
 MOST_CONFIRMED = 4
-# A fault must also fit this many passing slices: one that would show there is not the cause.
-PASSING_WITNESSES = 3
-# A passing tensor refutes a fault that is this many times further from it than the reference is,
-# and REFUTING_SHARE of its size more. The fault's own budget may be wide enough to hide that.
+# A fault must also fit this many passing slices: if it would break them, it is not the cause.
+PASSING_SLICES_CHECKED = 3
+# A fault's own budget may be so wide that any tensor fits it. So a passing tensor refutes it if
+# distance(tensor, fault) > REFUTING_FACTOR * distance(tensor, reference) + REFUTING_SHARE * size.
 REFUTING_FACTOR, REFUTING_SHARE = 3, 0.02
 # The kernel must have moved from the reference by as much as the fault does. A slice refutes the
 # fault if that amount is off by this share, and by this many standard errors.
-WRONG_AMOUNT, AMOUNT_ERRORS = 0.5, 4
+WRONG_AMOUNT, AMOUNT_SIGMAS = 0.5, 4
 # That is tested only where the fault moves the values by this many deviations, in rms.
 LEAST_EFFECT = 0.5
 # A fault is preferred to a plain gain if it leaves under this share of the gain's distance, or if
@@ -104,11 +109,11 @@ SAME_GAIN = 0.005
 SAME_FACTOR = 0.012
 # The share of a set of elements that counts as nearly all of it.
 NEARLY_ALL = 0.9
-# The source of misplaced rows is looked for on the first count of them, and only if that finds
-# one, on the second. Each costs a product with the whole tensor.
+# 16 misplaced rows are traced to their source first, and 512 only if that finds one. Each costs a
+# product with the whole tensor.
 ROWS_TRACED = (16, 512)
 # A row holds another's values if it is within this many deviations of them, in rms.
 SAME_ROW = 1.5
 # Errors under this share of the values' size could come from a rounding that the reference was
-# not told of, so the report passes on the reference's hint.
+# not told of, so the report shows the reference's hint about it.
 LIKE_ROUNDING = 0.5

@@ -1,4 +1,4 @@
-"""Long work: share it among threads, and show how far it has come."""
+"""Threads, chunks and a progress line, for long computations."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_LARGE = 1 << 22  # elements in all, from which threads pay
+_LARGE = 1 << 22  # threads are only worth it from this many elements
 _MOST_THREADS = 16
-_PATIENCE = 2  # seconds
+_SECONDS_BEFORE_PROGRESS = 2
 _CHUNK = 1 << 15  # elements, whose temporaries stay in the cache
 
 
@@ -31,11 +31,11 @@ def prefetched(results: Iterable[T], elements: int) -> Iterator[T]:
     if elements < _LARGE:
         yield from results
         return
-    left = ([result] for result in results)
+    remaining = ([result] for result in results)  # each in a list, so that None marks the end
     with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, left, None)
+        coming = pool.submit(next, remaining, None)
         while found := coming.result():
-            coming = pool.submit(next, left, None)
+            coming = pool.submit(next, remaining, None)
             yield found[0]
 
 
@@ -45,17 +45,25 @@ def row_chunks(shape: tuple[int, ...]) -> list[slice]:
     return [slice(start, start + height) for start in range(0, shape[0], height)]
 
 
-def status(words: str) -> None:
+def row_bands(shape: tuple[int, ...], step: int) -> list[list[slice]]:
+    """`row_chunks` in a group for each thread. Each group starts at a multiple of `step` rows."""
+    chunks = row_chunks(shape)
+    threads = min(os.cpu_count() or 1, _MOST_THREADS) if shape[0] * shape[1] >= _LARGE else 1
+    count = -(-len(chunks) // (threads * step)) * step
+    return [chunks[start : start + count] for start in range(0, len(chunks), count)]
+
+
+def status(text: str) -> None:
     """A line on stderr that the next one overwrites."""
-    print(f"\r{words:79.79}\r", end="", file=sys.stderr, flush=True)
+    print(f"\r{text:79.79}\r", end="", file=sys.stderr, flush=True)
 
 
-def with_progress(items: Sequence[T], words: str) -> Iterator[T]:
-    """On a terminal, once the loop has taken a while, count its steps in the `{}` of `words`."""
+def with_progress(items: Sequence[T], template: str) -> Iterator[T]:
+    """On a terminal, once the loop has taken a while, count its steps in the `{}` of `template`."""
     start, shown = time.monotonic(), False
     for done, item in enumerate(items):
-        if time.monotonic() - start > _PATIENCE and sys.stderr.isatty():
-            status(words.format(f"{done} of {len(items)}"))
+        if time.monotonic() - start > _SECONDS_BEFORE_PROGRESS and sys.stderr.isatty():
+            status(template.format(f"{done} of {len(items)}"))
             shown = True
         yield item
     if shown:

@@ -21,7 +21,10 @@ from .solve import solve
 
 @dataclass(frozen=True)
 class Changed(Rerun):
-    """Another `problem`. Subclasses replace `product`, the step that sums."""
+    """The matmul of `problem`, whose arguments a fault has changed.
+
+    Subclasses replace `product`, the step that sums.
+    """
 
     problem: Problem
     _solved: dict[int | None, dict[str, Expected]] = field(default_factory=dict, init=False)
@@ -33,7 +36,9 @@ class Changed(Rerun):
         if sample.name != "out":
             return None
         layout, epilogue = self.problem.layout, self.problem.epilogue
-        values, sample_rows = np.zeros(sample.index[0].shape), np.full(layout.shape[:-1], -1)
+        values = np.zeros(sample.index[0].shape)
+        # For each row of the output, its row in the sample, or -1.
+        sample_rows = np.full(layout.shape[:-1], -1)
         sample_rows[tuple(axis[:, 0] for axis in sample.index[:-1])] = np.arange(len(values))
         for group in layout.groups:
             into = sample_rows[group.rows]
@@ -42,17 +47,18 @@ class Changed(Rerun):
                 values[into[rows]] = self.product(group.a[rows], group.b[sample.columns])
         if epilogue.bias is not None:
             epilogue = replace(epilogue, bias=epilogue.bias[sample.columns])
-        return epilogue.emulated(values)[1]
+        _, stored = epilogue.emulated(values)
+        return stored
 
     def results(self, places: Places | None = None) -> dict[str, Expected]:
         groups = {place.get("group") for _, place in places or ()}
-        only = groups.pop() if len(groups) == 1 else None
-        if only not in self._solved:
-            self._solved[only] = self.solved(only)
-        return self._solved[only]
+        only_group = groups.pop() if len(groups) == 1 else None
+        if only_group not in self._solved:
+            self._solved[only_group] = self.solved(only_group)
+        return self._solved[only_group]
 
-    def solved(self, only: int | None) -> dict[str, Expected]:
-        return solve(self.problem, only)
+    def solved(self, only_group: int | None) -> dict[str, Expected]:
+        return solve(self.problem, only_group)
 
 
 @dataclass(frozen=True)
@@ -65,9 +71,9 @@ class PartOfK(Changed):
     def product(self, a: Operand, b: Operand) -> Array:
         return super().product(self._zeroed(a), b)
 
-    def solved(self, only: int | None) -> dict[str, Expected]:
+    def solved(self, only_group: int | None) -> dict[str, Expected]:
         groups = [replace(x, a=self._zeroed(x.a)) for x in self.problem.layout.groups]
-        return solve(self.problem.with_groups(groups), only)
+        return solve(self.problem.with_groups(groups), only_group)
 
     def _zeroed(self, a: Operand) -> Operand:
         k = np.arange(a.codes.shape[1])
@@ -78,9 +84,9 @@ class PartOfK(Changed):
 class NarrowSum(Changed):
     """After each `tile` of K something is rounded to `format`. `rounded` says what: "values" is the
     sum after its descales, "codes" the sum before them, and "part" the tile's own product.
-    `right` is the output of a sound kernel."""
+    `correct` is the output of a sound kernel."""
 
-    right: Expected
+    correct: Expected
     format: Format
     tile: int
     rounded: str
@@ -88,36 +94,40 @@ class NarrowSum(Changed):
     def product(self, a: Operand, b: Operand) -> Array:
         return self._summed(a, b, with_steps=False)[0]
 
-    def solved(self, only: int | None) -> dict[str, Expected]:
-        """The tensor core's own errors decide some of the roundings, so their step is noise."""
-        epilogue, exact, noise = self.problem.epilogue, self.right.exact.copy(), self.right.noise
+    def solved(self, only_group: int | None) -> dict[str, Expected]:
+        """The tensor core's own error can flip a rounding, so one step is added to the noise."""
+        epilogue, exact, noise = (
+            self.problem.epilogue,
+            self.correct.exact.copy(),
+            self.correct.noise,
+        )
         noise = np.array(noise)
         for group in self.problem.layout.groups:
             total, step = self._summed(group.a, group.b, with_steps=True)
-            exact[group.rows] = epilogue.emulated(total)[1]
+            _, exact[group.rows] = epilogue.emulated(total)
             noise[group.rows] = np.hypot(noise[group.rows], step * abs(epilogue.out_scale))
-        return {"out": self.right.changed(exact=exact, noise=noise)}
+        return {"out": self.correct.changed(exact=exact, noise=noise)}
 
     def _summed(self, a: Operand, b: Operand, with_steps: bool) -> tuple[Array, Array]:
         """The sum, and if asked for, the size of the roundings on the way."""
         blockwise, format = a.block_k or b.block_k, self.format
         tile = min(self.tile, step_depth(a, b)) if blockwise else self.tile
         total, step = np.zeros(()), np.zeros(())
-        left, right = a.codes.astype(np.float64), b.codes.astype(np.float64).T
-        for at in range(0, len(right), tile):
-            if not at or blockwise:
+        a_codes, b_codes = a.codes.astype(np.float64), b.codes.astype(np.float64).T
+        for at in range(0, len(b_codes), tile):
+            if at == 0 or blockwise:
                 descale = a.descale_at(at)[:, None] * b.descale_at(at)
-            part = left[:, at : at + tile] @ right[at : at + tile]
+            part = a_codes[:, at : at + tile] @ b_codes[at : at + tile]
             if self.rounded == "part":
                 part = round_to(part, format)
                 total = total + part * descale
                 if with_steps:
                     step = np.hypot(step, step_at(part, format) * descale / 2)
             else:
-                grid = descale if self.rounded == "codes" else np.ones(())
-                total = round_to((total + part * descale) / grid, format) * grid
+                unit = descale if self.rounded == "codes" else np.ones(())
+                total = round_to((total + part * descale) / unit, format) * unit
                 if with_steps:
-                    step = np.maximum(step, step_at(total / grid, format) * np.abs(grid))
+                    step = np.maximum(step, step_at(total / unit, format) * np.abs(unit))
         return total, step
 
 
@@ -127,11 +137,13 @@ class BitForBit(Changed):
     def product(self, a: Operand, b: Operand) -> Array:
         return emulated_product(a, b, self.problem.fast)
 
-    def solved(self, only: int | None) -> dict[str, Expected]:
-        return solve(_SampleEmulated(**vars(self.problem)), only)
+    def solved(self, only_group: int | None) -> dict[str, Expected]:
+        return solve(_SampleEmulated(**vars(self.problem)), only_group)
 
 
 class _SampleEmulated(Problem):
+    """A sample of its products is the emulation itself, with no error allowed."""
+
     def product(self, a: Operand, b: Operand) -> Budgeted:
         found = super().product(a, b)
         if found.exact.size:

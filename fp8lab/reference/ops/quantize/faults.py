@@ -114,7 +114,7 @@ class CastFaults(Catalogue):
             yield stored("scale_layout", f"the descales {words.replace('read', 'stored')}", moved)
         if theirs is None:
             return
-        if own.size > 1 and np.allclose(*np.sort([own.ravel(), theirs.ravel()]), rtol=1e-6, atol=0):
+        if own.size > 1 and np.allclose(np.sort(own, None), np.sort(theirs, None), 1e-6, 0):
             message = "the right descales are stored in another order: check their layout"
             yield stored("scale_layout", message, theirs)
         if np.allclose(theirs * own, 1, rtol=1e-6):

@@ -15,7 +15,7 @@ R = TypeVar("R")
 _LARGE = 1 << 22  # threads are only worth it from this many elements
 _MOST_THREADS = 16
 _SECONDS_BEFORE_PROGRESS = 2
-_CHUNK = 1 << 15  # elements, whose temporaries stay in the cache
+_CHUNK = 1 << 16  # elements, whose temporaries stay in the cache
 
 
 def parallel_map(function: Callable[[T], R], items: Iterable[T], elements: int) -> list[R]:

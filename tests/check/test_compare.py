@@ -165,7 +165,7 @@ def test_the_text_the_json_and_the_page_count_the_elements_over_the_limit(rng):
 
 
 def test_a_passing_comparison_takes_few_bytes_for_each_element(rng):
-    exact = rng.standard_normal((1024, 2048), np.float32)
+    exact = rng.standard_normal((2000, 2048), np.float32)
     actual = exact.astype(ml_dtypes.bfloat16)
     tracemalloc.start()
     assert compare(actual, exact).ok

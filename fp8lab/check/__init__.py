@@ -2,7 +2,7 @@
 
 from .arrays import compare, vis_close
 from .emulation import compare_emulated
-from .kernel import compare_kernel
+from .kernel import compare_kernel, expect
 from .report import Report
 from .sweeping import Case, SweepReport, sweep, sweep_cases
 
@@ -13,6 +13,7 @@ __all__ = [
     "compare",
     "compare_emulated",
     "compare_kernel",
+    "expect",
     "sweep",
     "sweep_cases",
     "vis_close",

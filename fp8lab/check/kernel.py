@@ -6,11 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ..interop import copy_of
+from ..interop.arrays import arrays_in, copy_of
+from ..reference.contract.expected import Expected
 from ..reference.contract.operation import operation_of
+from ..reference.numerics.arrays import check_choice
+from ..reference.numerics.formats import Format
 from .arrays import compare
 from .naming import named
 from .offload import gpu_array
+from .precision import as_precision
 from .report import Report
 from .running import labelled, run_kernel
 from .sweeping import sweep
@@ -26,20 +30,29 @@ def compare_kernel(
     grad: str = "autograd",
     recipe: Any = None,
     outputs: Sequence[str | None] | None = None,
+    precision: Format | str | None = None,
+    logic: bool | None = None,
     **options: Any,
 ) -> Report:
     """Judge `impl` against `ref`: two callables, or two results.
 
-    `inputs` and `options` go to both; `ref` gets copies, as numpy if it is an `Operation`.
-    `recipe` goes to `ref` alone, as do an operation's `reference_only` options. `dout` goes to
-    `ref`, and `impl`'s gradients come from torch autograd;
-    with `grad="returned"`, `impl` is handed `dout` too and returns them itself.
+    `ref` is plain torch code, or an `Operation`. `inputs` and `options` go to both; `ref` gets
+    copies, as numpy if it is an `Operation`. `recipe` goes to `ref` alone, as do an operation's
+    `reference_only` options. With `dout`, gradients come from torch autograd, except that a `ref`
+    that takes `dout` returns them itself, and so does `impl` with `grad="returned"`.
     `outputs`, such as `("out", "lse", None)`, names the parts of a tuple that `impl` returns.
+
+    A kernel in Triton or torch is also run with all rounding switched off, where any difference is
+    a bug. `logic=None` does that if it takes only seconds, True insists, and False accepts a
+    deliberate approximation. `precision` is the narrowest format that the kernel may round to. By
+    default it may use any that shows in the inputs, the results, the reference or its own code.
 
     With an `Operation` and no inputs, this is `sweep`; `options` may hold its limits.
     """
     if grad not in _GRADS:
         raise ValueError(f"grad must be 'autograd' or 'returned', got {grad!r}")
+    check_choice(logic, (None, True, False), "logic")
+    narrowest = as_precision(precision)
     if callable(ref) != callable(impl):
         raise TypeError(
             "ref and impl must both be callables or both be results, "
@@ -48,12 +61,17 @@ def compare_kernel(
     for_ref = {name: x for name, x in (("dout", dout), ("recipe", recipe)) if x is not None}
     if not callable(ref):
         unused = ["inputs"] * bool(inputs) + ["grad"] * (grad != "autograd") + [*for_ref, *options]
-        if unused:
+        if unused := unused + ["logic"] * bool(logic):
             raise TypeError(f"ref and impl are results, so nothing would use {', '.join(unused)}")
-        return compare(labelled(impl, outputs), ref)
+        return compare(labelled(impl, outputs), ref, precision=narrowest)
     operation = operation_of(ref)
     if operation_of(impl) and not operation:
         raise TypeError("impl must be the kernel, got a reference: the order is (ref, impl)")
+    if operation and narrowest:
+        raise TypeError(f"precision must be left out, as {operation.name} has its own budget")
+    in_torch = _has_tensors((inputs, options))
+    if logic and not in_torch:
+        raise TypeError("inputs must have torch tensors for logic=True")
     if operation and not inputs:
         if dout is not None:
             raise TypeError("dout must be left out when inputs are: sweep makes its own")
@@ -61,15 +79,66 @@ def compare_kernel(
     if grad == "returned" and dout is None:
         raise ValueError("dout must be given with grad='returned', got None")
 
+    if in_torch and not operation:
+        from .traced import calls, torch_reference
+
+        for_ref.pop("dout", None)
+        reference = calls.Reference(ref, calls.Arguments.of(ref, inputs, options, dout), for_ref)
+        kernel = calls.Kernel(impl, reference, grad, outputs)
+        return torch_reference.compare_kernel(kernel, narrowest, logic)
     if operation:
         for_ref |= {name: options.pop(name) for name in operation.reference_only if name in options}
         like = gpu_array(operation, inputs)
         if like is not None and "like" not in getattr(ref, "keywords", ()):
             ref = partial(ref, like=like)
     copy = operation.copied if operation else copy_of
-    expected = _run_ref(ref, copy(inputs), copy(options | for_ref))
-    actual = run_kernel(impl, inputs, options, dout, grad, outputs, expected, operation)
-    return compare(actual, named(expected, None, "ref's result"))
+
+    def run_ref(inputs: Sequence[Any], options: Mapping[str, Any], dout: Any) -> Any:
+        own = for_ref if dout is None else for_ref | {"dout": dout}
+        return _run_ref(ref, copy(inputs), copy({**options, **own}))
+
+    expected = run_ref(inputs, options, dout)
+    expected = expected if operation else copy_of(expected)  # the kernel may write the same buffer
+
+    def run_impl(inputs: Sequence[Any], options: Mapping[str, Any], dout: Any) -> Any:
+        return run_kernel(impl, inputs, options, dout, grad, outputs, expected, operation)
+
+    if not in_torch:
+        actual = run_impl(inputs, options, dout)
+        return compare(actual, named(expected, None, "ref's result"), precision=narrowest)
+    from .traced import calls, operations
+
+    arguments = calls.Arguments.of(ref, inputs, options, dout)
+    return operations.compare_kernel(expected, run_ref, run_impl, arguments, logic)
+
+
+def expect(
+    ref: Callable[..., Any],
+    *inputs: Any,
+    dout: Any = None,
+    precision: Format | str | None = None,
+    **options: Any,
+) -> Mapping[str, Expected]:
+    """What a kernel should give for these inputs, with a budget, for `compare` and `vis_close`.
+
+    `ref` is plain torch code. The budget is sampled by running it with roundings injected, down to
+    `precision`, or by default to the narrowest format in its inputs, its casts and its results.
+    With `dout`, the gradients follow the outputs. The samples are seeded, so a verdict repeats.
+    """
+    narrowest = as_precision(precision)
+    if not callable(ref) or operation_of(ref):
+        kind = "an Operation, which gives its own budget when called" if callable(ref) else None
+        raise TypeError(f"ref must be a torch function or module, got {kind or type(ref).__name__}")
+    if not _has_tensors((inputs, options)):
+        raise TypeError("inputs must have torch tensors, as only torch code can be traced")
+    from .traced import calls, torch_reference
+
+    reference = calls.Reference(ref, calls.Arguments.of(ref, inputs, options, dout), {})
+    return torch_reference.expect(reference, narrowest)
+
+
+def _has_tensors(arguments: Any) -> bool:
+    return any(hasattr(x, "detach") for x in arrays_in(arguments))
 
 
 def _run_ref(ref: Callable[..., Any], inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -79,6 +148,6 @@ def _run_ref(ref: Callable[..., Any], inputs: Sequence[Any], options: Mapping[st
         if "unexpected keyword argument 'dout'" not in str(error):
             raise
         raise TypeError(
-            "ref must take dout and return the gradients after its output, as "
-            "fp8lab's references do; autograd is used for impl alone"
+            "ref must take dout and return the gradients after its output, as fp8lab's "
+            "references do. Autograd gives them only for a reference in torch"
         ) from error

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ..interop.autograd import gradients, with_leaves
 from ..reference.contract.operation import Operation
 from .naming import is_sequence_of_tensors, named, named_like
+
+# Results of a forward pass whose names start as those of gradients do.
+_NO_GRADIENTS = ("descale", "delta", "denom", "dequant", "dist", "drop")
 
 
 def run_kernel(
@@ -37,13 +41,16 @@ def run_kernel(
         return labelled(guarded(impl, *inputs, **options), outputs)
     if grad == "returned":
         result = labelled(guarded(impl, *inputs, **options, dout=dout), outputs)
+        gradient_names = _gradients(results, operation, impl)
         if isinstance(expected, Mapping):
-            _check_has_gradients(result, results, _gradients(results, operation))
+            check_has_gradients(result, results, gradient_names)
+        elif outputs is None:
+            check_has_gradients(result, results, ())
         return result
 
     with with_leaves(inputs) as (arguments, leaves):
         is_leaf = [any(x is leaf for leaf in leaves) for x in arguments]
-        names = _gradients_of_leaves(expected, results, operation, is_leaf)
+        names = _gradients_of_leaves(expected, results, operation, is_leaf, impl)
         result = labelled(guarded(impl, *arguments, **options), outputs)
         forward = {name: x for name, x in results.items() if name not in names}
         actual = named_like(result, forward, "impl's result")
@@ -51,11 +58,13 @@ def run_kernel(
             raise ValueError(
                 f"impl must return {wanted[0]!r} for its gradients, got {list(actual)}"
             )
-        found = guarded(gradients, actual[wanted[0]], leaves, dout)
+        found = guarded(gradients, [actual[wanted[0]]], leaves, [dout])
+    # An input that the kernel gives no gradient has one of zeros.
+    found = [x.new_zeros(x.shape) if g is None else g for x, g in zip(leaves, found, strict=True)]
     return actual | {name: x for name, x in zip(names, found, strict=True) if name}
 
 
-def _check_has_gradients(result: Any, results: Mapping[str, Any], wanted: Collection[str]) -> None:
+def check_has_gradients(result: Any, results: Mapping[str, Any], wanted: Collection[str]) -> None:
     """Without this, a check of the backward pass could pass on the forward's results alone."""
     given, names = named_like(result, results, "impl's result"), list(results)
     if (
@@ -66,6 +75,15 @@ def _check_has_gradients(result: Any, results: Mapping[str, Any], wanted: Collec
         raise ValueError(
             f"outputs must name impl's {len(result)} parts, "
             f"as they are not all of {', '.join(names)}"
+        )
+    if isinstance(result, Mapping) or hasattr(result, "_fields"):
+        listed = list(getattr(result, "_fields", result))
+    else:
+        listed = names if isinstance(result, list | tuple) else []
+    if missing := [name for name in wanted if name in listed and name not in given]:
+        raise ValueError(
+            f"impl must return the gradients that it names, got None for {', '.join(missing)}. "
+            "To leave one unchecked, give None as its name in outputs"
         )
     if wanted and not given.keys() & set(wanted):
         raise ValueError(
@@ -87,18 +105,35 @@ def labelled(result: Any, outputs: Sequence[str | None] | None) -> Any:
     return {name: part for name, part in zip(outputs, parts, strict=True) if name}
 
 
-def _gradients(results: Mapping[str, Any], operation: Operation | None) -> list[str]:
+def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    """Those of a function, or of a module's `forward`. A built-in function may show none."""
+    try:
+        return inspect.signature(getattr(function, "forward", function)).parameters
+    except (TypeError, ValueError):
+        return {}
+
+
+def _gradients(results: Mapping[str, Any], operation: Operation | None, impl: Any) -> list[str]:
     """The names of the gradients. A plain function marks them by starting their names with "d"."""
     if operation:
         return [name for name, x in results.items() if getattr(x, "gradient_of", None)]
-    return [name for name in list(results)[1:] if name.startswith("d")]
+    inputs = parameters_of(impl)
+    return [
+        name
+        for name in list(results)[1:]
+        if name.startswith("d") and (name[1:] in inputs or not name.startswith(_NO_GRADIENTS))
+    ]
 
 
 def _gradients_of_leaves(
-    expected: Any, results: Mapping[str, Any], operation: Operation | None, is_leaf: list[bool]
+    expected: Any,
+    results: Mapping[str, Any],
+    operation: Operation | None,
+    is_leaf: list[bool],
+    impl: Any,
 ) -> list[str]:
     """The name of each float input's gradient, or "" if the operation has none for it."""
-    count, found = sum(is_leaf), _gradients(results, operation)
+    count, found = sum(is_leaf), _gradients(results, operation, impl)
     if operation and found:
         by_input = {results[name].gradient_of: name for name in found}
         pairs = zip(operation.parameters, is_leaf, strict=False)

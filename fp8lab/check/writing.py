@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..diff import Actual, Outcome
+from ..reference.contract.sites import RoundingSite
 from ..reference.numerics.casts import encode
 from ..reference.numerics.formats import DTYPE_FORMATS
 from ..reference.numerics.quantized import Quantized
@@ -29,6 +30,8 @@ class Judged(Outcome):
     """An outcome with all that its files need. `Report` adds the methods that users call."""
 
     not_checked: tuple[str, ...] = ()
+    logic: str = "not run"
+    roundings: tuple[RoundingSite, ...] = ()
     _stored: Mapping[str, Actual] = field(default_factory=dict)  # with the format of each
 
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from copy import deepcopy
+import sys
+from collections.abc import Callable
+from copy import copy as shallow_copy
+from dataclasses import is_dataclass
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,7 +16,6 @@ from ..reference.contract.arguments import map_leaves
 from ..reference.numerics.arrays import Array, as_floats, dtype_name
 from ..reference.numerics.formats import DTYPE_FORMATS, Format
 from ..reference.numerics.layouts import unpack_fp4
-from ..reference.numerics.quantized import Quantized
 
 
 def need_torch(purpose: str, otherwise: str = "") -> Any:
@@ -50,11 +53,54 @@ def values_and_format(x: Any, name: str) -> tuple[Array, Format]:
 
 
 def copy_of(argument: Any) -> Any:
-    """A copy, of the same type, that a kernel writing into its inputs cannot reach."""
+    """A copy, of the same type, that a kernel writing into its inputs cannot reach.
+
+    Torch tensors keep their strides, and those that share memory share it in the copy too.
+    """
+    storages: dict[Any, Any] = {}
 
     def copy(x: Any) -> Any:
-        if hasattr(x, "detach"):
-            return x.detach().clone().requires_grad_(x.requires_grad)
-        return deepcopy(x) if isinstance(x, np.ndarray | Quantized) else x
+        if isinstance(x, np.ndarray):
+            return x.copy(order="K")
+        tensor = x.detach()
+        if type(tensor) is not sys.modules["torch"].Tensor or str(x.layout) != "torch.strided":
+            return tensor.clone().requires_grad_(x.requires_grad)
+        if (storage := x.untyped_storage()) not in storages:
+            storages[storage] = storage.clone()
+        made = tensor.new_empty(0).set_(storages[storage], x.storage_offset(), x.shape, x.stride())
+        return made.requires_grad_(x.requires_grad)
 
-    return map_leaves(argument, copy)
+    return _with_arrays(argument, copy)
+
+
+def arrays_in(argument: Any) -> list[Any]:
+    """The numpy arrays and torch tensors that `copy_of` would copy."""
+    found: list[Any] = []
+
+    def keep(x: Any) -> Any:
+        found.append(x)
+        return x
+
+    _with_arrays(argument, keep)
+    return found
+
+
+def _with_arrays(argument: Any, convert: Callable[[Any], Any]) -> Any:
+    """Convert the arrays in nested lists, tuples, dicts, dataclasses and namespaces."""
+
+    def leaf(x: Any) -> Any:
+        if isinstance(x, np.ndarray) or hasattr(x, "untyped_storage"):
+            return convert(x)
+        is_record = isinstance(x, SimpleNamespace) or (is_dataclass(x) and not isinstance(x, type))
+        if not (is_record and hasattr(x, "__dict__")):
+            return x
+        changed = {
+            name: new
+            for name, old in vars(x).items()
+            if name != "catalogue" and arrays_in(old) and (new := _with_arrays(old, convert)) is not old
+        }
+        other = shallow_copy(x) if changed else x
+        vars(other).update(changed)
+        return other
+
+    return map_leaves(argument, leaf)

@@ -32,20 +32,28 @@ def with_leaves(inputs: Sequence[Any]) -> Iterator[tuple[list[Any], list[Any]]]:
         yield arguments, [x for x, t in zip(arguments, tensors, strict=True) if t]
 
 
-def gradients(out: Any, leaves: Sequence[Any], dout: Any) -> list[Any]:
-    """An input that the kernel gives no gradient has one of zeros."""
-    torch = sys.modules["torch"]
-    if not getattr(out, "requires_grad", False):
-        raise TypeError(f"impl must return a tensor that autograd can differentiate. {_OTHERWISE}")
-    dout = torch.as_tensor(dout, device=out.device)
-    if dout.shape != out.shape:
-        raise ValueError(
-            f"impl's output must have dout's shape {tuple(dout.shape)}, got {tuple(out.shape)}"
-        )
-    if dout.dtype != out.dtype and not torch.equal(dout.to(out.dtype).double(), dout.double()):
-        raise TypeError(
-            f"dout must have the output's dtype {out.dtype}, got {dout.dtype}: "
-            "autograd would round it, and ref would see other values than impl"
-        )
-    found = torch.autograd.grad(out, leaves, dout.to(out.dtype), allow_unused=True)
-    return [torch.zeros_like(x) if g is None else g for x, g in zip(leaves, found, strict=True)]
+def gradients(
+    outs: Sequence[Any], leaves: Sequence[Any], douts: Sequence[Any], side: str = "impl"
+) -> list[Any]:
+    """None for a leaf that gets no gradient. `side` is "impl" or "ref", for the messages."""
+    torch, given = sys.modules["torch"], []
+    for out, dout in zip(outs, douts, strict=True):
+        if not getattr(out, "requires_grad", False):
+            otherwise = _OTHERWISE if side == "impl" else "Or let it take dout, and return them"
+            raise TypeError(
+                f"{side} must return a tensor that autograd can differentiate, for its gradients. "
+                + otherwise
+            )
+        dout = torch.as_tensor(dout, device=out.device)
+        if dout.shape != out.shape:
+            raise ValueError(
+                f"{side}'s output must have dout's shape {tuple(dout.shape)}, "
+                f"got {tuple(out.shape)}"
+            )
+        given.append(dout.to(out.dtype, copy=True))  # some backward passes write into it
+        if side == "impl" and dout.dtype != out.dtype and not torch.equal(given[-1].double(), dout.double()):
+            raise TypeError(
+                f"dout must have the output's dtype {out.dtype}, got {dout.dtype}: "
+                "autograd would round it, and ref would see other values than impl"
+            )
+    return list(torch.autograd.grad(outs, leaves, given, allow_unused=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -14,6 +15,7 @@ from triton._C.libtriton import ir
 from triton.runtime import interpreter
 
 from ..reference.cores.tensor_core import TensorCore
+from ..reference.numerics.formats import Format
 from . import dots
 from .errors import SimulationError
 from .memory import Memory
@@ -31,9 +33,15 @@ _REDUCTIONS = {
 
 
 class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
+    # The arguments that follow `other` in a load, and say how to cache it. Their count varies.
+    _load_hints = (None,) * (
+        len(inspect.signature(interpreter.InterpreterBuilder.create_masked_load).parameters) - 4
+    )
+
     def __init__(self, model: TensorCore, memory: Memory, options: Mapping[str, Any]) -> None:
         super().__init__()
         self.model, self.memory = model, memory
+        self.programs, self.programs_done = 1, 0
         self.warps = options.get("num_warps") or 4
         fusing = os.environ.get("TRITON_DEFAULT_FP_FUSION", "1") != "0"
         self.fusing = options.get("enable_fp_fusion", fusing)
@@ -59,6 +67,9 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
 
     def get_bf16(self, value: float) -> Any:
         return handle_of(np.array([value]), tl.bfloat16)
+
+    def get_fp16(self, value: float) -> Any:
+        return handle_of(np.array([value]), tl.float16)
 
     # Arithmetic
 
@@ -143,27 +154,59 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
 
     # Memory
 
-    def create_masked_load(self, pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
+    def create_masked_load(
+        self, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any
+    ) -> Any:
         self._check("load", pointers, mask)
-        return super().create_masked_load(pointers, _as_handle(mask), *rest, **named)
+        return super().create_masked_load(pointers, as_handle(mask), other, *rest, **named)
+
+    def create_tensor_pointer_load(self, block: Any, checked: Any, padding: Any, *_: Any) -> Any:
+        return self._padded_load(*block.materialize_pointers(checked), padding)
+
+    def create_descriptor_load(self, descriptor: Any, offsets: Any, *rest: Any) -> Any:
+        if descriptor.padding != ir.PADDING_OPTION.PAD_NAN:
+            return super().create_descriptor_load(descriptor, offsets, *rest)
+        return self._padded_load(*descriptor.materialize_pointers(offsets), descriptor.padding)
+
+    def _padded_load(self, pointers: Any, mask: Any, padding: Any) -> Any:
+        """The interpreter would write NaN into an array of integer codes."""
+        fill = np.nan if padding == ir.PADDING_OPTION.PAD_NAN else 0
+        other = handle_of(np.full(pointers.data.shape, fill), pointers.get_element_ty())
+        return self.create_masked_load(pointers, mask, other, *self._load_hints)
 
     def create_masked_store(self, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
         self._check("store", pointers, mask)
-        return super().create_masked_store(pointers, value, _as_handle(mask), *rest)
+        return super().create_masked_store(pointers, value, as_handle(mask), *rest)
 
     def create_atomic_rmw(self, op: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
         self._check("atomic operation", pointers, mask)
-        if format_of(value.dtype):
-            self.refuse(f"an atomic operation on {value.dtype}")
-        return super().create_atomic_rmw(op, pointers, value, mask, *rest)
+        if not self._adds_by_itself(value.dtype):
+            return super().create_atomic_rmw(op, pointers, value, mask, *rest)
+        if op != ir.ATOMIC_OP.FADD:
+            self.refuse(f"an atomic operation other than add on {value.dtype}")
+        old, waiting = value.clone(), np.broadcast_to(mask.data, value.data.shape).copy()
+        while waiting.any():  # pointers to one address take turns
+            lanes = np.flatnonzero(waiting)
+            now = np.zeros_like(waiting)
+            now.flat[lanes[np.unique(pointers.data.flat[lanes], return_index=True)[1]]] = True
+            old = self.create_masked_load(pointers, now, old, *self._load_hints)
+            sums = self.binary_op(old, value, np.add)
+            self.create_masked_store(pointers, sums, now, *self._load_hints[1:])
+            waiting &= ~now
+        return old
+
+    def _adds_by_itself(self, dtype: Any) -> Format | None:
+        """The format of a dtype for which the interpreter has no atomic addition."""
+        return format_of(dtype)
+
+    def create_atomic_cas(self, pointers: Any, *rest: Any) -> Any:
+        self._check("atomic operation", pointers, np.ones((), bool))
+        return super().create_atomic_cas(pointers, *rest)
 
     def create_descriptor_reduce(self, kind: Any, descriptor: Any, value: Any, offsets: Any) -> Any:
         pointers, mask = descriptor.materialize_pointers(offsets)
         self._check("reduction", pointers, mask)
-        old = value.clone()
-        old.data = interpreter._interpreter.load(
-            pointers.data, _as_handle(mask).data, old.data, old.data.dtype
-        )
+        old = self.create_masked_load(pointers, mask, value.clone(), *self._load_hints)
         new = self.binary_op(old, value, _REDUCTIONS[kind.name])
         return self.create_descriptor_store(descriptor, new, offsets)
 
@@ -179,9 +222,9 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
 
     def _check(self, action: str, pointers: Any, mask: Any) -> None:
         size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
-        self.memory.check(action, pointers.data, _as_handle(mask).data, size, self.grid_idx)
+        self.memory.check(action, pointers.data, as_handle(mask).data, size, self.grid_idx)
 
 
-def _as_handle(mask: Any) -> Any:
+def as_handle(mask: Any) -> Any:
     """Triton 3.6 hands a descriptor's mask over as a bare array."""
     return interpreter.TensorHandle(mask, tl.int1) if isinstance(mask, np.ndarray) else mask

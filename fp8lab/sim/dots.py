@@ -27,11 +27,10 @@ def dot(
     a_format, b_format = format_of(a.dtype), format_of(b.dtype)
     depth = left.shape[-1]
     if tf32 and a.dtype.is_fp32():
-        left, right = (_cut_to_tf32(x) for x in (left, right))
+        left, right = (cut_to_tf32(x) for x in (left, right))
     if left.ndim == 2 and acc.dtype.is_fp32():
         if a_format in (E4M3, E5M2) and b_format in (E4M3, E5M2) and depth >= 32:
-            wgmma = len(left) % 64 == 0 and right.shape[1] % 16 == 0 and warps % 4 == 0
-            if wgmma and imprecise >= 32:
+            if sums_in_fp8_core(a, b, acc, imprecise, warps):
                 every = -(-imprecise // 32) * 32 if imprecise <= depth else None
                 return accumulate(left, right.T, (a_format, b_format), model, start, every)
             order = _widened_order(depth)
@@ -43,6 +42,16 @@ def dot(
             return accumulate(left, right.T, (format, format), core, start)
     wide = np.int64 if a.dtype.is_int() else np.float64
     return left.astype(wide) @ right.astype(wide) + start
+
+
+def sums_in_fp8_core(a: Any, b: Any, acc: Any, imprecise: int, warps: int) -> bool:
+    """Whether the dot becomes FP8 wgmma instructions, whose sums keep few bits."""
+    if a.data.ndim != 2 or not acc.dtype.is_fp32():
+        return False
+    (rows, depth), columns = a.data.shape, b.data.shape[1]
+    fp8 = {format_of(a.dtype), format_of(b.dtype)} <= {E4M3, E5M2}
+    fits = rows % 64 == 0 and columns % 16 == 0 and warps % 4 == 0
+    return fp8 and fits and min(depth, imprecise) >= 32
 
 
 def scaled(operand: Any, scales: Any, dtype: Any, summed: int, packs_k: bool) -> Any:
@@ -60,7 +69,7 @@ def scaled(operand: Any, scales: Any, dtype: Any, summed: int, packs_k: bool) ->
     return handle_of(values, dtype)
 
 
-def _cut_to_tf32(x: Array) -> Array:
+def cut_to_tf32(x: Array) -> Array:
     return np.where(np.isnan(x), x, (x.view(np.uint32) & 0xFFFFE000).view(np.float32))
 
 

@@ -21,13 +21,15 @@ from triton.runtime import interpreter
 
 from .builder import Builder
 from .rewrite import as_python, unwrap
-from .values import format_of, handle_of, values_of
+from .tracer import TRACER
+from .values import format_of, handle_of, narrow_format, values_of
 
 # Triton's interpreter patches only the modules that a kernel's globals name. This names them all.
 _NAMES_ALL_OF_TL = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
 _PATCHED = (
     interpreter,
     interpreter.ReduceOps,
+    interpreter.ScanOps,
     triton.JITFunction,
     libdevice,
     cuda_libdevice,
@@ -41,8 +43,17 @@ _PATCHED = (
 )
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
     name: getattr(np, name)
-    for name in ("tanh", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "pow", "rint")
-} | {"erf": np.vectorize(math.erf), "rsqrt": lambda x: x**-0.5}
+    for name in (
+        *("tanh", "sin", "cos", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "pow"),
+        *("rint", "floor", "ceil", "trunc"),
+    )
+} | {
+    "erf": np.vectorize(math.erf),
+    "rsqrt": lambda x: x**-0.5,
+    "div_rn": np.divide,
+    "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
+}
+_STEPS = ("rint", "floor", "ceil", "trunc", "round")
 
 
 class _FormatName(str):
@@ -103,6 +114,8 @@ def interpreting(builder: Builder) -> Iterator[Any]:
         tl.tensor.__index__ = lambda x: int(x.handle.data.item())
         tl.dtype.to_ir = lambda dtype, builder: dtype
         interpreter.ReduceOps.sum = _in_float32(interpreter.ReduceOps.sum)
+        interpreter.ScanOps.apply_impl = _scan_in_float32(interpreter.ScanOps.apply_impl)
+        _choose_storage(wide=TRACER.get() is not None)
         for module in (libdevice, cuda_libdevice):
             for name, _ in inspect.getmembers(module, inspect.isfunction):
                 setattr(module, name, partial(_libdevice_call, builder, name))
@@ -118,10 +131,42 @@ def _in_float32(reduce: Callable[..., Any]) -> Callable[..., Any]:
     return widened
 
 
+def _scan_in_float32(scan: Callable[..., Any]) -> Callable[..., Any]:
+    def widened(self: Any, inputs: Any) -> Any:
+        if not any(format_of(x.dtype) for x in inputs):
+            return scan(self, inputs)
+        results = scan(self, [x.to(tl.float32) if format_of(x.dtype) else x for x in inputs])
+        return [result.to(x.dtype) for result, x in zip(results, inputs, strict=True)]
+
+    return widened
+
+
+def _choose_storage(wide: bool) -> None:
+    """Tell the interpreter which numpy dtype holds each Triton one: if `wide`, float32 holds all
+    the narrow floats. Its own look-up is slow, so the answers are kept."""
+    look_up, fits = interpreter._get_np_dtype, interpreter._validate_np_data_size
+    known: dict[str, Any] = {}
+
+    def storage(dtype: Any) -> Any:
+        scalar = dtype.scalar
+        if scalar.name not in known:
+            narrow = wide and narrow_format(scalar)
+            known[scalar.name] = np.dtype(np.float32) if narrow else look_up(scalar)
+        return known[scalar.name]
+
+    interpreter._get_np_dtype = storage
+    if wide:
+        interpreter._validate_np_data_size = lambda x, dtype: (
+            fits(x, dtype) or x.dtype == storage(dtype)
+        )
+
+
 def _libdevice_call(builder: Builder, name: str, *args: Any) -> Any:
     """Correctly rounded, where the GPU's functions may be a few units off in the last place."""
     if name not in _LIBDEVICE:
         builder.refuse(f"libdevice.{name}")
+    if name in _STEPS and (tracer := TRACER.get()):
+        tracer.stepped(name)
     like = max((x for x in args if isinstance(x, tl.tensor)), key=lambda x: x.handle.data.size)
     operands = [values_of(x.handle) if isinstance(x, tl.tensor) else unwrap(x) for x in args]
     result = _LIBDEVICE[name](*(np.asarray(x, np.float64) for x in operands))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import math
+import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import fields
 from itertools import product
 from typing import Any
@@ -19,15 +21,69 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..reference.cores.tensor_core import TensorCore, as_model
+from ..progress import Progress
+from ..reference.cores.tensor_core import HOPPER, TensorCore, as_model
 from .builder import Builder
+from .device import answering
 from .errors import SimulationError
 from .language import interpreting, restoring
 from .memory import Memory
 from .rewrite import unwrap
+from .tracer import TRACER, Tracer
+from .values import narrow_format
+from .wide import WideBuilder
 
 TESTED_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
 _LAUNCH_OPTIONS = {field.name for kind in (CUDAOptions, HIPOptions) for field in fields(kind)}
+
+
+_MODELS: list[TensorCore] = []  # of the simulate() blocks that are open, in any thread
+
+
+class _Shared:
+    """A patch that stays while any block uses it, in whatever order their threads leave them."""
+
+    def __init__(self, patch: Callable[[], AbstractContextManager[None]]) -> None:
+        self._patch, self._applied = patch, ExitStack()
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._applied.enter_context(self._patch())
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._applied.close()
+
+
+@contextmanager
+def _intercepting() -> Iterator[None]:
+    """While one thread is traced outside simulate(), the others still launch on the GPU."""
+    launch, tune = triton.JITFunction.run, Autotuner.run
+
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        tracer = TRACER.get()
+        if not (tracer or _MODELS):
+            return launch(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        if not warmup:
+            with tracer.launching() if tracer else nullcontext():
+                _launch(kernel, grid, args, kwargs, _MODELS[-1] if _MODELS else HOPPER)
+        return None
+
+    def run_tuned(*args: Any, **kwargs: Any) -> Any:
+        return (_run_first_config if TRACER.get() or _MODELS else tune)(*args, **kwargs)
+
+    with restoring(triton.JITFunction, Autotuner):
+        Autotuner.run, triton.JITFunction.run = run_tuned, run
+        triton.JITFunction.fp8lab_needs_no_gpu = True  # read by fp8lab.kernels
+        yield
+
+
+_INTERCEPTING, _ANSWERING = _Shared(_intercepting), _Shared(answering)
 
 
 @contextmanager
@@ -38,16 +94,27 @@ def simulate(model: TensorCore | str = "hopper") -> Iterator[None]:
     """
     core = as_model(model)
     _check_triton()
+    with _INTERCEPTING, _ANSWERING:
+        _MODELS.append(core)
+        try:
+            yield
+        finally:
+            del _MODELS[-1 - _MODELS[::-1].index(core)]
 
-    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-        if not warmup:
-            _launch(kernel, grid, args, kwargs, core)
 
-    with restoring(triton.JITFunction, Autotuner):
-        Autotuner.run = _run_first_config
-        triton.JITFunction.run = run
-        triton.JITFunction.fp8lab_needs_no_gpu = True  # read by fp8lab.kernels
-        yield
+def is_simulating() -> bool:
+    return bool(_MODELS)
+
+
+@contextmanager
+def tracing(tracer: Tracer) -> Iterator[None]:
+    """Inside the block, this thread's Triton kernels are simulated under `tracer`."""
+    token = TRACER.set(tracer)
+    try:
+        with _INTERCEPTING:
+            yield
+    finally:
+        TRACER.reset(token)
 
 
 def _run_first_config(tuner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -83,6 +150,8 @@ def _launch(
     kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], model: TensorCore
 ) -> None:
     """Programs run one after another, in the order of their ids."""
+    if TRACER.get() and not _MODELS:
+        _check_triton()
     if kernel.is_gluon():
         raise SimulationError(
             f"{kernel.fn.__name__} is a Gluon kernel, which simulate() cannot run"
@@ -98,8 +167,13 @@ def _launch(
         raise ValueError(f"grid must have 1 to 3 sizes, got {sizes}")
     sizes += [1] * (3 - len(sizes))
 
-    memory = Memory(kernel.fn.__name__)
-    builder = Builder(model, memory, kwargs)
+    tracer = TRACER.get()
+    memory = Memory(kernel.fn.__name__, tracer)
+    builder = (
+        WideBuilder(model, memory, kwargs, tracer) if tracer else Builder(model, memory, kwargs)
+    )
+    builder.programs = math.prod(sizes)
+    progress = Progress(f"simulating {kernel.fn.__name__}", builder.programs, "programs")
     builder.set_grid_dim(*sizes)
     with interpreting(builder) as semantic:
         values = {
@@ -111,6 +185,8 @@ def _launch(
         for program in product(*map(range, reversed(sizes))):
             builder.set_grid_idx(*reversed(program))
             kernel(**values)
+            builder.programs_done += 1
+            progress.advance()
     memory.write_back()
 
 
@@ -129,7 +205,8 @@ def _argument(value: Any, annotation: str, memory: Memory, semantic: Any) -> Any
         )
     if hasattr(value, "data_ptr"):
         pointer = tl.str_to_ty(triton.runtime.jit.mangle_type(value), None)
-        address = np.array([memory.address_of(value)], np.uint64)
+        format = narrow_format(pointer.element_ty)
+        address = np.array([memory.address_of(value, format)], np.uint64)
         return tl.tensor(interpreter.TensorHandle(address, pointer), pointer)
     if isinstance(value, bool | int | float):
         if annotation:

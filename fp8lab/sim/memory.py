@@ -2,12 +2,41 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..reference.numerics.arrays import Array
+from ..reference.numerics.casts import code_dtype, decode
+from ..reference.numerics.formats import Format
 from .errors import SimulationError
+from .tracer import Tracer
+
+# A program that reads one address this many times, with nothing else in between, is waiting.
+_MOST_POLLS = 5_000
+
+
+@dataclass(eq=False)
+class Span:
+    """One storage, with the addresses of its bytes on the host. Under a tracer, a storage of narrow
+    floats has their `format`, and a float32 `shadow`."""
+
+    tensor: Any
+    on_host: Any
+    start: int
+    stop: int
+    format: Format | None = None
+    shadow: Array | None = None
+    read_first: bool = False
+    read: bool = False
+    written: bool = False
+
+    def decoded(self, at: Array) -> Array:
+        """The values that the real bytes of these elements hold."""
+        assert self.format is not None
+        whole = self.tensor.new_empty(0, device="cpu").byte().set_(self.on_host).numpy()
+        return decode(whole.view(code_dtype(self.format))[at], self.format)
 
 
 class Memory:
@@ -16,25 +45,32 @@ class Memory:
     The interpreter follows raw addresses, so each is checked: a stray one would corrupt Python.
     """
 
-    def __init__(self, kernel_name: str) -> None:
-        self.kernel_name = kernel_name
+    def __init__(self, kernel_name: str, tracer: Tracer | None = None) -> None:
+        self.kernel_name, self._tracer = kernel_name, tracer
+        self.touched: list[Span] = []  # by the latest access
         self._checks_bounds = True
-        self._storages: dict[int, tuple[Any, Any]] = {}
-        self._spans: list[tuple[int, int]] = []
+        self._spans: dict[int, Span] = {}
+        self._polled: tuple[int, Any] | None = None
+        self._polls = 0
 
-    def address_of(self, tensor: Any) -> int:
+    def address_of(self, tensor: Any, format: Format | None) -> int:
+        """`format` is that of the tensor's elements, if they are narrow floats."""
         base = tensor if hasattr(tensor, "untyped_storage") else tensor.base  # triton.reinterpret
         storage = base.untyped_storage()
-        if storage.data_ptr() not in self._storages:
+        if storage.data_ptr() not in self._spans:
             on_host = storage.cpu()
-            self._storages[storage.data_ptr()] = (storage, on_host)
-            self._spans.append((on_host.data_ptr(), on_host.data_ptr() + on_host.nbytes()))
-        on_host = self._storages[storage.data_ptr()][1]
-        return int(on_host.data_ptr() + base.storage_offset() * base.element_size())
+            start = on_host.data_ptr()
+            span = self._spans[storage.data_ptr()] = Span(
+                base, on_host, start, start + on_host.nbytes()
+            )
+            if self._tracer:
+                span.format, span.shadow = format, self._tracer.shadow_of(base, format)
+        start = self._spans[storage.data_ptr()].start
+        return int(start + base.storage_offset() * base.element_size())
 
     def trust_addresses(self) -> None:
         """Stop checking bounds: a pointer made from an integer may lead to any tensor."""
-        if any(storage.device.type != "cpu" for storage, _ in self._storages.values()):
+        if any(span.tensor.device.type != "cpu" for span in self._spans.values()):
             raise SimulationError(
                 f"{self.kernel_name} casts integers to pointers, which simulate() can follow only "
                 "when every tensor is on the CPU"
@@ -43,22 +79,44 @@ class Memory:
 
     def check(self, action: str, addresses: Array, mask: Any, size: int, program: Any) -> None:
         used = addresses[np.broadcast_to(mask, addresses.shape)]
-        if not self._checks_bounds or not used.size:
+        self.touched = []
+        if not used.size:
             return
         low, high = int(used.min()), int(used.max()) + size
-        if any(start <= low and high <= stop for start, stop in self._spans):
-            return
-        inside = np.zeros(used.shape, bool)
-        for start, stop in self._spans:
-            inside |= (used >= start) & (used <= stop - size) if stop > start else False
-        if not inside.all():
+        self._check_progress(action, low, used.size, program)
+        self.touched = [x for x in self._spans.values() if x.start <= low and high <= x.stop]
+        if not self.touched:
+            inside = np.zeros(used.shape, bool)
+            for span in (x for x in self._spans.values() if x.stop > x.start):
+                here = (used >= span.start) & (used <= span.stop - size)
+                self.touched += [span] * bool(here.any())
+                inside |= here
+            if self._checks_bounds and not inside.all():
+                raise SimulationError(
+                    f"{self.kernel_name}, program {program}: {np.count_nonzero(~inside)} of the "
+                    f"{used.size} addresses of a {action} lie outside every tensor argument. "
+                    "Check its mask and strides"
+                )
+        for span in self.touched:
+            span.read |= action != "store"
+            span.read_first |= span.read and not span.written
+            span.written |= action != "load"
+
+    def _check_progress(self, action: str, address: int, count: int, program: Any) -> None:
+        polled = (address, program) if count == 1 and action != "store" else None
+        self._polls = self._polls + 1 if polled and polled == self._polled else 0
+        self._polled = polled
+        if self._polls > _MOST_POLLS:
             raise SimulationError(
-                f"{self.kernel_name}, program {program}: {np.count_nonzero(~inside)} of the "
-                f"{used.size} addresses of a {action} lie outside every tensor argument. "
-                "Check its mask and strides"
+                f"{self.kernel_name}, program {program}: it keeps reading one address, as if "
+                "waiting for another program, but simulate() runs them one after another"
             )
 
     def write_back(self) -> None:
-        for storage, on_host in self._storages.values():
-            if storage.device.type != "cpu":
-                storage.copy_(on_host)
+        for span in self._spans.values():
+            if span.written and span.tensor.device.type != "cpu":
+                span.tensor.untyped_storage().copy_(span.on_host)
+            if self._tracer:
+                self._tracer.used(
+                    span.tensor, span.read_first, span.read, span.written, span.shadow
+                )

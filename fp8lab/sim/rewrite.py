@@ -28,6 +28,7 @@ def as_python(function: Any, semantic: Any) -> Callable[..., Any]:
         __assigned__=partial(_assigned, semantic),
         __counted__=partial(_counted, semantic),
         __logical__=_logical,
+        __negated__=lambda x: x.__not__() if isinstance(x, tl.tensor) else not x,
         __value__=lambda x: getattr(x, "value", x),
     )
     scope.setdefault("min", partial(_extreme, min, "minimum"))
@@ -85,6 +86,10 @@ class _Rewriter(ast.NodeTransformer):
         nothing = ast.arguments([], [], None, [], [], None, [])
         operands = [ast.Lambda(nothing, value) for value in node.values]
         return _call("__logical__", ast.Constant(isinstance(node.op, ast.And)), *operands)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        return _call("__negated__", node.operand) if isinstance(node.op, ast.Not) else node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         self.generic_visit(node)

@@ -1,4 +1,7 @@
-"""The interpreter keeps FP8 and bf16 as integer codes. This reads and writes them correctly."""
+"""The interpreter keeps FP8 and bf16 as integer codes. This reads and writes them correctly.
+
+Under a tracer they are kept as float32 values instead, and so is fp16.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from ..reference.numerics.arrays import Array
 from ..reference.numerics.casts import decode, encode
 from ..reference.numerics.formats import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, Format
 from .errors import SimulationError
+from .tracer import TRACER
 
 _CODED = {"fp8e4nv": E4M3, "fp8e5": E5M2, "fp8e4b8": E4M3FNUZ, "fp8e5b16": E5M2FNUZ, "bf16": BF16}
 
@@ -22,22 +26,44 @@ def format_of(dtype: Any) -> Format | None:
     return _CODED.get(dtype.scalar.name)
 
 
+def narrow_format(dtype: Any) -> Format | None:
+    """The format of a Triton float of under 32 bits."""
+    return FP16 if dtype.scalar.name == "fp16" else format_of(dtype)
+
+
 def values_of(handle: Any) -> Array:
     format = format_of(handle.dtype)
-    return decode(handle.data, format) if format else handle.data
+    return decode(handle.data, format) if format and handle.data.dtype.kind != "f" else handle.data
+
+
+def codes_of(values: Array, format: Format, toward_zero: bool = False) -> Array:
+    """`values` rounded once to a narrow format, as a GPU converts them."""
+    if format.bits == 16 and values.dtype == np.float32 and not toward_zero:  # most casts
+        bits = values.view(np.uint32)
+        if format == FP16:
+            codes = values.astype(np.float16).view(np.uint16)
+        else:
+            codes = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    else:
+        rounding = "toward_zero" if toward_zero else "nearest_even"
+        codes = encode(values, format, rounding=rounding, saturate=format.bits == 8)
+    if format.specials != "fnuz":  # the GPU has one NaN: all ones, with no sign
+        codes[np.isnan(values)] = format.sign_bit - 1
+    return codes
 
 
 def handle_of(values: Array, dtype: Any, toward_zero: bool = False) -> Any:
     """`values` rounded once to a Triton dtype, as a GPU converts them."""
     dtype = dtype.scalar
-    format = format_of(dtype) or (FP16 if dtype.is_fp16() else None)
-    storage = interpreter._get_np_dtype(dtype)
-    if format:
-        rounding = "toward_zero" if toward_zero else "nearest_even"
-        data = encode(values, format, rounding=rounding, saturate=format.bits == 8)
-        if format.specials != "fnuz":  # the GPU has one NaN: all ones, with no sign
-            data[np.isnan(values)] = format.sign_bit - 1
-        data = data.view(storage)
+    format, storage = narrow_format(dtype), interpreter._get_np_dtype(dtype)
+    if format and (tracer := TRACER.get()):
+
+        def cast() -> Array:
+            return decode(codes_of(values, format, toward_zero), format)
+
+        data = tracer.rounded(values.astype(np.float32), format, cast, toward_zero)
+    elif format:
+        data = codes_of(values, format, toward_zero).view(storage)
     elif dtype.is_int() and not dtype.is_bool() and values.dtype.kind == "f":
         limits = np.iinfo(storage)
         top = np.nextafter(limits.max + 1.0, 0)

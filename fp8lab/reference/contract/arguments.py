@@ -38,6 +38,8 @@ def map_leaves(argument: Any, convert: Callable[[Any], Any]) -> Any:
     """Convert whatever nested lists, tuples and dicts hold, and keep their structure."""
     if type(argument) in (list, tuple):
         return type(argument)(map_leaves(item, convert) for item in argument)
+    if isinstance(argument, tuple) and hasattr(argument, "_make"):  # a namedtuple
+        return argument._make(map_leaves(item, convert) for item in argument)
     if type(argument) is dict:
         return {key: map_leaves(item, convert) for key, item in argument.items()}
     return convert(argument)

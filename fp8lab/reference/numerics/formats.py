@@ -87,6 +87,7 @@ E8M0 = Format("e8m0", 8, 0, bias=127, specials="fn", signed=False, subnormals=Fa
 E2M1 = Format("e2m1", 2, 1, bias=1, specials="none")
 BF16 = Format("bf16", 8, 7, bias=127)
 FP16 = Format("fp16", 5, 10, bias=15)
+TF32 = Format("tf32", 8, 10, bias=127)  # no dtype: tensor cores cut float32 operands to it
 FP32 = Format("fp32", 8, 23, bias=127)
 FP64 = Format("fp64", 11, 52, bias=1023)
 

@@ -1,0 +1,120 @@
+"""`compare_kernel` for an `Operation` and torch tensors: its budget, and then the logic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...diff import diff
+from ...reference.contract.expected import Expected
+from ...reference.numerics.arrays import Array
+from ...reference.numerics.formats import FP64
+from ...trace.budgets import Budget
+from ...trace.dither import Level
+from ...trace.facts import Untraceable
+from ...trace.hidden import Change
+from ...trace.program import Program, Result
+from ..arrays import compare
+from ..naming import named, named_like
+from ..report import Report
+from .calls import Arguments
+from .logic import NotCompared, Truth, compare_logic
+from .real import with_harms
+from .real_run import run_for_real
+
+Call = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+
+
+def compare_kernel(
+    expected: Any,
+    run_ref: Callable[..., Any],
+    run_impl: Callable[..., Any],
+    arguments: Arguments,
+    logic: bool | None,
+) -> Report:
+    """`expected` is the operation's result. The two functions take inputs, options and `dout`."""
+    wanted = named(expected, None, "ref's result")
+
+    def reference(given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return named(run_ref(*arguments.split(given)), None, "ref's result")
+
+    def kernel(given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return named_like(run_impl(*arguments.split(given)), wanted, "actual")
+
+    with ExitStack() as simulating:
+        report = compare(run_for_real(kernel, arguments, simulating)[0], wanted)
+        if logic is False:
+            return report
+        return _with_logic(report, wanted, reference, kernel, arguments, insist=bool(logic))
+
+
+def _with_logic(
+    report: Report,
+    expected: Mapping[str, Any],
+    reference: Call,
+    kernel: Call,
+    arguments: Arguments,
+    insist: bool,
+) -> Report:
+    """`report` is that of the real run against the operation's budget. It stands unless the logic
+    differs, or unless it fails and a harmful rounding shows why."""
+    explained = report.findings and all(x.kind != "unexplained" for x in report.findings)
+    if explained and not insist:
+        return report
+    # Outputs that are stored in FP8 come in too many forms. The operation's budget covers them.
+    wanted = {
+        name: x
+        for name, x in expected.items()
+        if name in report.tensors and isinstance(x, Expected) and not x.storage
+    }
+
+    def call(given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {name: x for name, x in kernel(given).items() if name in wanted}
+
+    def moved(change: Change) -> Mapping[str, Array]:
+        given = {
+            name: change(name, x.detach().float()) if _is_float(x) else x
+            for name, x in arguments.kept.items()
+        }
+        return {name: x.exact for name, x in reference(given).items()}
+
+    def described(budget: Budget) -> dict[str, Expected]:
+        return {
+            name: wanted[name].with_values(x.exact, noise=_with_row_noise(x), bias=x.bias)
+            for name, x in budget.expected().items()
+        }
+
+    movable = {name for name, x in arguments.kept.items() if _is_float(x)}
+    program = Program(call, arguments.kept, arguments.seeds, movable=movable)
+    budget = Budget({name: Result(x.exact, FP64) for name, x in wanted.items()}, Level())
+    try:
+        if not wanted:
+            raise NotCompared("all the outputs are quantized")
+        logic = compare_logic(program, Truth(budget, described, moved), insist)
+        if not logic.same:
+            wrong = Report.of(diff(logic.actual, logic.expected), report.not_checked, logic.actual)
+            return replace(wrong, logic="different", notes=(*wrong.notes, logic.note))
+        roundings = logic.roundings({}, insist)
+    except (NotCompared, Untraceable) as why:
+        if insist:
+            raise RuntimeError(f"logic=True cannot be met, as {why}") from why
+        note = f"the logic was not compared with rounding switched off, as {why}"
+        return replace(report, notes=(*report.notes, note))
+    if roundings.harms and report.verdict == "fault":
+        report = replace(report, findings=with_harms(report, roundings.harms).findings)
+    notes = (*report.notes, logic.note)
+    return replace(report, logic="same", roundings=roundings.sites, notes=notes)
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.is_floating_point() and x.itemsize > 1
+
+
+def _with_row_noise(x: Expected) -> Array:
+    """An operation cannot be sampled, so this stands in for the float32 error of its sums."""
+    return np.hypot(x.noise, 4 * Expected.rounded(x.exact).noise)

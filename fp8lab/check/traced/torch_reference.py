@@ -1,0 +1,139 @@
+"""`compare_kernel` and `expect` for a reference that is written in torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from ...diff import diff
+from ...reference.contract.expected import Expected
+from ...reference.numerics.formats import Format
+from ...trace.budgets import Budget, flattened, is_power_of_two
+from ...trace.causes import Causes
+from ...trace.dither import Level
+from ...trace.facts import Untraceable
+from ...trace.program import Result, result_of
+from ...trace.sites import relative_errors
+from ..arrays import compare
+from ..report import Report
+from .calls import Kernel, Reference
+from .logic import RUN_SECONDS, NotCompared, Truth, compare_logic, paired
+from .real import judge_real
+from .real_run import run_for_real
+from .sampling import Traced
+
+
+def expect(reference: Reference, precision: Format | None) -> dict[str, Expected]:
+    try:
+        traced = Traced(reference)
+        found = traced.sampled(precision)
+    except Untraceable as error:
+        raise TypeError(f"ref must be torch code that can be traced, but it {error}") from error
+    return {name: found[name] for name in traced.plain.results}
+
+
+def compare_kernel(kernel: Kernel, precision: Format | None, logic: bool | None) -> Report:
+    reference, traced, untraceable = kernel.reference, None, ""
+    try:
+        traced = Traced(reference)
+    except Untraceable as error:
+        untraceable = f"the reference {error}"
+    with ExitStack() as simulating:
+        parts, where = run_for_real(kernel, kernel.arguments, simulating)
+        if traced is None:
+            return _as_arrays(parts, reference, untraceable, precision, logic)
+        unknown = parts.keys() - reference.parts.keys()
+        if unknown or not parts:
+            raise ValueError(
+                f"impl must return one or more of {', '.join(map(repr, reference.parts))}, "
+                f"got {', '.join(map(repr, sorted(unknown))) or 'none'}"
+            )
+        real = {name: result_of(x) for name, x in reference.pairs.joined(parts).items()}
+        try:
+            if logic is False:
+                raise NotCompared("logic=False was passed", _formats_in(kernel))
+            return _seen_into(real, traced, kernel, precision, where, insist=bool(logic))
+        except NotCompared as why:
+            if logic:
+                raise RuntimeError(f"logic=True cannot be met, as {why}") from why
+            seen = why.formats | {x.format for x in real.values() if x.format}
+            note = f"the logic was not compared with rounding switched off, as {why}"
+    actual, expected = paired(real, traced.sampled(precision, seen), stored=True)
+    report = Report.of(diff(actual, expected), _left_out(real, traced), actual)
+    return replace(report, notes=(*report.notes, note))
+
+
+def _seen_into(
+    real: Mapping[str, Result],
+    traced: Traced,
+    kernel: Kernel,
+    precision: Format | None,
+    where: str,
+    insist: bool,
+) -> Report:
+    program, plain = traced.program, traced.plain
+    budget = Budget(plain.results, Level())
+    paired(real, budget.expected(), stored=True)  # this checks the shapes
+    truth = Truth(
+        budget.sample(program.run),
+        traced.described,
+        lambda change: flattened(program.run(change=change).results),
+        plain,
+    )
+    logic = compare_logic(kernel.program, truth, insist)
+    if not logic.same:
+        unread = sorted(plain.facts.read - logic.wide.facts.read)
+        causes = Causes(program, plain, Level(), unread=unread)
+        expected = {name: x.changed(catalogue=causes) for name, x in logic.expected.items()}
+        report = Report.of(diff(logic.actual, expected), _left_out(real, traced), logic.actual)
+        return replace(report, logic="different", notes=(*report.notes, logic.note))
+    try:
+        roundings = logic.roundings(relative_errors(traced.as_given, plain.results), insist)
+        outcome, actual = judge_real(real, traced, logic, roundings, precision, where)
+    except Untraceable as error:
+        raise NotCompared(f"the kernel {error}", logic.wide.facts.formats) from error
+    notes = (logic.note, *_other_scales(real, traced), *outcome.notes)
+    report = Report.of(outcome, _left_out(real, traced), actual)
+    return replace(report, logic="same", roundings=roundings.sites, notes=notes)
+
+
+def _formats_in(kernel: Kernel) -> set[Format]:
+    """Those that a kernel is seen to use, as far as it can be followed."""
+    try:
+        return kernel.program.run(watching=True, most_seconds=RUN_SECONDS).facts.formats
+    except Untraceable as error:
+        return error.formats
+
+
+def _left_out(real: Mapping[str, Result], traced: Traced) -> list[str]:
+    return [name for name in traced.plain.results if name not in real]
+
+
+def _other_scales(real: Mapping[str, Result], traced: Traced) -> list[str]:
+    return [
+        f"{name} has powers of two as its descales, which are not all the reference's"
+        for name, x in real.items()
+        if x.descale is not None
+        and (wanted := traced.as_given[name].descale) is not None
+        and is_power_of_two(x.descale).all()
+        and (x.descale != wanted).any()
+    ]
+
+
+def _as_arrays(
+    parts: Mapping[str, Any],
+    reference: Reference,
+    why: str,
+    precision: Format | None,
+    logic: bool | None,
+) -> Report:
+    """The comparison of two results, for a reference that cannot be traced."""
+    if logic:
+        raise RuntimeError(f"logic=True cannot be met, as {why}")
+    report = compare(parts, reference.parts, precision=precision)
+    if all(isinstance(x, Expected) for x in reference.parts.values()):
+        return report
+    note = f"the results were compared as plain arrays, as {why}"
+    return replace(report, notes=(*report.notes, note))

@@ -1,0 +1,158 @@
+"""The builder for a traced kernel, whose narrow floats are held as float32."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.runtime import interpreter
+
+from ..reference.cores.tensor_core import TensorCore
+from ..reference.numerics.arrays import Array
+from ..reference.numerics.casts import decode
+from ..reference.numerics.formats import TF32, Format
+from . import dots
+from .builder import Builder, as_handle
+from .memory import Memory, Span
+from .tracer import Tracer
+from .values import codes_of, handle_of, narrow_format, values_of
+
+_EXACT = (np.negative, np.abs, np.maximum, np.minimum, np.fmax, np.fmin)
+_STEPS = {np.floor: "floor", np.ceil: "ceil"}
+# Rough costs in seconds. They are fixed, so that the decision to stop a long run repeats.
+_PER_OPERATION, _PER_ELEMENT, _PER_MODELLED_PRODUCT = 5e-5, 6e-9, 4e-9
+
+
+class WideBuilder(Builder):
+    def __init__(
+        self, model: TensorCore, memory: Memory, options: Mapping[str, Any], tracer: Tracer
+    ) -> None:
+        super().__init__(model, memory, options)
+        self.tracer, self.fusing, self.seconds = tracer, False, 0.0
+
+    def _spend(self, elements: int, extra: float = 0.0) -> None:
+        seconds = _PER_OPERATION + _PER_ELEMENT * elements + extra
+        self.seconds += seconds
+        done, count = self.programs_done, self.programs
+        self.tracer.spend(seconds, self.seconds / (done + 1) * (count - done - 1))
+
+    def _computed(self, result: Any) -> Any:
+        self._spend(result.data.size)
+        if result.dtype.is_fp32():
+            result.data = self.tracer.computed(result.data)
+        return result
+
+    # Casts and arithmetic
+
+    def cast_impl(self, source: Any, dtype: Any) -> Any:
+        self._spend(source.data.size)
+        to_integers = source.dtype.is_floating() and dtype.scalar.is_int()
+        if to_integers and (source.data != np.trunc(source.data)).any():
+            self.tracer.stepped("a cast to integers")
+        return super().cast_impl(source, dtype)
+
+    def create_bitcast(self, source: Any, dtype: Any) -> Any:
+        data, old, new = source.data, narrow_format(source.dtype), narrow_format(dtype)
+        if old:
+            data = codes_of(data, old)
+            self._check_exact(source.data, decode(data, old), f"a bitcast of {old.name} values")
+        elif source.dtype.is_floating():
+            self.tracer.stepped("work on the bits of floats")
+        if new:
+            return interpreter.TensorHandle(decode(data, new), dtype.scalar)
+        return super().create_bitcast(interpreter.TensorHandle(data, source.dtype), dtype)
+
+    def binary_op(self, lhs: Any, rhs: Any, op: Callable[..., Any]) -> Any:
+        if op in _EXACT:
+            return interpreter.TensorHandle(op(lhs.data, rhs.data), lhs.dtype.scalar)
+        return self._computed(super().binary_op(lhs, rhs, op))
+
+    def unary_op(self, operand: Any, op: Callable[..., Any]) -> Any:
+        if op in _STEPS:
+            self.tracer.stepped(_STEPS[op])
+        if op in _EXACT or op in _STEPS:
+            return interpreter.TensorHandle(op(operand.data), operand.dtype.scalar)
+        return self._computed(super().unary_op(operand, op))
+
+    def create_fabs(self, operand: Any) -> Any:
+        return self.unary_op(operand, np.abs)
+
+    def create_dot(self, a: Any, b: Any, acc: Any, precision: Any, imprecise: int) -> Any:
+        left, right = values_of(a), values_of(b)
+        products = left.size * right.shape[-1]
+        if dots.sums_in_fp8_core(a, b, acc, imprecise, self.warps) and (
+            self.tracer.models_accumulator()
+        ):
+            self._spend(0, products * _PER_MODELLED_PRODUCT)
+            sums = dots.dot(a, b, acc, False, imprecise, self.warps, self.model)
+            return handle_of(sums, acc.dtype)
+        if precision == ir.INPUT_PRECISION.TF32 and a.dtype.is_fp32():
+            left, right = map(self._through_tf32, (left, right))
+        wide = np.int64 if a.dtype.is_int() else np.float64
+        self._spend(products // 50)
+        sums = left.astype(wide) @ right.astype(wide) + values_of(acc)
+        return self._computed(handle_of(sums, acc.dtype))
+
+    def _through_tf32(self, x: Array) -> Array:
+        return self.tracer.rounded(x, TF32, lambda: dots.cut_to_tf32(x), True)
+
+    # Memory. The real bytes are kept up to date beside the shadows.
+
+    def create_masked_load(
+        self, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any
+    ) -> Any:
+        self._check("load", pointers, mask)
+        dtype, mask = pointers.get_element_ty(), as_handle(mask)
+        format = narrow_format(dtype)
+        storage = np.dtype(f"u{format.bits // 8}") if format else interpreter._get_np_dtype(dtype)
+        fill = np.zeros(pointers.data.shape, storage) if format or other is None else other.data
+        data = interpreter._interpreter.load(pointers.data, mask.data, fill, storage)
+        if format:
+            data = np.where(mask.data, decode(data, format), 0 if other is None else other.data)
+        for span, inside, at in self._shadowed(pointers, mask):
+            assert span.shadow is not None
+            if span.format == format:
+                data[inside] = span.shadow[at]
+            else:
+                self._check_exact(span.shadow[at], span.decoded(at), "a load as another type")
+        return interpreter.TensorHandle(data, dtype)
+
+    def create_masked_store(self, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        self._check("store", pointers, mask)
+        mask, format = as_handle(mask), narrow_format(value.dtype)
+        data = codes_of(value.data, format) if format else value.data
+        interpreter._interpreter.store(pointers.data, data, mask.data)
+        lost = np.broadcast_to(mask.data, data.shape).copy()
+        for span, inside, at in self._shadowed(pointers, mask):
+            assert span.shadow is not None
+            span.shadow[at] = value.data[inside] if span.format == format else span.decoded(at)
+            lost &= ~inside | (span.format != format)
+        if format and lost.any():
+            stored = decode(data[lost], format)
+            self._check_exact(value.data[lost], stored, "a store to a tensor of another type")
+
+    def _shadowed(self, pointers: Any, mask: Any) -> Iterator[tuple[Span, Array, Array]]:
+        """Each span with a shadow that is accessed, by which pointers, and at which elements."""
+        self._spend(4 * pointers.data.size)
+        size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+        for span in self.memory.touched:
+            if span.format:
+                inside = mask.data & (pointers.data >= span.start) & (pointers.data < span.stop)
+                own = span.format.bits // 8
+                at = (pointers.data[inside] - np.uint64(span.start)).astype(np.intp) // own
+                yield span, inside, at if size <= own else at[:, None] + np.arange(size // own)
+
+    def _check_exact(self, carried: Array, stored: Array, what: str) -> None:
+        if not np.array_equal(carried, stored, equal_nan=True):
+            self.tracer.cannot_carry(what)
+
+    def create_int_to_ptr(self, source: Any, dtype: Any) -> Any:
+        if narrow_format(dtype.scalar.element_ty):
+            self.tracer.cannot_carry("a pointer made from an integer")
+        return super().create_int_to_ptr(source, dtype)
+
+    def _adds_by_itself(self, dtype: Any) -> Format | None:
+        return narrow_format(dtype)

@@ -1,0 +1,122 @@
+"""Inject random roundings, so that repeated runs sample the error that a kernel may have."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..reference.cores.tensor_core import HOPPER
+from ..reference.numerics.formats import Format
+
+# float32 has 23 bits of mantissa. Rounding to fewer also covers the few units in the last place
+# that a GPU's exp or division loses, and the error of sums of up to _SHORT_SUM terms.
+FLOAT32_BITS, _SHORT_SUM = 18, 512
+
+
+@dataclass(frozen=True)
+class Level:
+    """The roundings that a kernel is allowed beside float32's.
+
+    half: any value that depends on the inputs may be rounded to this format of 16 bits or more.
+    fp8: so may the operands of matmuls to this one, and FP8 products may be summed in a tensor core.
+    at_ends: the inputs and the results may be rounded to `fp8` too.
+    casts: whether the function's own casts round.
+    """
+
+    half: Format | None = None
+    fp8: Format | None = None
+    at_ends: bool = False
+    casts: bool = False
+
+    @property
+    def narrowest(self) -> Format | None:
+        return self.fp8 or self.half
+
+
+def to_bits(x: Tensor, bits: int, scale: float = 1.0) -> Tensor:
+    """`x * scale` rounded to the nearest value with this many bits of mantissa, over `scale`.
+
+    The range is not limited. This is Veltkamp's splitting.
+    """
+    own = 52 if x.dtype == torch.float64 else 23
+    scaled = x * scale
+    split = scaled * (2.0 ** (own - bits) + 1)
+    rounded = split.sub_(split - scaled).div_(scale)
+    return torch.where(rounded.isfinite(), rounded, x)
+
+
+def fits(x: Tensor, bits: int) -> bool:
+    """Whether all values have no more than this many bits of mantissa."""
+    head = x.flatten()[:64] if x.is_contiguous() else x[(0,) * (x.ndim - 1)]  # settles most
+    return all(torch.equal(to_bits(part, bits), part) for part in (head, x))
+
+
+class Dither:
+    """One sample's roundings. Each is at a random scale between 1 and 2, which moves the grid but
+    lets equal values err alike, as they really do."""
+
+    def __init__(self, level: Level, sample: int) -> None:
+        self.level, self._sign = level, -1 if sample % 2 else 1
+        self._rng = np.random.default_rng(sample)
+        self._scale_of_codes = self._scale()
+
+    def _scale(self) -> float:
+        return float(2 ** self._rng.random())
+
+    def rounded(self, x: Tensor, format: Format) -> Tensor:
+        """Values that the format holds already are left as they are."""
+        bits = format.mantissa_bits
+        return x if not x.numel() or fits(x, bits) else to_bits(x, bits, self._scale())
+
+    def result(self, x: Tensor, from_inputs: bool, own: Format | None, terms: int = 1) -> Tensor:
+        """The result of arithmetic that sums this many `terms`. `own` is its dtype's narrow format."""
+        formats = [self.level.half] if from_inputs else []
+        formats += [own] if self.level.casts and own and own.bits > 8 else []
+        if known := [format for format in formats if format]:
+            return self.rounded(x, min(known, key=lambda format: format.mantissa_bits))
+        bits = FLOAT32_BITS - round(math.log2(max(terms / _SHORT_SUM, 1)) / 2)
+        moved = to_bits(x, bits, self._scale())
+        return moved if from_inputs else torch.where(x == x.round(), x, moved)  # such as indices
+
+    def codes(self, x: Tensor, format: Format) -> Tensor:
+        """FP8 values are rounded as they are read, always alike, and not as they are made. So
+        those that the function returns stay as they were before their cast."""
+        if not self.level.casts or not x.numel() or fits(x, format.mantissa_bits):
+            return x
+        return to_bits(x, format.mantissa_bits, self._scale_of_codes)
+
+    def operand(self, x: Tensor, coded: bool, terms: int) -> Tensor:
+        """An operand of a matmul."""
+        if self.level.fp8 and not coded:
+            return self.rounded(x, self.level.fp8)
+        return self.rounded(x, self.level.half) if self.level.half else self.result(x, True, None, terms)
+
+    def accumulated(self, sums: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        """`sums = a @ b` with the error of FP8 products that stay in a tensor core to the end.
+
+        It cuts each product, and each step's sum, toward zero at the last bit of the sum so far.
+        So the loss follows the excess of products of one sign. Kernels that add the sums to
+        float32 on the way lose less, so each sample takes a random part of it.
+        """
+        depth = a.shape[-1]
+        spread = a.norm(dim=-1, keepdim=True) * b.norm(dim=-2, keepdim=True) / depth**0.5
+        unit = (sums**2 / 3 + spread**2 / 2).sqrt() * 2.0**-HOPPER.fraction_bits
+        outward = sums / (sums.abs() + spread).clamp_min(torch.finfo(sums.dtype).tiny)
+        excess = a.sign() @ b.sign() + outward * depth / HOPPER.products
+        generator = torch.Generator(sums.device).manual_seed(int(self._rng.integers(1 << 62)))
+        scatter = torch.randn(sums.shape, generator=generator, device=sums.device)
+        error = unit * (scatter * (depth / 3) ** 0.5 - excess * float(self._rng.random()) / 2)
+        return sums + error.nan_to_num(0, 0, 0)
+
+    def off_ties(self, x: Tensor, ordering: int | None = None) -> Tensor:
+        """`x`, moved so that ties fall one way in even samples and the other way in odd ones: ties
+        between two integers, or with an axis for `ordering`, between equal elements."""
+        shift: Tensor | float = self._sign * 2.0**-FLOAT32_BITS
+        if ordering is not None and x.ndim:
+            ramp = torch.linspace(0, 16, x.shape[ordering], dtype=x.dtype, device=x.device)
+            shift = shift * ramp.reshape(-1, *[1] * (x.ndim - 1 - ordering % x.ndim))
+        return x + (x.abs() * shift).nan_to_num(0, 0, 0)

@@ -9,8 +9,10 @@ from typing import Any, Literal
 from ..diff import Actual, diff
 from ..reference.contract.casting import with_descales
 from ..reference.contract.expected import Expected
+from ..reference.numerics.formats import Format
 from .naming import named, named_like
 from .pairing import Options, pairs
+from .precision import as_precision, with_precision
 from .report import Report
 from .writing import MAX_TENSORS
 
@@ -23,6 +25,7 @@ def compare(
     rtol: float | None = None,
     cu_seqlens: Any = None,
     layout: str | None = None,
+    precision: Format | str | None = None,
 ) -> Report:
     """Say whether `actual` differs from `expected` by rounding alone.
 
@@ -30,13 +33,16 @@ def compare(
     `out`. A reference's result brings its own budget. Two `Quantized`, or two FP8 arrays, are
     compared code for code. Against any other array the budget is the coarser dtype's rounding at
     the size of each row. `atol` and `rtol` replace all of these. `cu_seqlens` and `layout` name the
-    axes of plain arrays, so that places and images go by sequence and head.
+    axes of plain arrays, so that places and images go by sequence and head. `precision`
+    allows plain arrays a few roundings to that format; `expect` gives a far better budget.
     """
     options = Options(atol, rtol, cu_seqlens, layout)
-    return compare_each(actual, expected, lambda name: options)
+    return compare_each(actual, expected, lambda name: options, as_precision(precision))
 
 
-def compare_each(actual: Any, expected: Any, options: Callable[[str], Options]) -> Report:
+def compare_each(
+    actual: Any, expected: Any, options: Callable[[str], Options], precision: Format | None = None
+) -> Report:
     """`compare`, with options for each tensor by its name."""
     wanted = named(expected, None, "expected")
     got = named_like(actual, wanted, "actual")
@@ -52,6 +58,8 @@ def compare_each(actual: Any, expected: Any, options: Callable[[str], Options]) 
         if name in got:
             for part, pair in pairs(name, got[name], wanted[name], options(name)).items():
                 values[part], budgets[part] = pair
+    plain = [name for name, x in wanted.items() if not isinstance(x, Expected)]
+    budgets = with_precision(budgets, plain, precision)
     all_names = with_descales({n: x for n, x in wanted.items() if isinstance(x, Expected)})
     unchecked = [name for name in wanted | all_names if name not in values]
     return Report.of(diff(values, budgets), unchecked, values)

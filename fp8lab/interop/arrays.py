@@ -97,7 +97,9 @@ def _with_arrays(argument: Any, convert: Callable[[Any], Any]) -> Any:
         changed = {
             name: new
             for name, old in vars(x).items()
-            if name != "catalogue" and arrays_in(old) and (new := _with_arrays(old, convert)) is not old
+            if name != "catalogue"
+            and arrays_in(old)
+            and (new := _with_arrays(old, convert)) is not old
         }
         other = shallow_copy(x) if changed else x
         vars(other).update(changed)

@@ -51,7 +51,11 @@ def gradients(
                 f"got {tuple(out.shape)}"
             )
         given.append(dout.to(out.dtype, copy=True))  # some backward passes write into it
-        if side == "impl" and dout.dtype != out.dtype and not torch.equal(given[-1].double(), dout.double()):
+        if (
+            side == "impl"
+            and dout.dtype != out.dtype
+            and not torch.equal(given[-1].double(), dout.double())
+        ):
             raise TypeError(
                 f"dout must have the output's dtype {out.dtype}, got {dout.dtype}: "
                 "autograd would round it, and ref would see other values than impl"

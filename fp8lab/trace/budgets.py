@@ -115,7 +115,9 @@ class Budget:
         for number in range(count):
             dither = Dither(self.level, number)
             sample = run(dither=dither)
-            self.add(_with_rounded_results(sample, dither) if self.level.at_ends else sample, around)
+            self.add(
+                _with_rounded_results(sample, dither) if self.level.at_ends else sample, around
+            )
             progress.advance()
         return self
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..diff.precision import narrower
 from ..reference.contract.expected import Expected
 from ..reference.contract.fault import Catalogue, Fault, Places, Rerun, Sample
 from ..reference.numerics.arrays import Array
@@ -29,9 +30,6 @@ from .program import Program, Result, Run, tensors_of
 
 _SECONDS, _FEWEST_RUNS = 15.0, 12  # of estimated work for the whole search
 _FITTING_STEPS = 4
-# Rounding touches nearly every element. If most of them are off by less than this share of a
-# format's noise, the few that fail are not wrong by rounding to it.
-_LEAST_OF_ITS_NOISE = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,18 +62,6 @@ class Changed(Rerun):
             raise ValueError("the reference fails with this change") from error
 
 
-class _Coarser(Changed):
-    """The same values, with the budget of a narrower format."""
-
-    def preview(self, sample: Sample) -> None:  # type: ignore[override]
-        for name in sample.failing:
-            expected = self._expected[name]
-            if expected.noise is not None and (known := expected.noise > 0).any():
-                errors = np.abs(sample.actual[name] - expected.exact)[known] / expected.noise[known]
-                if not np.quantile(np.nan_to_num(errors), 0.6) > _LEAST_OF_ITS_NOISE:
-                    raise ValueError("the errors are too uneven for this rounding")
-
-
 @dataclass(eq=False)
 class Causes(Catalogue):
     """`plain` is the reference's run with no rounding, and `level` that of the failing budget.
@@ -104,12 +90,7 @@ class Causes(Catalogue):
         for format in candidates:
             if now is None or format.mantissa_bits < now.mantissa_bits:
                 level = level_for([*self.formats, format], facts.has_matmul, self.own_formats)
-                message = (
-                    f"rounding to {format.name} would explain the difference, but nothing shows "
-                    "that the kernel uses that format. If it does"
-                )
-                run, fix = _Coarser(self.program.run, level), {"precision": format.name}
-                yield Fault("precision", message, run, fix, fix)
+                yield narrower(format, Changed(self.program.run, level).results)
 
     @property
     def own_formats(self) -> set[Format]:
@@ -145,7 +126,9 @@ class Causes(Catalogue):
 
     def _at_step(self, kind: str, words: str, change: steps.Change, **params: Any) -> Fault:
         line, run = change.step.line, partial(self.program.run, edit=change)
-        return self._fault(kind, f"the kernel {words}", run, file=line.file, line=line.line, **params)
+        return self._fault(
+            kind, f"the kernel {words}", run, file=line.file, line=line.line, **params
+        )
 
     def _misplaced_outputs(self, sample: Sample | None) -> Iterator[Fault]:
         for name, result in self.plain.results.items():
@@ -165,7 +148,9 @@ class Causes(Catalogue):
     def _misread_tensors(self) -> Iterator[Fault]:
         """One at a time, and then two in the same way, as with the scales of both operands."""
         tensors = tensors_of(self.program.arguments)
-        names = [x for x in tensors if tensors[x].is_floating_point() and x in self.plain.facts.read]
+        names = [
+            x for x in tensors if tensors[x].is_floating_point() and x in self.plain.facts.read
+        ]
         names.sort(key=lambda name: (name not in self.unread, tensors[name].numel()))
         alike: dict[str, list[tuple[str, Misreading]]] = defaultdict(list)
         for name in names:

@@ -93,7 +93,11 @@ class Dither:
         """An operand of a matmul."""
         if self.level.fp8 and not coded:
             return self.rounded(x, self.level.fp8)
-        return self.rounded(x, self.level.half) if self.level.half else self.result(x, True, None, terms)
+        return (
+            self.rounded(x, self.level.half)
+            if self.level.half
+            else self.result(x, True, None, terms)
+        )
 
     def accumulated(self, sums: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """`sums = a @ b` with the error of FP8 products that stay in a tensor core to the end.

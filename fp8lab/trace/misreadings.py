@@ -30,11 +30,11 @@ def misreadings(shape: torch.Size) -> Iterator[Misreading]:
     """Those that apply to a tensor of this shape, the likeliest first."""
     for variety, value in (("zeros", 0.0), ("ones", 1.0), ("-inf", -math.inf)):
         words = f"ignores {{}}, as if it held {variety}"
-        yield Misreading("ignored_argument", variety, words, partial(torch.full_like, fill_value=value))
+        yield Misreading(
+            "ignored_argument", variety, words, partial(torch.full_like, fill_value=value)
+        )
     wrong = partial(Misreading, "misread_argument")
-    yield wrong(
-        "inverted", "takes the reciprocal of {}", torch.reciprocal, "holds the reciprocals"
-    )
+    yield wrong("inverted", "takes the reciprocal of {}", torch.reciprocal, "holds the reciprocals")
     yield wrong("squared", "applies {} twice", torch.square)
     if math.prod(shape) == 1:
         return

@@ -68,7 +68,9 @@ def result_of(part: Any, carried: Callable[[Tensor], Tensor] = lambda x: x) -> R
 
     if not isinstance(part, Quantized):
         values = copy(part)
-        return Result(values, DTYPE_FORMATS.get(dtype_name(part if hasattr(part, "dtype") else values)))
+        return Result(
+            values, DTYPE_FORMATS.get(dtype_name(part if hasattr(part, "dtype") else values))
+        )
     if isinstance(part.codes, Tensor) and part.format in _DTYPES:
         codes = copy(part.codes.view(_DTYPES[part.format]))
     else:

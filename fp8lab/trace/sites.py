@@ -44,9 +44,7 @@ class Roundings:
 
 
 @np.errstate(all="ignore")
-def relative_errors(
-    results: Mapping[str, Result], exact: Mapping[str, Result]
-) -> dict[str, float]:
+def relative_errors(results: Mapping[str, Result], exact: Mapping[str, Result]) -> dict[str, float]:
     """Each output's rms error over its rms. A NaN or Inf that should not be there makes it infinite."""
     found = {}
     for name, result in results.items():
@@ -136,7 +134,11 @@ def _harm(
             f"That costs {worst} {_percent(site.share[worst])}, where a well-scaled cast to "
             f"nearest would cost {_percent(ideal[worst])}"
         )
-    return [Harm(site, kind, spoiled, f"the rounding to {site.format} at {site} {does}. {cost}: {advice}")]
+    return [
+        Harm(
+            site, kind, spoiled, f"the rounding to {site.format} at {site} {does}. {cost}: {advice}"
+        )
+    ]
 
 
 def _percent(share: float) -> str:

@@ -90,7 +90,8 @@ class Reference:
             output: name
             for name in written
             for output, x in parts.items()
-            if isinstance(x, torch.Tensor) and x.untyped_storage() is tensors[name].untyped_storage()
+            if isinstance(x, torch.Tensor)
+            and x.untyped_storage() is tensors[name].untyped_storage()
         }
         self.written = [name for name in written if name not in self.aliases.values()]
         self.parts = copy_of(parts | {name: tensors[name] for name in self.written})
@@ -157,7 +158,9 @@ class Reference:
             if isinstance(x, torch.Tensor) and x.is_floating_point() and name != "dout"
         }
         names = [name for name, x in tensors.items() if x.requires_grad] or [
-            name for name in self.arguments.positional if getattr(tensors.get(name), "itemsize", 0) > 1
+            name
+            for name in self.arguments.positional
+            if getattr(tensors.get(name), "itemsize", 0) > 1
         ]
         if isinstance(self.function, torch.nn.Module):
             names += [name for name, x in self.function.named_parameters() if x.requires_grad]
@@ -230,7 +233,9 @@ class Kernel:
             rest = [name for name in returned if name not in found]
             found |= {name: tensors[x] for name, x in zip(rest, others, strict=False)}
             if not found:
-                raise TypeError("impl must return its result or write it into an argument, got None")
+                raise TypeError(
+                    "impl must return its result or write it into an argument, got None"
+                )
             return found | written
         if result is None or (not returned and written.keys() & into):
             return written

@@ -129,7 +129,9 @@ def _compared(kernel: Program, wide: Run, truth: Truth) -> Logic:
     formats, sides = wide.facts.formats, {"kernel": wide, "reference": truth.run}
     for side, run in sides.items():
         for what in run.facts.stuck if run else ():
-            raise NotCompared(f"the {side} has rounding that cannot be switched off: {what}", formats)
+            raise NotCompared(
+                f"the {side} has rounding that cannot be switched off: {what}", formats
+            )
     if why := hidden.rounded_beforehand(kernel, wide, truth.run):
         raise NotCompared(why, formats)
     # The kernel may lose more to float32 than the reference does.

@@ -75,7 +75,8 @@ def pairs_of(program: Program, plain: Run) -> Pairs:
         {
             name: pair
             for name, pair in found.items()
-            if np.median(larger[pair.descale].codes) > 0.75 * np.median(plain.results[pair.descale].codes)
+            if np.median(larger[pair.descale].codes)
+            > 0.75 * np.median(plain.results[pair.descale].codes)
         }
     )
 

@@ -96,7 +96,9 @@ def _passed(
     exact = diff(logic.actual, logic.expected)
     tensors = {
         name: replace(
-            x, sensitivity=exact.tensors[name].sensitivity, zeros_pass=exact.tensors[name].zeros_pass
+            x,
+            sensitivity=exact.tensors[name].sensitivity,
+            zeros_pass=exact.tensors[name].zeros_pass,
         )
         for name, x in outcome.tensors.items()
     }
@@ -104,7 +106,9 @@ def _passed(
         (format, site)
         for format in sorted(roundings.formats, key=lambda format: format.mantissa_bits)
         for site in roundings.sites
-        if precision and site.format == format.name and format.mantissa_bits < precision.mantissa_bits
+        if precision
+        and site.format == format.name
+        and format.mantissa_bits < precision.mantissa_bits
     ]
     for format, site in narrower[:1]:
         fix = f"precision={format.name!r}"
@@ -123,13 +127,20 @@ def _amplified(
     if not roundings.formats:
         return None
     exact, step = reference.plain.results, 2.0 ** -min(x.mantissa_bits for x in roundings.formats)
-    errors, excused = (relative_errors(x, exact) for x in (roundings.rounded.results, reference.as_given))
-    large = {n: x for n, x in errors.items() if max(step, _AMPLIFIED * excused.get(n, 0)) < x < np.inf}
+    errors, excused = (
+        relative_errors(x, exact) for x in (roundings.rounded.results, reference.as_given)
+    )
+    large = {
+        n: x for n, x in errors.items() if max(step, _AMPLIFIED * excused.get(n, 0)) < x < np.inf
+    }
     if not large:
         return None
     sampled = reference.sampled(None, roundings.formats)
     usual = {
-        name: float(np.linalg.norm(x.noise) / (np.linalg.norm(np.nan_to_num(x.exact, posinf=0, neginf=0)) or 1))
+        name: float(
+            np.linalg.norm(x.noise)
+            / (np.linalg.norm(np.nan_to_num(x.exact, posinf=0, neginf=0)) or 1)
+        )
         for name, x in sampled.items()
         if name in large and x.noise is not None
     }

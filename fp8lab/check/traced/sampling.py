@@ -41,7 +41,9 @@ class Traced:
         results = {x.format for x in self.plain.results.values() if x.format}
         on_gpu = any(x.device.type == "cuda" for x in tensors_of(self.program.arguments).values())
         tf32 = on_gpu and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return self.program.formats | self.plain.facts.formats | results | ({TF32} if tf32 else set())
+        return (
+            self.program.formats | self.plain.facts.formats | results | ({TF32} if tf32 else set())
+        )
 
     def described(self, budget: Budget, causes: Causes | None = None) -> dict[str, Expected]:
         """Where the reference's own roundings overflow, it has no answer to compare with."""
@@ -61,7 +63,9 @@ class Traced:
         """With no `precision`, the kernel may use the reference's formats and those `seen` in it."""
         formats = {*self.formats, *seen}
         if precision:
-            formats = {x for x in formats if x.mantissa_bits >= precision.mantissa_bits} | {precision}
+            formats = {x for x in formats if x.mantissa_bits >= precision.mantissa_bits} | {
+                precision
+            }
         level = level_for(formats, self.plain.facts.has_matmul, self.formats)
         budget = Budget(self.plain.results, level).sample(self.program.run)
         names = " and ".join(x.name for x in (level.half, level.fp8) if x) or "float32"

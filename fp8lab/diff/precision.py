@@ -1,0 +1,75 @@
+"""The convention that a kernel rounds to a narrower format than its budget allows for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..reference.contract.expected import Expected
+from ..reference.contract.fault import Catalogue, Fault, Places, Rerun, Sample
+from ..reference.numerics.formats import E4M3, Format
+
+# Rounding touches nearly every element. If most of them are off by less than this share of a
+# format's noise, those that fail are not wrong by rounding to it.
+_LEAST_OF_ITS_NOISE = 0.04
+# A plain array says nothing of how it was computed, so it is allowed this many roundings.
+_ROUNDINGS = 4
+_MOST_BITS = 18  # sums in float32 lose a few of its 23
+
+
+def narrower(format: Format, budgets: Callable[[], Mapping[str, Expected]]) -> Fault:
+    """`budgets` gives those of all outputs with rounding to `format` allowed."""
+    message = (
+        f"rounding to {format.name} would explain the difference, but nothing shows that the "
+        "kernel uses that format. If it does"
+    )
+    fix = {"precision": format.name}
+    return Fault("precision", message, _Wider(budgets), fix, fix)
+
+
+@dataclass(frozen=True, eq=False)
+class _Wider(Rerun):
+    budgets: Callable[[], Mapping[str, Expected]]
+
+    @cached_property
+    def _expected(self) -> Mapping[str, Expected]:
+        return self.budgets()
+
+    def results(self, places: Places | None = None) -> Mapping[str, Expected]:
+        return self._expected
+
+    @np.errstate(all="ignore")
+    def preview(self, sample: Sample) -> None:
+        for name in sample.failing:
+            x = self._expected[name]
+            if x.noise is not None and (known := (x.noise > 0) & (x.exact != 0)).any():
+                errors = np.abs(sample.actual[name] - x.exact)[known] / x.noise[known]
+                if not np.median(np.nan_to_num(errors)) > _LEAST_OF_ITS_NOISE:
+                    raise ValueError("the errors are too uneven to be this rounding")
+
+
+@np.errstate(all="ignore")
+def at_precision(plain: Expected, format: Format) -> Expected:
+    """A plain array's budget, widened for a few roundings to `format` at each element's size and at
+    its row's."""
+    sizes = np.where(np.isfinite(plain.exact), np.abs(plain.exact), 0)
+    largest = sizes.max(initial=0) or 1
+    rows = np.mean((sizes / largest) ** 2, -1, keepdims=True) if sizes.ndim and sizes.size else 0
+    step = 2.0 ** -min(format.mantissa_bits, _MOST_BITS) * 0.72  # on average, relative to a value
+    noise = np.hypot(sizes, np.sqrt(rows) * largest) * step * (_ROUNDINGS / 24) ** 0.5
+    before = 0 if plain.noise is None else plain.noise
+    # The largest weight of a softmax is often exact, and the others round one way together.
+    return plain.with_values(plain.exact, noise=np.hypot(noise, before), bias=sizes * step / 16)
+
+
+class PlainArrays(Catalogue):
+    """All that can be tried for arrays with no budget of their own is FP8's rounding."""
+
+    def __init__(self, tensors: Mapping[str, Expected]) -> None:
+        self._tensors = tensors
+
+    def conventions(self) -> Iterator[Fault]:
+        yield narrower(E4M3, lambda: {n: at_precision(x, E4M3) for n, x in self._tensors.items()})

@@ -10,10 +10,11 @@ from typing import Any, Literal
 
 from .. import running
 from ..diff import Actual, Outcome
-from ..vis import page, text
+from ..vis import page, roundings, text
 from . import folders
+from .judged import Judged
 from .serialise import to_json
-from .writing import MAX_SEQUENCES, MAX_TENSORS, Judged, check_drawing, write_report
+from .writing import MAX_SEQUENCES, MAX_TENSORS, check_drawing, write_report
 
 _NOTEBOOK_TENSORS = 3
 _LARGE, _SEQUENCES_IF_LARGE = 1 << 22, 8
@@ -21,7 +22,12 @@ _LARGE, _SEQUENCES_IF_LARGE = 1 << 22, 8
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Report(Judged):
-    """A verdict with its `findings`, likeliest cause first, and each tensor's own result."""
+    """A verdict with its `findings`, likeliest cause first, and each tensor's own result.
+
+    `logic` is "same" or "different" if the two sides were compared with rounding switched off, and
+    otherwise "not run". Where it is the same, `roundings` lists the kernel's lines that round, the
+    costliest first.
+    """
 
     @classmethod
     def of(
@@ -85,7 +91,7 @@ class Report(Judged):
         return write_report(self, Path(dir), max_sequences, max_tensors, tile, tensors)[0]
 
     def to_json(self) -> str:
-        return to_json(self, self.not_checked, [])
+        return to_json(self, [])
 
     def __bool__(self) -> bool:
         """So that `assert compare(...)` cannot pass by mistake."""
@@ -107,7 +113,8 @@ class Report(Judged):
             pictures = found[0].pictures + [album.whole for album in found[1:]]
             if len(failed) > len(found):
                 lines.append(("note", f"save() draws {len(failed) - len(found)} more tensors"))
-        return page.fragment(text.plain(lines), pictures)
+        return page.fragment(text.plain(lines), pictures, self.roundings)
 
     def _lines(self) -> list[text.Line]:
-        return text.lines(self, self.not_checked) + text.map_lines(self)
+        words = text.lines(self, self.not_checked) + roundings.lines(self.roundings)
+        return words + text.map_lines(self)

@@ -5,18 +5,19 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
-from ..diff import Outcome, TensorResult
+from ..diff import TensorResult
+from ..reference.contract.sites import RoundingSite
+from .judged import Judged
 
 FORMAT = "fp8lab-report"
 VERSION = 1  # later versions add keys; none changes its meaning
 _OF_FINDINGS = ("kind", "tensors", "where", "place", "cause", "factor", "message", "fix", "ties")
 
 
-def to_json(
-    outcome: Outcome, not_checked: Sequence[str], images: Sequence[str], files: Sequence[str] = ()
-) -> str:
+def to_json(outcome: Judged, images: Sequence[str], files: Sequence[str] = ()) -> str:
     findings = [{key: getattr(x, key) for key in _OF_FINDINGS} for x in outcome.findings]
     document = {
         "format": FORMAT,
@@ -25,7 +26,9 @@ def to_json(
         "ok": outcome.ok,
         "findings": findings,
         "tensors": {name: _tensor(result) for name, result in outcome.tensors.items()},
-        "not_checked": list(not_checked),
+        "not_checked": list(outcome.not_checked),
+        "logic": outcome.logic,
+        "roundings": [_site(site) for site in outcome.roundings],
         "notes": outcome.notes,
         "images": list(images),
         "files": list(files),
@@ -46,6 +49,10 @@ def _tensor(result: TensorResult) -> dict[str, Any]:
         "zeros_pass": result.zeros_pass,
         "sensitivity": _finite(result.sensitivity),
     }
+
+
+def _site(site: RoundingSite) -> dict[str, Any]:
+    return asdict(site) | {"share": {name: _finite(x) for name, x in site.share.items()}}
 
 
 def _finite(number: float | None) -> float | None:

@@ -4,35 +4,24 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..diff import Actual, Outcome
-from ..reference.contract.sites import RoundingSite
+from ..diff import Actual
 from ..reference.numerics.casts import encode
 from ..reference.numerics.formats import DTYPE_FORMATS
 from ..reference.numerics.quantized import Quantized
-from ..vis import page, text
+from ..vis import page, roundings, text
 from . import folders
+from .judged import Judged
 from .serialise import to_json
 
 MAX_SEQUENCES, MAX_TENSORS = 30, 8
 TENSORS = "fp8lab-tensors"
 _TEXTS = "report.txt", "report.json", "report.html"
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Judged(Outcome):
-    """An outcome with all that its files need. `Report` adds the methods that users call."""
-
-    not_checked: tuple[str, ...] = ()
-    logic: str = "not run"
-    roundings: tuple[RoundingSite, ...] = ()
-    _stored: Mapping[str, Actual] = field(default_factory=dict)  # with the format of each
 
 
 def check_count(value: Any, name: str, least: int = 0) -> None:
@@ -72,11 +61,11 @@ def write_report(
         except Exception as error:
             notes.append(f"{name} could not be drawn: {error!r}")
     added = [("note", note) for note in notes]
-    words = text.lines(report, report.not_checked)
+    words = text.lines(report, report.not_checked) + roundings.lines(report.roundings)
     written = {  # the JSON first, as it lists what the next report here may replace
-        "report.json": to_json(report, report.not_checked, list(images), files),
+        "report.json": to_json(report, list(images), files),
         "report.txt": text.plain(words + text.map_lines(report) + added) + "\n",
-        "report.html": page.document(report, words + added, found, pngs),
+        "report.html": page.document(report, words + added, found, pngs, report.roundings),
     }
     for name, content in written.items():
         (folder / name).write_text(content, encoding="utf-8")

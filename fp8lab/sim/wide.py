@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import triton.language as tl
 from triton._C.libtriton import ir
 from triton.runtime import interpreter
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..progress import Progress
+from ..reference.contract import limits
 from ..reference.contract.expected import Expected, Storage
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.formats import BF16, TF32, Format
@@ -59,19 +60,23 @@ def is_power_of_two(x: Array) -> Array:
 
 
 class Errors:
-    """The sampled errors of one tensor."""
+    """The sampled errors of one tensor. A gain on all of it counts as bias, and the rest as noise."""
 
-    def __init__(self, exact: Array) -> None:
+    def __init__(self, exact: Array, is_float: bool) -> None:
+        self._is_float = is_float
         self.exact, self._sizes = exact, np.where(np.isfinite(exact), exact, 0)
         self._squares, self._energies, self._gain = np.zeros(exact.shape), list[float](), 0.0
 
     @np.errstate(all="ignore")
     def add(self, error: Array) -> None:
         error = np.where(np.abs(error) < 1e150, error, 0)
+        if self._is_float and error.size >= limits.FEWEST_ELEMENTS:
+            gain = np.nan_to_num(
+                np.vdot(error, self._sizes) / (np.vdot(self._sizes, self._sizes) or 1)
+            )
+            error, self._gain = error - gain * self._sizes, max(self._gain, abs(float(gain)))
         self._squares += error**2
         self._energies.append(float(np.vdot(error, error)))
-        gain = np.vdot(error, self._sizes) / (np.vdot(self._sizes, self._sizes) or 1)
-        self._gain = max(self._gain, abs(float(np.nan_to_num(gain))))
 
     @np.errstate(all="ignore")
     def budget(self, shared: float) -> tuple[Array, Array]:
@@ -84,7 +89,7 @@ class Errors:
         # Where one rounding moves all elements together, some samples are far worse than the mean.
         worst = max(self._energies, default=0) / (np.mean(self._energies or [0]) or 1)
         noise = np.sqrt(variance) * max(_WIDER, float(np.nan_to_num(worst)) ** 0.5)
-        if not shared:
+        if not self._is_float:
             return noise, np.zeros(noise.shape)
         least = np.abs(self._sizes) * 2.0 ** -(FLOAT32_BITS + 2)
         gain = 2 * self._gain if len(self._energies) >= SAMPLES else self._gain
@@ -96,7 +101,10 @@ class Budget:
 
     def __init__(self, results: Mapping[str, Result], level: Level) -> None:
         self.results, self.level = results, level
-        self._errors = {name: Errors(x) for name, x in flattened(results).items()}
+        self._errors = {
+            name: Errors(x, name not in results or results[name].format is not None)
+            for name, x in flattened(results).items()
+        }
 
     @np.errstate(all="ignore")
     def add(self, run: Run, around: Run | None = None) -> Budget:
@@ -127,8 +135,7 @@ class Budget:
         bits = FLOAT32_BITS if half is None else 9 if half == TF32 else half.mantissa_bits + 1
         found = {}
         for name, errors in self._errors.items():
-            is_float = name not in self.results or self.results[name].format is not None
-            noise, bias = errors.budget(2.0**-bits * is_float)
+            noise, bias = errors.budget(2.0**-bits)
             found[name] = Expected(errors.exact, noise=noise, bias=bias, name=name)
         for name, result in self.results.items():
             if result.blocks and result.format:

@@ -46,7 +46,7 @@ def to_bits(x: Tensor, bits: int, scale: float = 1.0) -> Tensor:
     scaled = x * scale
     split = scaled * (2.0 ** (own - bits) + 1)
     rounded = split.sub_(split - scaled).div_(scale)
-    return torch.where(rounded.isfinite(), rounded, x)
+    return rounded if rounded.sum().isfinite() else torch.where(rounded.isfinite(), rounded, x)
 
 
 def fits(x: Tensor, bits: int) -> bool:
@@ -111,10 +111,27 @@ class Dither:
         unit = (sums**2 / 3 + spread**2 / 2).sqrt() * 2.0**-HOPPER.fraction_bits
         outward = sums / (sums.abs() + spread).clamp_min(torch.finfo(sums.dtype).tiny)
         excess = a.sign() @ b.sign() + outward * depth / HOPPER.products
-        generator = torch.Generator(sums.device).manual_seed(int(self._rng.integers(1 << 62)))
-        scatter = torch.randn(sums.shape, generator=generator, device=sums.device)
-        error = unit * (scatter * (depth / 3) ** 0.5 - excess * float(self._rng.random()) / 2)
+        drift = excess * float(self._rng.random()) / 4
+        error = unit * (self._gaussian(sums) * (depth / 6) ** 0.5 - drift)
         return sums + error.nan_to_num(0, 0, 0)
+
+    def softmax_gradient(self, ds: Tensor, dp: Tensor, p: Tensor, axis: int) -> Tensor:
+        """`ds = p * (dp - delta)` with the error of flash attention's delta.
+
+        Autograd takes delta as the sum of `p * dp`, so each row of `ds` sums to zero. Kernels take
+        it as `dout . out`, from the rounded output. Its terms are not at hand here, but over many
+        rows their squares sum to as much as the square of delta does, and a row with few keys has
+        terms as large as those of `dp`.
+        """
+        bits = self.level.narrowest.mantissa_bits if self.level.narrowest else FLOAT32_BITS
+        delta, squares = (p * dp).sum(axis, keepdim=True), (dp**2).mean(axis, keepdim=True)
+        usual = torch.maximum((delta**2 / squares).nanmean(), (p**2).sum(axis, keepdim=True))
+        deviation = torch.maximum(delta**2, usual * squares).sqrt() * 2.0**-bits / 12**0.5
+        return ds + (p * deviation * self._gaussian(delta)).nan_to_num(0, 0, 0)
+
+    def _gaussian(self, like: Tensor) -> Tensor:
+        generator = torch.Generator(like.device).manual_seed(int(self._rng.integers(1 << 62)))
+        return torch.randn(like.shape, generator=generator, device=like.device)
 
     def off_ties(self, x: Tensor, ordering: int | None = None) -> Tensor:
         """`x`, moved so that ties fall one way in even samples and the other way in odd ones: ties

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -20,8 +19,8 @@ Change = Callable[[str, Tensor], Tensor]
 _NUDGE = 2.0**-5
 # The difference is taken for rounding if more than this share of its elements jump.
 _JUMPING = 0.04
-# With fewer elements than this, a jump may be missed by chance.
-_ENOUGH_ELEMENTS = 64
+# With fewer elements than this, a jump may be missed by chance, so there are more trials.
+_ENOUGH_ELEMENTS, _TRIALS = 64, 4
 
 
 def made_unseen(first: Run, second: Run) -> bool:
@@ -66,50 +65,57 @@ def _fingerprint(x: Tensor) -> tuple[int, float] | None:
     return int(everything.count_nonzero()), float(fractions.sum())
 
 
-def nudge(sign: int) -> Change:
-    """Moves each element of each argument by its own small share, one way or the other."""
+def nudge(trial: int, sign: int) -> Change:
+    """Moves each element of each argument by its own small share, one way or the other.
+
+    The share follows from the element's size, since a kernel may rely on equal values being equal.
+    The largest stay, as codes that grew would be clipped.
+    """
 
     def change(name: str, x: Tensor) -> Tensor:
-        if (torch.frexp(x)[0].abs() == 0.5).all():  # scales whose exponent alone may be read
-            return x
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        shares = torch.rand(x.shape, generator=generator).to(x.device) * 2 - 1
-        moved = x * (1 + sign * _NUDGE * shares)
-        return torch.where(moved.isfinite(), moved, x)
+        if not x.numel() or (torch.frexp(x)[0].abs() == 0.5).all():
+            return x  # scales, whose exponent alone may be read
+        sizes = x.abs().nan_to_num(0, 0, 0)
+        shares = (sizes.double().log() * 10_007 * (trial + 2**0.5)).remainder(2).to(x.dtype) - 1
+        free = (sizes > 0) & ((sizes * (1 + _NUDGE) < sizes.max()) | (x.numel() == 1))
+        return torch.where(free, x * (1 + sign * _NUDGE * shares), x)
 
     return change
 
 
 @np.errstate(all="ignore")
-def jumps(
+def all_jump(
     kernel: Program,
     reference: Callable[[Change], Mapping[str, Array]],
     centres: tuple[Mapping[str, Array], Mapping[str, Array]],
     wrong: Mapping[str, Array],
-    steps: tuple[bool, bool],
+    reference_steps: bool,
 ) -> bool:
-    """Whether the difference between the two sides jumps when their inputs move a little.
+    """Whether, in every output, the difference between the two sides jumps when their inputs move.
 
     A mistake in the logic moves smoothly with the inputs. Rounding, however it is written, is a
     staircase, and shows in the second difference. `centres` has the kernel's and the reference's
-    values for the inputs as given, `wrong` marks where they differ, and `steps` says whether each
-    was seen to apply a step function.
+    values for the inputs as given, and `wrong` marks where they differ.
     """
-    ends = [(flattened(kernel.run(change=nudge(s)).results), reference(nudge(s))) for s in (-1, 1)]
-    jumping = count = 0
-    for name, marks in wrong.items():
-        values = [[end[side][name] for end in ends] for side in (0, 1)]
-        if any(x.shape != marks.shape for pair in values for x in pair):
-            continue
-        own, others = (sum(values[side]) - 2 * centres[side][name] for side in (0, 1))
-        difference = centres[0][name] - centres[1][name]
-        marks = marks & np.isfinite(difference + own + others)
-        if not steps[1]:  # where the reference jumps all the same, it makes a choice, such as top-k
-            sizes = _row_rms(centres[1][name], np.isfinite(centres[1][name]))
-            marks = marks & ~(np.abs(others) > sizes / 4)
-        jumped = np.abs(own - others) > _row_rms(difference, marks) / 2
-        jumping, count = jumping + np.count_nonzero(jumped & marks), count + np.count_nonzero(marks)
-    return jumping > _JUMPING * count or (any(steps) and 0 < count < _ENOUGH_ELEMENTS)
+    jumping, counts = dict.fromkeys(wrong, 0), dict.fromkeys(wrong, 0)
+    few = any(np.count_nonzero(marks) < _ENOUGH_ELEMENTS for marks in wrong.values())
+    for trial in range(_TRIALS if few else 1):
+        changes = [nudge(trial, sign) for sign in (-1, 1)]
+        ends = [(flattened(kernel.run(change=x).results), reference(x)) for x in changes]
+        for name, marks in wrong.items():
+            values = [[end[side][name] for end in ends] for side in (0, 1)]
+            if any(x.shape != marks.shape for pair in values for x in pair):
+                continue
+            own, others = (sum(values[side]) - 2 * centres[side][name] for side in (0, 1))
+            difference = centres[0][name] - centres[1][name]
+            marks = marks & np.isfinite(difference + own + others)
+            if not reference_steps:  # where it jumps all the same, it makes a choice, such as top-k
+                sizes = _row_rms(centres[1][name], np.isfinite(centres[1][name]))
+                marks = marks & ~(np.abs(others) > sizes / 4)
+            jumped = np.abs(own - others) > _row_rms(difference, marks) / 2
+            jumping[name] += int(np.count_nonzero(jumped & marks))
+            counts[name] += int(np.count_nonzero(marks))
+    return all(jumping[name] > _JUMPING * counts[name] for name in wrong)
 
 
 def _row_rms(x: Array, where: Array) -> Array:

@@ -198,6 +198,8 @@ class WideOperators(TorchDispatchMode):
             raise Untraceable(f"calls {op}, which does not take float32") from error
         if dither and dither.level.fp8 and operator.name in ("mm", "bmm", "addmm", "baddbmm"):
             results.copy_(dither.accumulated(results, *(args[i] for i in MATMULS[operator.name])))
+        if dither and operator.name == "_softmax_backward_data":
+            results.copy_(dither.softmax_gradient(results, *args[:3]))
         return results
 
     def _result_dtypes(self, op: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.dtype]:
@@ -277,7 +279,9 @@ class WideOperators(TorchDispatchMode):
         self.facts.spend(_PER_OPERATION + elements * each)
         if any(x.is_floating_point() for x in read):
             to_integers = operator.name in ("_to_copy", "copy") and not (
-                made[0].is_floating_point() or made[0].dtype == torch.bool
+                made[0].is_floating_point()
+                or made[0].dtype == torch.bool
+                or torch.equal(values := self.shadows.carried(read[-1]), values.trunc())
             )
             if to_integers or operator.name in STEPS:
                 what = "a cast to integers" if to_integers else operator.name

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..progress import Progress
-from ..reference.contract.sites import RoundingSite
+from ..reference.contract.sites import RoundingSite, percent
 from ..reference.numerics.formats import DTYPE_FORMATS, TF32, Format
 from .program import Program, Result, Run
 from .switches import ACCUMULATOR, Site, Switches, Tally
@@ -119,27 +119,23 @@ def _harm(
     worst, format = max(spoiled, key=lambda name: site.share[name]), _FORMATS[site.format]
     if tally.clipped:
         kind, advice = "saturation", "lower the scale, or use a wider format"
-        does = f"is given values beyond {format.max:g} ({_percent(site.clipped)} of them)"
+        does = f"is given values beyond {format.max:g} ({percent(site.clipped)} of them)"
     elif tally.truncates:
         kind, does, advice = "rounding_mode", "goes toward zero", "round to nearest even"
     else:
         kind, advice = "underflow", "raise the scale, or use a wider format"
         does = (
-            f"has {_percent(tally.subnormal / tally.values)} of its values below the normal range, "
-            f"and flushes {_percent(site.flushed)} to zero"
+            f"has {percent(tally.subnormal / tally.values)} of its values below the normal range, "
+            f"and flushes {percent(site.flushed)} to zero"
         )
     cost = f"That makes {worst} NaN or Inf"
     if math.isfinite(site.share[worst]):
         cost = (
-            f"That costs {worst} {_percent(site.share[worst])}, where a well-scaled cast to "
-            f"nearest would cost {_percent(ideal[worst])}"
+            f"That costs {worst} {percent(site.share[worst])}, where a well-scaled cast to "
+            f"nearest would cost {percent(ideal[worst])}"
         )
     return [
         Harm(
             site, kind, spoiled, f"the rounding to {site.format} at {site} {does}. {cost}: {advice}"
         )
     ]
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"

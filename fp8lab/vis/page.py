@@ -8,7 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ..diff import Outcome, TensorResult
-from .text import Line, plain, printable, times
+from ..reference.contract.sites import RoundingSite
+from . import roundings
+from .text import Line, escape, plain, times
 
 if TYPE_CHECKING:  # they load matplotlib, which a passing check must not
     from .canvas import Picture
@@ -40,10 +42,10 @@ _READING = (
     "if too many are near the limit or if they are consistently too large or too small. A blue box "
     "marks each finding, and a ring marks the worst element."
 )
-
-
-def escape(words: object) -> str:
-    return html.escape(printable(str(words)))
+_ROUNDINGS = (
+    "Each line of the kernel that rounds, with the error that it alone gives each output, as a "
+    "share of that output's size (rms). The squares of these add up to about that of the whole error."
+)
 
 
 def image(png: bytes, caption: str) -> str:
@@ -53,15 +55,19 @@ def image(png: bytes, caption: str) -> str:
     )
 
 
-def fragment(text: str, pictures: Iterable[Picture]) -> str:
+def fragment(text: str, pictures: Iterable[Picture], sites: Sequence[RoundingSite] = ()) -> str:
     """Text and pictures for a notebook. `text` must have been through `printable`."""
     images = "".join(image(picture.png(), picture.caption) for picture in pictures)
     style = "white-space:pre-wrap;font-family:monospace;font-size:13px;line-height:1.3"
-    return f'<pre style="{style}">{html.escape(text)}</pre>{images}'
+    return f'<pre style="{style}">{html.escape(text)}</pre>{images}{roundings.chart(sites)}'
 
 
 def document(
-    outcome: Outcome, lines: Sequence[Line], albums: Sequence[Album], pngs: Mapping[int, bytes]
+    outcome: Outcome,
+    lines: Sequence[Line],
+    albums: Sequence[Album],
+    pngs: Mapping[int, bytes],
+    sites: Sequence[RoundingSite] = (),
 ) -> str:
     """The whole page. `pngs` holds each picture that could be drawn, under `id(picture)`."""
     verdict = escape(outcome.verdict)
@@ -80,6 +86,9 @@ def document(
     rows = [_tensor_row(result, anchors.get(name)) for name, result in outcome.tensors.items()]
     titles = ("tensor", "result", "shape", "failing elements", "largest error")
     body += ["<h2>Tensors</h2>", _table(titles, rows)]
+    if sites:
+        body += ["<h2>Roundings</h2>", f"<p>{_ROUNDINGS}</p>", roundings.chart(sites)]
+        body.append(roundings.sources(sites))
     if albums:
         body.append(f"<p>{_READING}</p>")
     for album in albums:

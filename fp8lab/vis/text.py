@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -86,6 +87,11 @@ def styled(report: Sequence[Line]) -> Any:
 def printable(words: str) -> str:
     """Control characters in a user's name are shown, not obeyed."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in words)
+
+
+def escape(words: object) -> str:
+    """A user's text, safe to put in a page."""
+    return html.escape(printable(str(words)))
 
 
 def columns(rows: Sequence[Sequence[str]], left: int = 1) -> str:

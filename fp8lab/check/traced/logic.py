@@ -140,7 +140,12 @@ def _compared(kernel: Program, wide: Run, truth: Truth) -> Logic:
         return logic
     steps = [list(run.facts.steps) if run else [] for run in sides.values()]
     centres = flattened(wide.results), {name: x.exact for name, x in logic.expected.items()}
-    if hidden.jumps(kernel, truth.moved, centres, _wrong(logic), (bool(steps[0]), bool(steps[1]))):
+    wrong = _wrong(logic)
+    # Integers always jump. They should agree unless the kernel has more steps than the reference.
+    integers = [name for name in wrong if name in wide.results and not wide.results[name].format]
+    if integers and len(steps[0]) <= len(steps[1]):
+        return logic
+    if hidden.all_jump(kernel, truth.moved, centres, wrong, bool(steps[1])):
         example = "".join(f", such as {what}" for what in [*steps[0], *steps[1]][:1])
         raise NotCompared(
             "the difference jumps when the inputs move a little, so it may come from rounding that "

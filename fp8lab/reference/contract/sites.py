@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import linecache
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
+
+
+def percent(share: float) -> str:
+    if not math.isfinite(share):
+        return "NaN or Inf"
+    return f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.libraries`: false alarms on torch's own GPU kernels, against plain references.
+"""`python -m benchmarks.libraries`: false alarms on torch's own GPU kernels.
 
 Each is judged in two ways: by `compare_kernel`, and by the budget that `expect` samples. The
 smallest gain that the sampled budget would catch is then planted twice over, and must be caught.
@@ -108,9 +108,7 @@ def main():
                 f"sees a gain of {least:.2g}, {time.perf_counter() - start:.1f} s",
                 flush=True,
             )
-    print(
-        "| kernel | runs | alarms of compare_kernel | of expect | gain seen | twice that caught |"
-    )
+    print("| kernel | runs | alarms of compare_kernel | of expect | gain seen | twice it caught |")
     for name, seen in gains.items():
         runs, traced, sampled, caught = (
             int(counts[name, x]) for x in ("runs", "traced", "sampled", "caught")

@@ -5,7 +5,7 @@ try:
     import triton  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        'fp8lab.simulate needs torch and triton. In a clone of fp8lab, run: pip install ".[kernels]"'
+        'fp8lab.simulate needs torch and triton. In a clone of fp8lab: pip install ".[kernels]"'
     ) from error
 
 from .errors import SimulationError

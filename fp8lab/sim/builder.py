@@ -161,15 +161,16 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         return super().create_masked_load(pointers, as_handle(mask), other, *rest, **named)
 
     def create_tensor_pointer_load(self, block: Any, checked: Any, padding: Any, *_: Any) -> Any:
-        return self._padded_load(*block.materialize_pointers(checked), padding)
+        return self._padded_load(block.materialize_pointers(checked), padding)
 
     def create_descriptor_load(self, descriptor: Any, offsets: Any, *rest: Any) -> Any:
         if descriptor.padding != ir.PADDING_OPTION.PAD_NAN:
             return super().create_descriptor_load(descriptor, offsets, *rest)
-        return self._padded_load(*descriptor.materialize_pointers(offsets), descriptor.padding)
+        return self._padded_load(descriptor.materialize_pointers(offsets), descriptor.padding)
 
-    def _padded_load(self, pointers: Any, mask: Any, padding: Any) -> Any:
+    def _padded_load(self, addressed: tuple[Any, Any], padding: Any) -> Any:
         """The interpreter would write NaN into an array of integer codes."""
+        pointers, mask = addressed
         fill = np.nan if padding == ir.PADDING_OPTION.PAD_NAN else 0
         other = handle_of(np.full(pointers.data.shape, fill), pointers.get_element_ty())
         return self.create_masked_load(pointers, mask, other, *self._load_hints)

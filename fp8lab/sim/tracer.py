@@ -1,4 +1,4 @@
-"""What the simulator asks of `fp8lab.trace`, which runs kernels with their roundings switched off."""
+"""What the simulator asks of `fp8lab.trace`, which runs kernels with rounding switched off."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Tracer(Protocol):
         """The context of one launch."""
 
     def shadow_of(self, tensor: Any, format: Format | None) -> Array | None:
-        """The float32 values of a tensor's whole storage, if the kernel takes it as narrow floats."""
+        """The float32 values of a tensor's whole storage, if it is taken as narrow floats."""
 
     def used(self, tensor: Any, read_first: bool, read: bool, written: bool, shadow: Any) -> None:
         """What a launch has done with a storage, and what its shadow now holds."""

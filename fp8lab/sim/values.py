@@ -5,6 +5,7 @@ Under a tracer they are kept as float32 values instead, and so is fp16.
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,12 @@ def handle_of(values: Array, dtype: Any, toward_zero: bool = False) -> Any:
     elif dtype.is_int() and not dtype.is_bool() and values.dtype.kind == "f":
         limits = np.iinfo(storage)
         top = np.nextafter(limits.max + 1.0, 0)
+        if storage.itemsize < 4 and ((values <= limits.min - 1) | (values > top)).any():
+            warnings.warn(
+                f"a kernel casts floats that are out of range to {dtype}. simulate() saturates "
+                "them, but a GPU does not: clamp before the cast",
+                stacklevel=2,
+            )
         data = np.clip(np.nan_to_num(values.astype(np.float64)), limits.min, top).astype(storage)
     else:
         data = values.astype(storage)

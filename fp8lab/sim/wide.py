@@ -19,8 +19,8 @@ from .memory import Memory, Span
 from .tracer import Tracer
 from .values import codes_of, handle_of, narrow_format, values_of
 
-_EXACT = (np.negative, np.abs, np.maximum, np.minimum, np.fmax, np.fmin)
-_STEPS = {np.floor: "floor", np.ceil: "ceil"}
+_EXACT: tuple[Any, ...] = (np.negative, np.abs, np.maximum, np.minimum, np.fmax, np.fmin)
+_STEPS: dict[Any, str] = {np.floor: "floor", np.ceil: "ceil"}
 # Rough costs in seconds. They are fixed, so that the decision to stop a long run repeats.
 _PER_OPERATION, _PER_ELEMENT, _PER_MODELLED_PRODUCT = 5e-5, 6e-9, 4e-9
 
@@ -36,7 +36,8 @@ class WideBuilder(Builder):
         seconds = _PER_OPERATION + _PER_ELEMENT * elements + extra
         self.seconds += seconds
         done, count = self.programs_done, self.programs
-        self.tracer.spend(seconds, self.seconds / (done + 1) * (count - done - 1))
+        # The first program runs to its end if it can, to show which formats the kernel uses.
+        self.tracer.spend(seconds, self.seconds / (done + 1) * (count - done - 1) if done else 0)
 
     def _computed(self, result: Any) -> Any:
         self._spend(result.data.size)

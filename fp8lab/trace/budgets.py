@@ -60,7 +60,7 @@ def is_power_of_two(x: Array) -> Array:
 
 
 class Errors:
-    """The sampled errors of one tensor. A gain on all of it counts as bias, and the rest as noise."""
+    """The sampled errors of one tensor. A gain on all of it is bias, and the rest is noise."""
 
     def __init__(self, exact: Array, is_float: bool) -> None:
         self._is_float = is_float
@@ -78,9 +78,14 @@ class Errors:
         self._squares += error**2
         self._energies.append(float(np.vdot(error, error)))
 
+    @property
+    def steady(self) -> Array:
+        """Marks the elements that no sample has moved."""
+        return np.asarray(self._squares == 0)
+
     @np.errstate(all="ignore")
     def budget(self, shared: float) -> tuple[Array, Array]:
-        """The noise and the bias. `shared` bounds a rounding that all of a row or a tile may share."""
+        """The noise and the bias. `shared` bounds a rounding that a row or a tile may share."""
         variance = self._squares / (len(self._energies) or 1)
         rows = _row_means(variance)
         of_row = _OF_ROW if len(self._energies) >= SAMPLES else 1.0
@@ -138,6 +143,10 @@ class Budget:
             noise, bias = errors.budget(2.0**-bits)
             found[name] = Expected(errors.exact, noise=noise, bias=bias, name=name)
         for name, result in self.results.items():
+            # Indices that vary between samples are at a tie. Byte codes vary by steps, as noise.
+            if result.format is None and not (self.level.half and result.codes.itemsize == 1):
+                steady = self._errors[name].steady
+                found[name] = Expected(found[name].exact, bias=0, valid=steady, name=name)
             if result.blocks and result.format:
                 scales = found[f"{name}.descale"] = self._of_descales(
                     result, found[f"{name}.descale"]

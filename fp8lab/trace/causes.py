@@ -118,7 +118,8 @@ class Causes(Catalogue):
             for step in listing.steps:
                 for words, change in steps.with_other_operands(step):
                     yield self._at_step("wrong_step", words, change)
-            for step in listing.steps if sample else ():
+        if self.formats is None and sample:
+            for step in listing.steps:
                 yield from self._fitted_constants(step, sample)
 
     def _fault(self, kind: str, words: str, run: Callable[..., Run], **params: Any) -> Fault:
@@ -142,7 +143,7 @@ class Causes(Catalogue):
 
     def _stored(self, name: str, part: str, way: Misreading, **how: Any) -> Run:
         run = self.program.run(**how)
-        moved = way.change(torch.from_numpy(getattr(run.results[name], part))).numpy()
+        moved: Any = way.change(torch.from_numpy(getattr(run.results[name], part))).numpy()
         return Run({**run.results, name: replace(run.results[name], **{part: moved})}, run.facts)
 
     def _misread_tensors(self) -> Iterator[Fault]:

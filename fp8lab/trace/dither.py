@@ -22,7 +22,7 @@ class Level:
     """The roundings that a kernel is allowed beside float32's.
 
     half: any value that depends on the inputs may be rounded to this format of 16 bits or more.
-    fp8: so may the operands of matmuls to this one, and FP8 products may be summed in a tensor core.
+    fp8: so may the operands of matmuls to this one, and a tensor core may sum their products.
     at_ends: the inputs and the results may be rounded to `fp8` too.
     casts: whether the function's own casts round.
     """
@@ -73,7 +73,7 @@ class Dither:
         return x if not x.numel() or fits(x, bits) else to_bits(x, bits, self._scale())
 
     def result(self, x: Tensor, from_inputs: bool, own: Format | None, terms: int = 1) -> Tensor:
-        """The result of arithmetic that sums this many `terms`. `own` is its dtype's narrow format."""
+        """The result of arithmetic that sums this many `terms`. `own` is its narrow format."""
         formats = [self.level.half] if from_inputs else []
         formats += [own] if self.level.casts and own and own.bits > 8 else []
         if known := [format for format in formats if format]:

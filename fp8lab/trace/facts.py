@@ -11,7 +11,7 @@ from ..reference.numerics.formats import Format
 
 class Untraceable(Exception):
     """The function cannot be run with its roundings under control. The message completes the
-    sentence "the kernel ..." or "the reference ...". `formats` are those that it had used by then."""
+    sentence "the kernel ..." or "the reference ...". `formats` are those it had used by then."""
 
     formats: set[Format]
 
@@ -22,7 +22,7 @@ class Untraceable(Exception):
 
 @dataclass
 class Facts:
-    """formats: those of the floats that it made.
+    """formats: those of the floats that it made, or read from outside.
     read: the names of the tensor arguments that it read.
     outside: the tensors that it read, but neither was given nor made, such as a module's weights.
     steps: the step functions that it applied, such as `floor`, each with its line.

@@ -37,6 +37,6 @@ class Lines:
 
     def remember_for_backward(self) -> None:
         """Call this in each forward operation: autograd has just made its node."""
-        node = torch.autograd._get_sequence_nr() - 1
+        node = torch._C._autograd._get_sequence_nr() - 1
         if node not in self._of_nodes:
             self._of_nodes[node] = self.current()

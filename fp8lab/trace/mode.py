@@ -74,7 +74,7 @@ def _mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 class WideOperators(TorchDispatchMode):
     def __init__(self, controls: Controls) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.controls, self.facts, self.shadows = controls, controls.facts, controls.shadows
 
     @classmethod
@@ -150,7 +150,8 @@ class WideOperators(TorchDispatchMode):
                 return values
             self.facts.formats.add(FORMATS[dtype])
             bits = FORMATS[dtype].bits
-            if operator.moves and all(x == dtype or FORMATS[x].bits < bits for x in floats):
+            narrows = any(x != dtype and x.itemsize * 8 >= bits for x in floats)
+            if operator.moves and floats and not narrows:
                 return values
             return self._rounded(values, dtype, origin["from_inputs"], terms)
 

@@ -14,9 +14,9 @@ _MOVES = frozenset(
     """_to_copy copy clone contiguous cat stack index _unsafe_index index_select gather take
     embedding index_put _index_put_impl index_copy scatter masked_scatter masked_select masked_fill
     where repeat repeat_interleave flip roll tril triu constant_pad_nd slice_scatter select_scatter
-    slice_backward select_backward as_strided_scatter abs neg relu threshold_backward clamp clamp_min
-    clamp_max max min amax amin aminmax maximum minimum sort topk zero zeros zeros_like new_zeros
-    ones ones_like new_ones round floor ceil trunc sign""".split()  # noqa: SIM905
+    slice_backward select_backward as_strided_scatter abs neg relu threshold_backward clamp
+    clamp_min clamp_max max min amax amin aminmax maximum minimum sort topk zero zeros zeros_like
+    new_zeros ones ones_like new_ones round floor ceil trunc sign""".split()  # noqa: SIM905
 )
 # They use only the shape and the dtype of their first argument.
 _SHAPED_LIKE = frozenset(

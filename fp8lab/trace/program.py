@@ -205,7 +205,7 @@ def _traced(controls: Controls) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # the real run has given them
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):
+        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):  # type: ignore[attr-defined]
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "ieee"
         if "torch._dynamo" in sys.modules:  # otherwise nothing has been compiled

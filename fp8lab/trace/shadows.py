@@ -83,6 +83,7 @@ class Shadows:
                 tensor, outside=True, from_inputs=narrow, coded=narrow and tensor.itemsize == 1
             )
             self._facts.outside.append(tensor)
+            self._facts.formats |= {NARROW[tensor.dtype]} if narrow else set()
         return found
 
     def carried(self, tensor: Tensor) -> Tensor:

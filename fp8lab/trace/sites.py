@@ -45,7 +45,7 @@ class Roundings:
 
 @np.errstate(all="ignore")
 def relative_errors(results: Mapping[str, Result], exact: Mapping[str, Result]) -> dict[str, float]:
-    """Each output's rms error over its rms. A NaN or Inf that should not be there makes it infinite."""
+    """Each output's rms error over its rms. A wrong NaN or Inf makes it infinite."""
     found = {}
     for name, result in results.items():
         wanted = exact[name].values

@@ -44,7 +44,7 @@ _READING = (
 )
 _ROUNDINGS = (
     "Each line of the kernel that rounds, with the error that it alone gives each output, as a "
-    "share of that output's size (rms). The squares of these add up to about that of the whole error."
+    "share of that output's size (rms). Their squares add up to about that of the whole error."
 )
 
 

@@ -1,4 +1,4 @@
-"""What each of a kernel's roundings costs: in a few lines of text, as a chart, and in its source."""
+"""What each of a kernel's roundings costs: as text, as a chart, and in its source."""
 
 from __future__ import annotations
 
@@ -50,7 +50,8 @@ def chart(sites: Sequence[RoundingSite]) -> str:
     for site in shown:
         bars = "".join(
             '<div style="white-space:nowrap;font-size:12px">'
-            f'<span style="display:inline-block;height:9px;background:{_COLOURS[i % len(_COLOURS)]};'
+            '<span style="display:inline-block;height:9px;'
+            f"background:{_COLOURS[i % len(_COLOURS)]};"
             f'width:{260 * min(share / longest, 1):.0f}px"></span> '
             f"{escape(name)} {percent(share)}</div>"
             for i, (name, share) in enumerate(site.share.items())
@@ -68,7 +69,7 @@ def sources(sites: Sequence[RoundingSite]) -> str:
     for file, group in groupby(sorted(sites, key=lambda site: site.file), lambda site: site.file):
         own, text = list(group), linecache.getlines(file)
         numbers = {n for s in own for n in range(s.line - _CONTEXT, s.line + _CONTEXT + 1)}
-        rows = []
+        rows: list[str] = []
         for number in sorted(n for n in numbers if 0 < n <= len(text)):
             if rows and number - 1 not in numbers:
                 rows.append("<tr><td></td><td>...</td><td></td></tr>")

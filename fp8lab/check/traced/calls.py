@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,6 +74,7 @@ class Reference:
         self.function, self.arguments, self._own = function, arguments, own
         self.pairs = Pairs({})
         self.written: list[str] = []
+        self.unread: Collection[str] = ()  # the tensors that tracing shows it not to read
         self.leaves: list[str] = []  # the arguments of which autograd gives the gradients
         self.has_dout = arguments.split(arguments.given)[2] is not None
         if self.has_dout and not self._takes_dout():
@@ -230,6 +231,8 @@ class Kernel:
         if result is None and returned:
             found = {name: tensors[argument] for name, argument in reference.aliases.items()}
             others = [x for x in into if x not in written and x not in reference.aliases.values()]
+            # A buffer from torch.empty may happen to hold the result already.
+            others = others or [x for x in tensors if x in reference.unread and x not in written]
             rest = [name for name in returned if name not in found]
             found |= {name: tensors[x] for name, x in zip(rest, others, strict=False)}
             if not found:

@@ -12,6 +12,7 @@ import torch
 
 from ...diff import diff
 from ...reference.contract.expected import Expected
+from ...reference.contract.rounded import budget as budget_of
 from ...reference.numerics.arrays import Array
 from ...reference.numerics.formats import FP64
 from ...trace.budgets import Budget
@@ -117,4 +118,5 @@ def _is_float(x: Any) -> bool:
 
 def _with_row_noise(x: Expected) -> Array:
     """An operation cannot be sampled, so this stands in for the float32 error of its sums."""
-    return np.hypot(x.noise, 4 * Expected.rounded(x.exact).noise)
+    assert x.noise is not None
+    return np.hypot(x.noise, 4 * budget_of(x.exact, ())[0])

@@ -1,4 +1,4 @@
-"""Run the kernel as its user would: on the GPU, or with its tensors on the CPU, in the simulator."""
+"""Run the kernel as its user would: on the GPU, or for tensors on the CPU, in the simulator."""
 
 from __future__ import annotations
 

@@ -32,6 +32,7 @@ class Traced:
         if made_unseen(first, self.plain):
             reference.pairs = replace(pairs, scales={})
             raise Untraceable("computes where it cannot be seen into, as a CUDA extension does")
+        reference.unread = tensors_of(self.program.arguments).keys() - self.plain.facts.read
         self.as_given = {name: result_of(x) for name, x in pairs.joined(reference.parts).items()}
         self._gradients = {name: name[1:] for name in reference.gradient_names}
 
@@ -60,7 +61,7 @@ class Traced:
     def sampled(
         self, precision: Format | None, seen: Collection[Format] = ()
     ) -> Mapping[str, Expected]:
-        """With no `precision`, the kernel may use the reference's formats and those `seen` in it."""
+        """With no `precision`, a kernel may use the reference's formats and those `seen` in it."""
         formats = {*self.formats, *seen}
         if precision:
             formats = {x for x in formats if x.mantissa_bits >= precision.mantissa_bits} | {

@@ -1,0 +1,173 @@
+"""With rounding switched off, a difference is a bug, unless some rounding stayed on."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from fp8lab import compare_kernel, kernels, reference
+from fp8lab.check.traced import logic
+
+from .kernels import BF16, E4M3, attention, attention_reference, cast, opaque, qkv, randn, restored
+
+
+def test_a_triton_kernel_passes_with_no_simulate_block_and_no_tolerance():
+    report = compare_kernel(attention_reference, attention, *qkv())
+    assert (report.verdict, report.logic) == ("noise", "same")
+    error = np.linalg.norm(report.tensors["out"].actual - attention_reference(*qkv()).numpy())
+    assert error > 0.02 * attention_reference(*qkv()).norm()  # the real, noisy result is reported
+    assert report.tensors["out"].sensitivity < 1e-5
+
+
+def test_a_bug_far_under_the_noise_is_found_with_its_constant():
+    faulty = partial(attention, log2e=1.44)
+    report = compare_kernel(attention_reference, faulty, *qkv())
+    (finding,) = report.findings
+    assert (report.verdict, report.logic, finding.kind) == ("fault", "different", "wrong_constant")
+    assert finding.params["value"] == pytest.approx(0.125 * 1.44 / np.log2(np.e), rel=1e-5)
+    assert "scores = q.float() @ k.float().T * 0.125" in finding.cause
+
+    accepted = compare_kernel(attention_reference, faulty, *qkv(), logic=False)
+    assert (accepted.verdict, accepted.logic) == ("noise", "not run")
+
+
+def test_the_place_of_a_small_bug_is_exact():
+    def kernel(x, w):
+        out = restored(*cast(x)) @ w.float().T
+        out[5, 7] *= 1.001
+        return out.to(BF16)
+
+    report = compare_kernel(F.linear, kernel, randn(16, 64), randn(32, 64, seed=1))
+    assert np.argwhere(report.tensors["out"].failing).tolist() == [[5, 7]]
+
+
+@pytest.mark.parametrize("scale", [None, 0.1254])
+def test_it_serves_the_built_in_references_and_sees_into_custom_ops(scale):
+    q, k, v = randn(3, 1, 70, 1, 64)
+    kernel = partial(kernels.attention, softmax_scale=scale)
+    report = compare_kernel(reference.attention, kernel, q, k, v, recipe="fp8lab")
+    assert (report.ok, report.logic) == ((False, "different") if scale else (True, "same"))
+    assert compare_kernel(reference.attention, kernel, q, k, v, recipe="fp8lab", logic=False).ok
+
+
+def through_integers(x):
+    step = x.float().abs().amax(-1, keepdim=True) / 127
+    return (x / step).round().to(torch.int8) * step
+
+
+def through_bits(x):
+    return ((x.float() * 1.1).view(torch.int32) + 0x8000 & -0x10000).view(torch.float32) / 1.1
+
+
+def through_a_table(x):
+    values = torch.linspace(-6, 6, 400)
+    return values[(x.float()[..., None] - values).abs().argmin(-1)]
+
+
+def through_a_large_addend(x):
+    return (x.float() * 1.1 + 2**17) / 1.1 - 2**17 / 1.1
+
+
+def through_bytes(x):
+    codes, descale = cast(x)
+    return restored(codes.view(torch.uint8).clone().view(E4M3), descale)
+
+
+def through_numpy(x):
+    return torch.from_numpy((x.float().numpy() * 1.1).astype(np.float16)).float() / 1.1
+
+
+def through_unseen_writes(x):
+    out = torch.empty_like(x)
+    opaque(out.copy_)(x * 1.1)
+    return out.float() / 1.1
+
+
+@triton.jit
+def _to_bytes(x, out):
+    at = tl.program_id(0) * 64 + tl.arange(0, 64)
+    tl.store(out + at, tl.load(x + at).to(tl.float8e4nv).to(tl.uint8, bitcast=True))
+
+
+def through_tritons_bytes(x):
+    out = torch.empty_like(x, dtype=torch.uint8)
+    _to_bytes[(len(x),)](x, out)
+    return out.view(E4M3)
+
+
+@pytest.mark.parametrize(
+    "rounded",
+    [
+        through_integers, through_bits, through_a_table, through_a_large_addend, through_bytes,
+        through_numpy, through_unseen_writes, through_tritons_bytes,
+        opaque(lambda x: (x * 1.1).float() / 1.1),
+    ],
+)  # fmt: skip
+@pytest.mark.parametrize("after", [torch.clone, lambda x: x @ randn(64, 8).float()])
+def test_rounding_that_cannot_be_switched_off_is_never_called_a_bug(rounded, after):
+    sides = (lambda x: after(x.float())), (lambda x: after(rounded(x).float()))
+    report = compare_kernel(*sides, randn(16, 64))
+    assert report.logic != "different"
+    assert report.verdict in ("noise", "convention")
+
+
+def test_weights_that_were_rounded_before_the_call_are_no_bug():
+    linear = torch.nn.Linear(64, 32, bias=False, dtype=BF16)
+    codes, descale = cast(linear.weight.detach())
+    report = compare_kernel(linear, lambda x: x.float() @ restored(codes, descale).T, randn(16, 64))
+    assert (report.verdict, report.logic) == ("noise", "not run")
+    assert "was rounded to e4m3 before the call" in str(report)
+
+
+def test_the_report_says_why_and_true_insists():
+    arguments = attention_reference, opaque(attention_reference), *qkv(64)
+    assert "cannot be seen into" in str(compare_kernel(*arguments))
+    with pytest.raises(RuntimeError, match=r"logic=True cannot be met.*cannot be seen into"):
+        compare_kernel(*arguments, logic=True)
+
+
+def test_a_slow_kernel_is_left_early_unless_insisted_on(monkeypatch):
+    monkeypatch.setattr(logic, "RUN_SECONDS", 0.03)
+    report = compare_kernel(attention_reference, attention, *qkv(512))
+    assert (report.verdict, report.logic) == ("noise", "not run")
+    assert "too slow" in str(report)
+    assert compare_kernel(attention_reference, attention, *qkv(256), logic=True).logic == "same"
+
+
+def test_the_limit_follows_the_conditioning_of_either_side():
+    def one_pass(x):  # loses digits to float32 that the reference keeps
+        x = x.float()
+        return (x * x).mean(-1) - x.mean(-1) ** 2
+
+    x = randn(32, 64, dtype=torch.float32) + 30
+    assert compare_kernel(lambda x: x.double().var(-1, correction=0), one_pass, x).ok
+    assert not compare_kernel(lambda x: x.double().var(-1), one_pass, randn(32, 64)).ok
+
+
+def test_ties_may_fall_either_way():
+    def reversed_top(x):
+        return x.shape[-1] - 1 - x.flip(-1).argmax(-1)
+
+    x = randn(64, 16).mul(2).round()
+    assert (x.argmax(-1) != reversed_top(x)).any()
+    assert compare_kernel(lambda x: x.argmax(-1), reversed_top, x).ok
+    assert not compare_kernel(lambda x: x.argmax(-1), lambda x: x.abs().argmax(-1), x).ok
+
+
+def test_a_clamp_on_one_side_may_be_the_casts_own_saturation_on_the_other():
+    @triton.jit
+    def kernel(x, out):
+        at = tl.arange(0, 256)
+        tl.store(out + at, tl.load(x + at) * 300.0)
+
+    def run(x):
+        out = torch.empty_like(x, dtype=E4M3)
+        kernel[(1,)](x, out)
+        return out
+
+    report = compare_kernel(lambda x: (x * 300).clamp(-448, 448).to(E4M3), run, randn(256))
+    assert (report.verdict, report.logic) == ("noise", "same")

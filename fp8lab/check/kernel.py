@@ -16,7 +16,7 @@ from .naming import named
 from .offload import gpu_array
 from .precision import as_precision
 from .report import Report
-from .running import labelled, run_kernel
+from .running import labelled, parameters_of, run_kernel
 from .sweeping import sweep
 
 _GRADS = ("autograd", "returned")
@@ -93,8 +93,8 @@ def compare_kernel(
             ref = partial(ref, like=like)
     copy = operation.copied if operation else copy_of
 
-    def run_ref(inputs: Sequence[Any], options: Mapping[str, Any], dout: Any) -> Any:
-        own = for_ref if dout is None else for_ref | {"dout": dout}
+    def run_ref(inputs: Sequence[Any], options: Mapping[str, Any], dout: Any, **own: Any) -> Any:
+        own = for_ref | own | ({} if dout is None else {"dout": dout})
         return _run_ref(ref, copy(inputs), copy({**options, **own}))
 
     expected = run_ref(inputs, options, dout)
@@ -109,7 +109,11 @@ def compare_kernel(
     from .traced import calls, operations
 
     arguments = calls.Arguments.of(ref, inputs, options, dout)
-    return operations.compare_kernel(expected, run_ref, run_impl, arguments, logic)
+    # Under a recipe, the exact values are those of the inputs after the recipe's casts.
+    default = parameters_of(operation).get("recipe")
+    recast = default is not None and "recipe" in {*for_ref, *getattr(ref, "keywords", ())}
+    uncast = partial(run_ref, recipe=default.default) if default and recast else run_ref
+    return operations.compare_kernel(expected, uncast, recast, run_impl, arguments, logic)
 
 
 def expect(

@@ -22,7 +22,7 @@ Pairs = dict[str, tuple[Actual, Expected]]
 
 _PLAIN_HINT = (
     "expected is a plain array, so only one rounding to its dtype was allowed for. If the kernel "
-    "rounds more often, compare with one of fp8lab's references or with an Operation of your own"
+    "rounds more often, compare with expect(ref, *inputs), or use compare_kernel(ref, ...)"
 )
 
 

@@ -20,11 +20,13 @@ _ROUNDINGS = 4
 _MOST_BITS = 18  # sums in float32 lose a few of its 23
 
 
-def narrower(format: Format, budgets: Callable[[], Mapping[str, Expected]]) -> Fault:
+def narrower(
+    format: Format, budgets: Callable[[], Mapping[str, Expected]], remark: str = ""
+) -> Fault:
     """`budgets` gives those of all outputs with rounding to `format` allowed."""
     message = (
         f"rounding to {format.name} would explain the difference, but nothing shows that the "
-        "kernel uses that format. If it does"
+        f"kernel uses that format. {remark}If the format is right"
     )
     fix = {"precision": format.name}
     return Fault("precision", message, _Wider(budgets), fix, fix)
@@ -72,4 +74,9 @@ class PlainArrays(Catalogue):
         self._tensors = tensors
 
     def conventions(self) -> Iterator[Fault]:
-        yield narrower(E4M3, lambda: {n: at_precision(x, E4M3) for n, x in self._tensors.items()})
+        yield narrower(
+            E4M3,
+            lambda: {name: at_precision(x, E4M3) for name, x in self._tensors.items()},
+            "As expected is a plain array, a bug of that size would look the same; "
+            "compare_kernel(ref, kernel, *inputs) can tell them apart. ",
+        )

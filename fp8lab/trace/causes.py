@@ -220,7 +220,7 @@ class Causes(Catalogue):
                     misses.append(miss(position, tried[-1]))
             except ValueError:
                 continue
-            if len(tried) > 2:
+            if np.linalg.norm(misses[-1]) < np.linalg.norm(misses[0]) / 2:
                 value = tried[-1]
                 words = (
                     f"uses {value:.6g} where the reference has {constant:.6g}"

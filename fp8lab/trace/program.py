@@ -170,7 +170,7 @@ def _register(
             continue
         carried = shadows.carried(x.detach())
         if change and (movable is None or name in movable):
-            carried.copy_(change(name, carried))
+            carried.copy_(change(name, carried.clone()))
         if dither and dither.level.at_ends and dither.level.fp8 and is_data and x.numel() > 1:
             carried.copy_(dither.rounded(carried, dither.level.fp8))
 

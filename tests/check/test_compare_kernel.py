@@ -96,7 +96,7 @@ def test_bad_input(tensors):
         (lambda: compare_kernel(ref, sound, *inputs, grad="returned"), "dout must be given"),
         (lambda: returning(result[0]), "impl must return one or more of dq, dk, dv"),
         (lambda: returning((result[0], *inputs)), "outputs must name impl's 4 parts"),
-        (lambda: compare_kernel(torch.sin, torch.sin, dout, dout=dout), "ref must take dout"),
+        (lambda: compare_kernel(np.sin, np.sin, np.ones(3), dout=np.ones(3)), "ref must take dout"),
         (lambda: compare_kernel(ref, sound, *inputs, outputs=("out",)), "each of impl's 2 parts"),
         (lambda: compare_kernel(ref, sound, *inputs, outputs=("out", "out")), "different names"),
         (lambda: compare_kernel(ref, sound, *inputs, dout=dout.float() / 3), "dout must have the"),

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ...diff import diff
+from ...reference.contract import limits
 from ...reference.contract.expected import Expected
 from ...reference.contract.rounded import budget as budget_of
 from ...reference.numerics.arrays import Array
@@ -34,11 +35,13 @@ Call = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 def compare_kernel(
     expected: Any,
     run_ref: Callable[..., Any],
+    recast: bool,
     run_impl: Callable[..., Any],
     arguments: Arguments,
     logic: bool | None,
 ) -> Report:
-    """`expected` is the operation's result. The two functions take inputs, options and `dout`."""
+    """`expected` is the operation's result. The two functions take inputs, options and `dout`.
+    `recast` says that `expected` has casts of the inputs in it, which `run_ref` leaves out."""
     wanted = named(expected, None, "ref's result")
 
     def reference(given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -49,9 +52,28 @@ def compare_kernel(
 
     with ExitStack() as simulating:
         report = compare(run_for_real(kernel, arguments, simulating)[0], wanted)
-        if logic is False:
+        explained = report.findings and all(x.kind != "unexplained" for x in report.findings)
+        if logic is False or (explained and not logic):
             return report
+        if recast:
+            wanted = _but_for_casts(wanted, reference(arguments.kept))
         return _with_logic(report, wanted, reference, kernel, arguments, insist=bool(logic))
+
+
+@np.errstate(all="ignore")
+def _but_for_casts(cast: Mapping[str, Any], uncast: Mapping[str, Any]) -> dict[str, Expected]:
+    """The `uncast` outputs, but for any whose meaning the recipe changes."""
+    found = {}
+    for name, x in cast.items():
+        other = uncast.get(name)
+        if isinstance(x, Expected) and isinstance(other, Expected) and x.shape == other.shape:
+            moved, size = (
+                np.linalg.norm(np.nan_to_num(y, posinf=0, neginf=0))
+                for y in (x.exact - other.exact, x.exact)
+            )
+            if moved <= limits.LIKE_ROUNDING * size:
+                found[name] = x.changed(exact=other.exact)
+    return found
 
 
 def _with_logic(
@@ -64,9 +86,6 @@ def _with_logic(
 ) -> Report:
     """`report` is that of the real run against the operation's budget. It stands unless the logic
     differs, or unless it fails and a harmful rounding shows why."""
-    explained = report.findings and all(x.kind != "unexplained" for x in report.findings)
-    if explained and not insist:
-        return report
     # Outputs that are stored in FP8 come in too many forms. The operation's budget covers them.
     wanted = {
         name: x

@@ -18,6 +18,11 @@ from .rounded import as_formats, budget, replayed
 # One slice of a tensor, such as {"sequence": 2, "head": 0}.
 Place = Mapping[str, int]
 
+_ROUNDED_HINT = (
+    "Expected.rounded takes each rounding to act on the result itself. One that acts on the terms "
+    "of a sum or a matmul errs more. For a reference in torch, expect(ref, *inputs) follows each"
+)
+
 
 @dataclass(frozen=True)
 class Segments:
@@ -104,7 +109,10 @@ class Expected:
         reach: float = math.inf,
         suspects: Any = None,
     ) -> None:
-        self.exact: Array = as_floats(exact, "exact", integers=True).astype(np.float64, copy=False)
+        values = as_floats(exact, "exact", integers=True)
+        # A user's buffer is copied, as their kernel may write it next. An operation names its own.
+        shared = name is None and values.flags.writeable and (noise is not None or bias is not None)
+        self.exact: Array = values.astype(np.float64, copy=shared)
         self.valid = None if valid is None else self._spread(on_host(valid).astype(bool), "valid")
         self.noise = None if noise is None else self._budget(noise, "noise")
         self.bias = None if bias is None else self._budget(bias, "bias")
@@ -132,6 +140,7 @@ class Expected:
         formats, exact = as_formats(via), as_floats(y, "y", integers=True).astype(np.float64)
         noise, bias = budget(exact, formats)
         made = cls(exact, noise=noise, bias=bias, **frame)
+        made.hint = made.hint or _ROUNDED_HINT
         if any(format.bits <= 8 for format in formats):
             made.replay = lambda place: replayed(exact[made.index(place)], formats)
         return made

@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import nullcontext
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from fp8lab import compare_kernel, simulate
 from fp8lab.interop import copy_of
@@ -60,7 +61,9 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, default=5, help="sound runs of each kernel")
     parser.add_argument("--lines", type=int, default=5, help="lines to patch; -1 for no faults")
+    parser.add_argument("--device", default="cpu", help="on a GPU, no faults are planted")
     options, total = parser.parse_args(), Counter()
+    with_faults = options.lines >= 0 and options.device == "cpu"
     print("| kernel | false alarms | logic compared | faults caught | slowest pass |")
     print("| --- | --- | --- | --- | --- |")
     for name in options.kernels:
@@ -68,8 +71,9 @@ def main():
         for seed in range(options.first_seed, options.first_seed + options.seeds):
             torch.manual_seed(seed)
             random.seed(seed)
-            with simulate():
-                ref, kernel, inputs, dout = KERNELS[name]()
+            with simulate() if options.device == "cpu" else nullcontext():
+                ref, kernel, *tensors = KERNELS[name]()
+                inputs, dout = tree_map_only(torch.Tensor, lambda x: x.to(options.device), tensors)
                 start = time.perf_counter()
                 report = compare_kernel(ref, kernel, *copy_of(inputs), dout=dout)
             slowest = max(slowest, time.perf_counter() - start)
@@ -77,7 +81,7 @@ def main():
             if not report.ok or report.logic != "same":
                 print(f"{name}, seed {seed}:\n{report}")
         with simulate():
-            planted = faults(kernel, inputs, dout, options.lines) if options.lines >= 0 else ()
+            planted = faults(kernel, inputs, dout, options.lines) if with_faults else ()
             for fault, faulty, context in planted:
                 with context:
                     report = compare_kernel(ref, faulty, *copy_of(inputs), dout=dout)

@@ -252,8 +252,8 @@ def sglang_decode_attention():
         return torch.stack(outs)
 
     def run(q, k, v, offsets, slots):
-        out, splits = torch.empty_like(q), torch.full((3,), 2, dtype=torch.int32)
-        parts = torch.empty(3, 8, 2, 64), torch.empty(3, 8, 2)
+        out, splits = torch.empty_like(q), offsets.new_full((3,), 2)
+        parts = (torch.empty(size, device=q.device) for size in ((3, 8, 2, 64), (3, 8, 2)))
         module.decode_attention_fwd_grouped(
             q, k, v, out, offsets, slots, *parts, splits, 2, 0.125, 1.0
         )

@@ -119,6 +119,8 @@ def _with_logic(
         if not logic.same:
             wrong = Report.of(diff(logic.actual, logic.expected), report.not_checked, logic.actual)
             return replace(wrong, logic="different", notes=(*wrong.notes, logic.note))
+        if report.ok and not insist:  # the operation's budget has covered the roundings
+            return replace(report, logic="same", notes=(*report.notes, logic.note))
         roundings = logic.roundings({}, insist)
     except (NotCompared, Untraceable) as why:
         if insist:

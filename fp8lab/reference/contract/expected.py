@@ -162,6 +162,7 @@ class Expected:
     def with_values(self, exact: Any, **budget: Any) -> Expected:
         """Other values and another budget, on the same axes and segments."""
         budget.setdefault("valid", self.valid)
+        exact = np.broadcast_to(exact, self.shape) if exact is self.exact else exact  # not copied
         return Expected(exact, axes=self.axes, segments=self.segments, **budget)
 
     @property

@@ -1,7 +1,9 @@
-"""`fp8lab demo`: a correct kernel and a faulty one, on a real model's activations."""
+"""`fp8lab demo`: a correct kernel and two faulty ones, on a real model's activations."""
 
 from __future__ import annotations
 
+import inspect
+import math
 from argparse import Namespace
 from contextlib import nullcontext
 from functools import partial
@@ -13,13 +15,30 @@ import numpy as np
 from rich.console import Console
 
 from .. import kernels, reference  # first, for its message if torch or triton is missing
-from ..check import compare_kernel
+from ..check import Report, compare_kernel
 from ..sim import simulate
 
 import torch  # isort: skip
 
 _TILE = 64
 _HOPPER = (9, 0)
+
+
+def torch_attention(q: Any, k: Any, v: Any, offsets: Any) -> Any:
+    outs = []
+    for start, stop in pairwise(offsets.tolist()):
+        queries, keys, values = (x[start:stop].float().transpose(0, 1) for x in (q, k, v))
+        scores = queries @ keys.mT * 0.125
+        future = torch.ones_like(scores, dtype=torch.bool).triu(1)
+        outs.append(scores.masked_fill(future, -math.inf).softmax(-1) @ values)
+    return torch.cat(outs, 1).transpose(0, 1)
+
+
+def fp8_attention(q: Any, k: Any, v: Any, offsets: Any, log2e: float = math.log2(math.e)) -> Any:
+    """With another `log2e`, it gives what a kernel with that constant before its exp2 would."""
+    packing = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+    scale = 0.125 * log2e * math.log(2)
+    return kernels.attention(q, k, v, causal=True, softmax_scale=scale, **packing)
 
 
 def attention_with_planted_fault(q: Any, k: Any, v: Any, **options: Any) -> Any:
@@ -62,29 +81,33 @@ def run(options: Namespace) -> int:
         f"The Triton kernels run on {where}."
     )
 
-    reports = []
-    planted = f"dK and dV skip each sequence's last partial tile of {_TILE} keys"
-    for title, kernel in (
-        ("1. fp8lab.kernels.attention, forward and backward", kernels.attention),
-        (f"2. A copy with a PLANTED FAULT: {planted}", attention_with_planted_fault),
-    ):
-        console.print(f"\n{title}", style="bold")
-        with nullcontext() if device == "cuda" else simulate():
-            report = compare_kernel(
-                reference.attention,
-                partial(kernel, return_lse=True),
-                q, k, v,
-                dout=data["dout"],
-                causal=True,
-                cu_seqlens_q=offsets,
-                cu_seqlens_k=offsets,
-                recipe="fp8lab",
-            )  # fmt: skip
-        console.print(report)
-        reports.append(report)
+    console.print("\nThe reference is plain torch, and no tolerance is given:\n")
+    console.print(inspect.getsource(torch_attention).replace(": Any", "").replace(" -> Any", ""))
 
-    sound, faulty = reports
+    def check(title: str, *arguments: Any, **options: Any) -> Report:
+        console.print(title, style="bold")
+        with nullcontext() if device == "cuda" else simulate():
+            report = compare_kernel(*arguments, **options)
+        console.print(report, "")
+        return report
+
+    group = q[:, : q.shape[1] // k.shape[1]], k[:, :1], v[:, :1], offsets  # of the first KV head
+    sound = check("1. fp8lab.kernels.attention", torch_attention, fp8_attention, *group)
+    hidden = check(
+        "2. With a PLANTED FAULT far under the FP8 noise: log2(e) is written as 1.44",
+        torch_attention, partial(fp8_attention, log2e=1.44), *group,
+    )  # fmt: skip
+    faulty = check(
+        f"3. With a PLANTED FAULT in the backward pass: dK and dV skip each sequence's last "
+        f"partial tile of {_TILE} keys. The reference is fp8lab's own, which knows such faults",
+        reference.attention, partial(attention_with_planted_fault, return_lse=True), q, k, v,
+        dout=data["dout"], causal=True, cu_seqlens_q=offsets, cu_seqlens_k=offsets, recipe="fp8lab",
+    )  # fmt: skip
+
+    sound.save(out_dir / "roundings")
+    page = out_dir / "roundings" / "report.html"
+    console.print(f"Each rounding of 1, beside the kernel's source: {page}", soft_wrap=True)
     images = [path.name for path in faulty.save(out_dir, tile=_TILE) if path.suffix == ".png"]
-    console.print(f"\nImages in {out_dir}: {', '.join(images)}", soft_wrap=True)
+    console.print(f"Images of 3 in {out_dir}: {', '.join(images)}", soft_wrap=True)
     console.print(f"All on one page: {out_dir / 'report.html'}", soft_wrap=True)
-    return 0 if sound.ok and faulty.verdict == "fault" else 1
+    return 0 if sound.ok and hidden.verdict == faulty.verdict == "fault" else 1

@@ -89,7 +89,7 @@ class Errors:
         variance = self._squares / (len(self._energies) or 1)
         rows = _row_means(variance)
         of_row = _OF_ROW if len(self._energies) >= SAMPLES else 1.0
-        typical = np.median(rows[rows > 0]) if np.mean(rows > 0) > 0.5 else 0.0
+        typical = np.median(rows[rows > 0]) if np.count_nonzero(rows) > rows.size / 2 else 0.0
         variance = np.maximum(np.maximum(variance, of_row * rows), _OF_TYPICAL_ROW * typical)
         # Where one rounding moves all elements together, some samples are far worse than the mean.
         worst = max(self._energies, default=0) / (np.mean(self._energies or [0]) or 1)

@@ -24,12 +24,10 @@ _ENOUGH_ELEMENTS, _TRIALS = 64, 4
 
 
 def made_unseen(first: Run, second: Run) -> bool:
-    """Whether a function reads floats that come from nowhere, and are new in each call. Its
+    """Whether a function reads tensors that come from nowhere, and are new in each call. Its
     weights also come from nowhere, but they are the same tensors every time."""
     known = {x.untyped_storage() for x in first.facts.outside}
-    return any(
-        x.untyped_storage() not in known and x.is_floating_point() for x in second.facts.outside
-    )
+    return any(x.untyped_storage() not in known for x in second.facts.outside)
 
 
 def rounded_beforehand(program: Program, kernel: Run, reference: Run | None) -> str | None:

@@ -13,6 +13,7 @@ from ...interop.arrays import copy_of
 from ...interop.autograd import gradients
 from ...reference.numerics.quantized import Quantized
 from ...trace.program import Program, random_state, seeded, tensors_of
+from ...trace.shadows import NARROW
 from ..naming import named, named_like
 from ..running import check_has_gradients, labelled, parameters_of, run_kernel
 from .pairs import Pairs
@@ -276,9 +277,22 @@ class Kernel:
     @property
     def program(self) -> Program:
         def call(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-            return self.reference.pairs.joined(self(arguments))
+            return self.joined(self(arguments))
 
         return Program(call, self.arguments.kept, self.arguments.seeds)
+
+    def joined(self, parts: Mapping[str, Any]) -> dict[str, Any]:
+        """Its outputs in the reference's form: bytes as FP8, and codes with their descales."""
+        found = dict(parts)
+        for name, x in parts.items():
+            wanted = getattr(self.reference.parts[name], "dtype", None)
+            if (
+                getattr(x, "dtype", None) == torch.uint8
+                and wanted in NARROW
+                and wanted.itemsize == 1
+            ):
+                found[name] = x.view(wanted)
+        return self.reference.pairs.joined(found)
 
 
 def _detached_copy(x: Any) -> Any:

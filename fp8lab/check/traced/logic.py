@@ -54,6 +54,7 @@ class Logic:
     same: bool
 
     @property
+    @np.errstate(all="ignore")
     def note(self) -> str:
         if not self.same:
             return (

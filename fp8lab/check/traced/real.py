@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +24,7 @@ _AMPLIFIED = 4.0
 _KERNEL_SAMPLES = 8
 
 
-def with_harms(outcome: Outcome, harms: tuple[Harm, ...]) -> Outcome:
+def with_harms(outcome: Outcome, harms: Sequence[Harm]) -> Outcome:
     """Findings at the lines that do the harm, in the place of those that only show its effects."""
     findings = []
     for harm in harms:
@@ -46,10 +46,17 @@ def judge_real(
     """`where` says where the real run took place, in words."""
     level = level_for(roundings.formats, has_matmul=True, own=())
     budget = Budget(reference.plain.results, replace(level, casts=False))
-    if roundings.harms:  # shown against what well-scaled casts would give
-        budget.add(logic.kernel.run(switches=Switches(way="ideal")))
-        actual, expected = paired(real, reference.described(budget), stored=True)
-        return with_harms(diff(actual, expected), roundings.harms), actual
+    if roundings.harms:
+        # Judged by what well-scaled casts would give. This allows for the output's own dtype, whose
+        # range is not the kernel's choice.
+        ideal = Budget(budget.results, budget.level)
+        ideal.add(logic.kernel.run(switches=Switches(way="ideal")))
+        actual, expected = paired(real, reference.described(ideal), stored=True)
+        outcome = diff(actual, expected)
+        if harms := [
+            x for x in roundings.harms if any(not outcome.tensors[n].ok for n in x.outputs)
+        ]:
+            return with_harms(outcome, harms), actual
     if amplified := _amplified(real, reference, roundings):
         return amplified
     for budgets in _widening(budget, reference, logic, roundings):

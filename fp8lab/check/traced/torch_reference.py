@@ -7,8 +7,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ...diff import diff
 from ...reference.contract.expected import Expected
+from ...reference.numerics.casts import round_to
 from ...reference.numerics.formats import Format
 from ...trace.budgets import Budget, flattened, is_power_of_two
 from ...trace.causes import Causes
@@ -50,7 +53,10 @@ def compare_kernel(kernel: Kernel, precision: Format | None, logic: bool | None)
                 f"impl must return one or more of {', '.join(map(repr, reference.parts))}, "
                 f"got {', '.join(map(repr, sorted(unknown))) or 'none'}"
             )
-        real = {name: result_of(x) for name, x in reference.pairs.joined(parts).items()}
+        real = {
+            name: _on_grid(result_of(x), traced.plain.results[name].format)
+            for name, x in kernel.joined(parts).items()
+        }
         try:
             if logic is False:
                 raise NotCompared("logic=False was passed", _formats_in(kernel))
@@ -97,6 +103,14 @@ def _seen_into(
     notes = (logic.note, *_other_scales(real, traced), *outcome.notes)
     report = Report.of(outcome, _left_out(real, traced), actual)
     return replace(report, logic="same", roundings=roundings.sites, notes=notes)
+
+
+def _on_grid(result: Result, wanted: Format | None) -> Result:
+    """A kernel may hand over FP8 values in a wider dtype."""
+    if result.format and wanted and wanted.bits <= 8 < result.format.bits:
+        if np.array_equal(round_to(result.values, wanted), result.values, equal_nan=True):
+            return replace(result, format=wanted)
+    return result
 
 
 def _formats_in(kernel: Kernel) -> set[Format]:

@@ -285,7 +285,7 @@ class Kernel:
         """Its outputs in the reference's form: bytes as FP8, and codes with their descales."""
         found = dict(parts)
         for name, x in parts.items():
-            wanted = getattr(self.reference.parts[name], "dtype", None)
+            wanted: Any = getattr(self.reference.parts[name], "dtype", None)
             if (
                 getattr(x, "dtype", None) == torch.uint8
                 and wanted in NARROW

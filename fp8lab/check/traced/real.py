@@ -162,4 +162,6 @@ def _amplified(
     )
     plain = {name: x.changed(catalogue=None) for name, x in sampled.items()}
     actual, expected = paired(real, plain, stored=True)
-    return with_harms(diff(actual, expected), (Harm(site, "amplified", spoiled, text),)), actual
+    if (outcome := diff(actual, expected)).tensors[spoiled[0]].ok:  # it is the output's own dtype
+        return None
+    return with_harms(outcome, [Harm(site, "amplified", spoiled, text)]), actual

@@ -107,10 +107,10 @@ def _seen_into(
 
 def _on_grid(result: Result, wanted: Format | None) -> Result:
     """A kernel may hand over FP8 values in a wider dtype."""
-    if result.format and wanted and wanted.bits <= 8 < result.format.bits:
-        if np.array_equal(round_to(result.values, wanted), result.values, equal_nan=True):
-            return replace(result, format=wanted)
-    return result
+    if not (result.format and wanted and wanted.bits <= 8 < result.format.bits):
+        return result
+    on_grid = np.array_equal(round_to(result.values, wanted), result.values, equal_nan=True)
+    return replace(result, format=wanted) if on_grid else result
 
 
 def _formats_in(kernel: Kernel) -> set[Format]:

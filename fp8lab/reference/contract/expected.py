@@ -18,6 +18,11 @@ from .rounded import as_formats, budget, replayed
 # One slice of a tensor, such as {"sequence": 2, "head": 0}.
 Place = Mapping[str, int]
 
+_ROUNDED_HINT = (
+    "Expected.rounded takes each rounding to act on the result itself. One that acts on the terms "
+    "of a sum or a matmul errs more. For a reference in torch, expect(ref, *inputs) follows each"
+)
+
 
 @dataclass(frozen=True)
 class Segments:
@@ -134,6 +139,7 @@ class Expected:
         formats, exact = as_formats(via), as_floats(y, "y", integers=True).astype(np.float64)
         noise, bias = budget(exact, formats)
         made = cls(exact, noise=noise, bias=bias, copy=False, **frame)
+        made.hint = made.hint or _ROUNDED_HINT
         if any(format.bits <= 8 for format in formats):
             made.replay = lambda place: replayed(exact[made.index(place)], formats)
         return made

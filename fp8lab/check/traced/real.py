@@ -104,7 +104,7 @@ def _passed(
     tensors = {
         name: replace(
             x,
-            sensitivity=exact.tensors[name].sensitivity,
+            _sensitivity=exact.tensors[name]._sensitivity,
             zeros_pass=exact.tensors[name].zeros_pass,
         )
         for name, x in outcome.tensors.items()

@@ -64,7 +64,7 @@ def main():
     parser.add_argument("--device", default="cpu", help="on a GPU, no faults are planted")
     options, total = parser.parse_args(), Counter()
     with_faults = options.lines >= 0 and options.device == "cpu"
-    print("| kernel | false alarms | logic compared | faults caught | slowest pass |")
+    print("| kernel | false alarms | logic compared | faults caught | slowest pass, CPU time |")
     print("| --- | --- | --- | --- | --- |")
     for name in options.kernels:
         counts, slowest = Counter(), 0.0
@@ -74,9 +74,9 @@ def main():
             with simulate() if options.device == "cpu" else nullcontext():
                 ref, kernel, *tensors = KERNELS[name]()
                 inputs, dout = tree_map_only(torch.Tensor, lambda x: x.to(options.device), tensors)
-                start = time.perf_counter()
+                start = time.process_time()
                 report = compare_kernel(ref, kernel, *copy_of(inputs), dout=dout)
-            slowest = max(slowest, time.perf_counter() - start)
+            slowest = max(slowest, time.process_time() - start)
             counts.update(sound=1, alarms=not report.ok, compared=report.logic == "same")
             if not report.ok or report.logic != "same":
                 print(f"{name}, seed {seed}:\n{report}")

@@ -157,7 +157,12 @@ def vllm_fp8():
 def vllm_group_cast():
     """Its wrapper takes Triton's path for rows that are not contiguous."""
     cast = vllm_fp8().per_token_group_quant_fp8
-    return quantized, lambda x: cast(x, 128, use_ue8m0=False), (randn(16, 512)[:, :256],), None
+    return (
+        lambda x: quantized(x[:, :256]),
+        lambda x: cast(x[:, :256], 128, use_ue8m0=False),
+        (randn(16, 512),),
+        None,
+    )
 
 
 @kernel

@@ -46,6 +46,8 @@ ANSWERS = {
     "triton": triton,
     "current_platform": Platform(),
     "is_cuda": lambda: True,
+    "is_hip": lambda: False,
+    "use_tensor_descriptor": lambda *_: False,
     "current_arch": lambda: SimpleNamespace(props=torch.cuda.get_device_properties(0)),
     "init_logger": logging.getLogger,
     "get_device_name_as_file_name": lambda: "none",

@@ -39,7 +39,8 @@ def uneven(rng, shape, device, dtype=torch.bfloat16):
 
 
 def assert_same_codes(got, wanted):
-    assert compare(got, wanted).ok
+    if wanted.descale.size:  # or else there is nothing to judge
+        assert compare(got, wanted).ok
     np.testing.assert_array_equal(got.to_numpy().codes, wanted.codes)
 
 

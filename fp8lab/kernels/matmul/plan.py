@@ -39,7 +39,7 @@ class Tiles:
     rows: int
     columns: int
     stages: int
-    band: int = 8  # tiles are visited down a band of this many, then across: b stays in L2
+    band: int = 16  # tiles are visited down a band of this many, then across: b stays in L2
     # The rest is for the Hopper kernel.
     width: int = 128  # the columns of one tensor-core instruction
     store_buffers: int = 1  # pieces of the output that may be on their way at once
@@ -93,7 +93,9 @@ def hopper_tiles(plan: Plan, rows: int, columns: int, processors: int) -> Tiles:
         return Tiles(128, 64, stages=8, width=64, batch=8, a_loaded=a_loaded, overlap=True)
     if down * -(-columns // 128) <= processors or column_descales:
         return Tiles(128, 128, stages=6, batch=4, overlap=True)
-    return Tiles(128, 256, stages=3, width=128 if plan.promoted else 256, store_buffers=2)
+    band = 8 if plan.form == "dense" and not plan.blockwise else 16
+    width = 128 if plan.promoted else 256
+    return Tiles(128, 256, stages=3, band=band, width=width, store_buffers=2)
 
 
 def portable_tiles(rows: int, columns: int) -> Tiles:

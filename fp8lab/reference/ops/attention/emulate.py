@@ -10,7 +10,7 @@ from ...cores.tensor_core import accumulate
 from ...numerics.arrays import Array
 from ...numerics.casts import round_to
 from ...numerics.rounding import InputCast, Rounding
-from .exact import Strip, row_dot, strips, through_cap
+from .exact import Strip, row_dot, strips, through_cap, weighted_mean
 from .operands import Operand
 from .problem import GRADIENTS, Key, Problem
 from .ranges import Ranges
@@ -98,9 +98,12 @@ class Emulation:
         s, tanh = strip.logits(self._dot(operand("q"), operand("k"), "scores"))
         p = np.exp(s - (strip.row_max if given else forward["lse"]))
         dp = strip.dropped(self._dot(operand("dout"), operand("v"), "scores"))
-        delta = (
-            strip.delta if "delta" in given else row_dot(strip["dout_for_delta"], forward["out"])
-        )
+        if "delta" in given:
+            delta = strip.delta
+        elif recipe.consistent_delta:
+            delta = weighted_mean(p, dp)
+        else:
+            delta = row_dot(strip["dout_for_delta"], forward["out"])
         ds, scale = through_cap(p, tanh) * (dp - delta), strip.unit.options.softmax_scale
         for result, rounding, name, x, use, factor in (
             ("dq", recipe.ds_for_dq, "ds", ds, "k_for_dq", scale),

@@ -41,6 +41,7 @@ class Unit:
     slopes: Array | None
     kept: Callable[[int, slice, slice], Array] | None
     out_limit: float  # where the cast of O saturates
+    consistent_delta: bool  # it comes from P and dP, and not from O
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -129,6 +130,8 @@ class Strip:
     def logits(self, dots: Array) -> tuple[Array, Array | None]:
         """The softmax's input, and the softcap's tanh if there is one."""
         options, slopes = self.unit.options, self.unit.slopes
+        if "offset" in self.unit.operands:  # what centring K took from each row
+            dots = dots + self["offset"]
         s, tanh = options.softmax_scale * dots, None
         if options.softcap:
             tanh = np.tanh(s / options.softcap)
@@ -165,6 +168,8 @@ class Strip:
     def delta(self) -> Array:
         if "delta" in self.unit.given:
             return self.given("delta")
+        if self.unit.consistent_delta:
+            return weighted_mean(self.p, self.dp)
         limit = self.unit.out_limit
         return row_dot(self["dout_for_delta"], np.clip(self.out, -limit, limit))
 
@@ -242,6 +247,11 @@ def strips(unit: Unit, recipe: Recipe, low: bool = False) -> Iterator[Strip]:
 def through_cap(p: Array, tanh: Array | None) -> Array:
     """`p` times the softcap's derivative."""
     return p if tanh is None else p * (1 - tanh**2)
+
+
+def weighted_mean(p: Array, x: Array) -> Array:
+    total = p.sum(1, keepdims=True)
+    return row_dot(p, x) / np.where(total > 0, total, 1)
 
 
 def row_dot(a: Array, b: Array) -> Array:

@@ -17,7 +17,7 @@ from ...cores.errors import FastSum, dot_error, fast_sum
 from ...cores.tensor_core import TensorCore
 from ...numerics.arrays import Array, on_host
 from ...numerics.rounding import Rounding
-from .exact import Strip, Unit, row_dot, through_cap
+from .exact import Strip, Unit, row_dot, through_cap, weighted_mean
 from .problem import Key, Problem
 from .ranges import Ranges
 
@@ -91,7 +91,14 @@ class Noise:
         if self.amaxes and not strip.unit.given:
             deviation = np.sqrt(v_score + strip.p**2 * v_lse)
             self.amaxes.note("p", strip.dropped(strip.p), strip.dropped(deviation))
-        if strip.unit.backward:
+        if strip.unit.backward and strip.unit.consistent_delta:
+            # The forward's roundings do not reach this delta. Those of the scores move its weights.
+            v_moved = v_score * self.equal_keys[strip.keys]
+            total = np.maximum(strip.p.sum(1, keepdims=True), 1e-100)
+            v_delta = row_dot(v_moved, strip.dp_minus_delta**2) / total**2
+            v_delta += (4 * _FLOAT32 * weighted_mean(strip.p, np.abs(strip.dp))) ** 2
+            self._backward(strip, v_score, v_lse, v_delta)
+        elif strip.unit.backward:
             self._backward(strip, v_score, v_lse, v_delta + self._stored_variance(strip))
 
     def _forward(

@@ -21,6 +21,7 @@ from .dropout import kept
 from .exact import Unit
 from .operands import SECOND_COPIES, Operand, as_bshd, cast_input, cast_part
 from .options import LSE_AXES, Options
+from .precondition import Centring, preconditioned
 from .recipes import Recipe
 from .shapes import KEY_SIDE, LAYOUT_AXES, AttentionShape
 
@@ -61,7 +62,8 @@ class Problem:
         own = {field.name: getattr(self, field.name) for field in fields(self)}
         other = (subclass or type(self))(**(own | changes))
         if "recipe" not in changes and "inputs" not in changes:
-            vars(other).update(operands=self.operands, _sources=self._sources)
+            shared = "operands", "_sources", "_before_casts"
+            vars(other).update({name: getattr(self, name) for name in shared})
         if "given" not in changes and "options" not in changes:
             vars(other)["_given"] = self._given
         return other
@@ -86,13 +88,14 @@ class Problem:
     @property
     def rounds_out(self) -> bool:
         """Whether the kernel may round O before it takes delta from it."""
-        return "delta" not in self.given and not isinstance(self.given.get("out"), Quantized)
+        uses_out = "delta" not in self.given and not self.recipe.consistent_delta
+        return uses_out and not isinstance(self.given.get("out"), Quantized)
 
     @cached_property
     def operands(self) -> dict[str, Operand]:
         wanted = [x for x in dict.fromkeys(self._sources.values()) if x not in self.made]
-        size = math.prod(self.shape.of("q"))
-        made = parallel_map(lambda x: self.cast(x[0], self.inputs[x[0]], x[1]), wanted, size)
+        size, arrays = math.prod(self.shape.of("q")), self._before_casts
+        made = parallel_map(lambda x: self.cast(x[0], arrays[x[0]], x[1]), wanted, size)
         self.made.update(zip(wanted, made, strict=True))
         return {use: self.made[source] for use, source in self._sources.items()}
 
@@ -136,6 +139,7 @@ class Problem:
             None if self.slopes is None else self.slopes[key[0], heads],
             None if self.dropout is None else mask,
             self.limit("out") if self.rounds_out else np.inf,
+            self.recipe.consistent_delta and "delta" not in self.given,
         )
 
     def limit(self, name: str) -> float:
@@ -188,14 +192,37 @@ class Problem:
         uses = ["q", "k", "v_for_out"]
         if "dout" in self.inputs:
             uses = [*SECOND_COPIES, *SECOND_COPIES.values(), "dout_for_delta"]
-        return {use: self._source(use) for use in uses}
+        sources = {use: self._source(use) for use in uses}
+        for use in ("q", "k", "k_for_dq", "v") if self._preconditions else ():
+            if use in sources:
+                sources[use] = f"{use}_for_cast", sources[use][1]
+        return sources | ({"offset": ("offset_for_cast", None)} if self._preconditions else {})
+
+    @property
+    def _preconditions(self) -> bool:
+        are_floats = not any(isinstance(self.inputs[name], Quantized) for name in "qkv")
+        return self.recipe.preconditions and are_floats and self.shape.sequences > 0
+
+    @cached_property
+    def _before_casts(self) -> dict[str, Any]:
+        """The inputs, and under "USE_for_cast" what preconditioning makes of them."""
+        arrays: dict[str, Any] = dict(self.inputs)
+        centring = Centring.of(self.options, "delta" in self.given)
+        for sequence in range(self.shape.sequences if self._preconditions else 0):
+            qkv = (self.view(name, arrays[name])[self._rows(name, sequence)] for name in "qkv")
+            for use, x in preconditioned(*qkv, centring=centring).items():
+                name, shape = f"{use}_for_cast", self.shape.of(use.partition("_for_")[0])
+                if name not in arrays:
+                    arrays[name] = np.zeros((*shape[:-1], x.shape[-1]), x.dtype)
+                self.view(name, arrays[name])[self._rows(name, sequence)] = x
+        return arrays
 
     def _parts(self, key: Key) -> dict[Source, Operand]:
         """A unit's part of each input after each cast."""
         parts = {}
         for source, use in {source: use for use, source in self._sources.items()}.items():
             (name, cast), index = source, self.index(use, key)
-            x = self.inputs[name]
+            x = self._before_casts[name]
             if self.casts_per_unit and not isinstance(x, Quantized):
                 part = cast_part(self.view(name, x), index, cast)
             else:

@@ -37,7 +37,9 @@ class Recipe:
     promote their sums to float32 after each `key_tile`, dK and dV after each `query_tile`, or never
     with `fast_accumulator`. Delta is taken from O in `o_format`, and from dout after its cast
     unless `delta_from_uncast_dout`. With `admits_rounded_sum`, the softmax denominator may sum the
-    rounded P. `text` is all of this as JSON.
+    rounded P. With `consistent_delta`, delta is the mean of the backward's own dP under its own P,
+    and O is not used. `preconditions` centres, balances and rotates float inputs before their
+    casts. `text` is all of this as JSON.
     """
 
     name: str
@@ -56,6 +58,8 @@ class Recipe:
     fast_accumulator: bool = False
     delta_from_uncast_dout: bool = False
     forward_only: bool = False
+    consistent_delta: bool = False
+    preconditions: bool = False
     # Made here, as torch.compile can read an attribute but cannot trace the making of it.
     text: str = field(init=False, repr=False, compare=False)
 
@@ -151,6 +155,19 @@ FP8LAB = Recipe(
 _STRIP = Rounding(block=(128, -1))
 FP8LAB_128 = replace(FP8LAB, name="fp8lab_128", p_backward=_STRIP, ds_for_dk=_STRIP, query_tile=128)
 
+# One cast of dS serves dK and dQ, so a kernel can store it and need not compute it twice.
+_TILE = Rounding(block=(64, 64))
+FP8LAB_FAST = replace(
+    FP8LAB, name="fp8lab_fast", p_backward=Rounding(scale=256), ds_for_dq=_TILE, ds_for_dk=_TILE
+)
+FP8LAB_TRAIN = replace(
+    FP8LAB_FAST,
+    name="fp8lab_train",
+    p_backward=FP8LAB.p_backward,
+    consistent_delta=True,
+    preconditions=True,
+)
+
 # ROCm autotunes the forward's tiles, and shifts the backward's on the causal diagonal.
 _ROCM_TILE = Rounding(E4M3FNUZ, amax_floor=1e-9, any_tiling=True)
 ROCM = Recipe(
@@ -206,7 +223,8 @@ CUDNN_MXFP8 = Recipe(
     delta_from_uncast_dout=True,
 ).with_casts(**dict.fromkeys(("v_for_out", "q_for_dk", "k_for_dq", "dout_for_dv"), _MX_TOKENS))
 
-RECIPES = {r.name: r for r in (GENERIC, FP8LAB, FA3, ROCM, CUDNN, MXFP8, CUDNN_MXFP8)}
+_PRESETS = GENERIC, FP8LAB, FP8LAB_FAST, FP8LAB_TRAIN, FA3, ROCM, CUDNN, MXFP8, CUDNN_MXFP8
+RECIPES = {recipe.name: recipe for recipe in _PRESETS}
 
 
 def as_recipe(recipe: Recipe | str) -> Recipe:

@@ -126,7 +126,7 @@ def _sampled_keys(problem: Problem, sample: Sample) -> Array:
     unit = problem.unit(problem.locate(sample.name, sample.place)[0])
     totals, live = unit.zeros(), unit.live_rows
     keys = slice(sample.rows.start, min(sample.rows.stop, unit.loop_ends[1]))
-    if not unit.given:  # each row's LSE takes all of its keys
+    if not unit.given or unit.consistent_delta:  # a row's LSE or delta takes all of its keys
         parts = list(strips(unit, problem.recipe))
     elif keys.start < keys.stop and live.start < live.stop:
         parts = [unit.strip(head, live, keys) for head in range(unit.sizes[1])]

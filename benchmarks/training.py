@@ -40,7 +40,17 @@ def attention_for(name):
     return partial(kernels.scaled_dot_product_attention, is_causal=True, recipe=recipe)
 
 
-NAMES = ("bf16", "fp8lab", "fp8lab_128", "rocm", "mxfp8", "cudnn_mxfp8", "cudnn, delayed")
+NAMES = (
+    "bf16",
+    "fp8lab",
+    "fp8lab_128",
+    "fp8lab_fast",
+    "fp8lab_train",
+    "rocm",
+    "mxfp8",
+    "cudnn_mxfp8",
+    "cudnn, delayed",
+)
 
 
 def rotated(x):

@@ -11,9 +11,9 @@ from torch.nn.attention import SDPBackend
 
 from fp8lab import compare, kernels, reference
 
-from .cases import SHAPES, Case
+from .cases import FROM_PYTHON, SHAPES, Case
 from .contenders import CUDNN_BF16, CUDNN_FP8, FLASH, OWN, PEERS, RECIPES, ours, sdpa, training
-from .timing import timings
+from .timing import from_python, timings
 
 # Relative L2 from flash. Quantizing the inputs alone costs about 0.05; cuDNN's one scale for
 # all of P and dS costs more in long rows.
@@ -31,7 +31,7 @@ def check(entry, wanted, limit):
     for name, got in results_of(entry).items():
         error = (got.float() - wanted[name]).norm() / wanted[name].norm()
         if not error < limit:
-            raise ValueError(f"its {name} is {error:.1%} from flash's")
+            raise ValueError(f"its {name} is {error:.1%} from the bf16 result")
 
 
 def check_last_head(case, tensors, results, recipe):
@@ -75,34 +75,51 @@ def measure(case, arguments):
         rival = found.get((peer, step))
         ratio = f"{rival.device / timing.device:.2f} x {peer}" if rival else f"{peer} is missing"
         print(
-            f"  {step:9}{name:17}{timing.device:7.3f} ms (spread {timing.spread:.3f}, eager "
-            f"{timing.eager:6.3f}){rates[name, step]:6.0f} TFLOP/s  {ratio}"
+            f"  {step:9}{name:17}{timing.device:7.3f} ms (spread {timing.spread:.3f})"
+            f"{rates[name, step]:6.0f} TFLOP/s  {ratio}"
         )
-        for kernel, ms in timing.kernels.most_common(5 * (arguments.kernels and name in OWN)):
+        for kernel, ms in timing.kernels.most_common(7 * (arguments.kernels and name in RECIPES)):
             print(f"{'':28}{ms:7.3f} ms {kernel[:50]}")
     return rates
 
 
 def summarise(rates, name):
-    print(f"\n{name}, as geometric means over the cases that the peer ran")
-    for dim in sorted({case.dim for case in rates}, reverse=True):
-        for step, (_, peer) in PASSES.items():
+    print(f"\n{name}, as geometric means over the dense cases that the peer ran")
+    cases = [case for case in rates if not case.packed]
+    # cuDNN FP8's backward is unusually slow at this one, which would flatter the mean.
+    slow = SHAPES["2k"]._replace(causal=True)
+    lines = [(step, peer, "", cases) for step, (_, peer) in PASSES.items()]
+    lines += [("backward", CUDNN_FP8, ", without 2k causal", [x for x in cases if x != slow])]
+    for dim in sorted({case.dim for case in cases}, reverse=True):
+        for step, peer, note, chosen in [*lines, ("both", FLASH, "", cases)]:
             ratios = [
-                found[name, step] / found[peer, step]
-                for case, found in rates.items()
-                if case.dim == dim and (peer, step) in found
+                rates[case][name, step] / rates[case][peer, step]
+                for case in chosen
+                if case.dim == dim and {(name, step), (peer, step)} <= rates[case].keys()
             ]
-            mean = f"{geometric_mean(ratios):.2f} x" if ratios else "missing:"
-            print(f"  dim {dim:<4}{step:9}{mean} {peer}, {len(ratios)} cases")
-    for case in (case for case in rates if case.packed):
-        dense = [
-            found[name, "both"]
-            for other, found in rates.items()
-            if not other.packed and (other.dim, other.causal) == (case.dim, case.causal)
-        ]
-        if dense:
-            share = rates[case][name, "both"] / geometric_mean(dense)
-            print(f"  packed, causal={case.causal}: {share:.0%} of the dense rate, both passes")
+            if ratios:
+                mean = geometric_mean(ratios)
+                print(f"  dim {dim:<4}{step:9}{mean:.2f} x {peer}, {len(ratios)} cases{note}")
+
+
+def measure_from_python(recipes, milliseconds):
+    """Both passes as a training loop calls them, by the host's clock."""
+    print("\nFrom Python, causal, both passes: milliseconds, and the ratio to cuDNN bf16")
+    ratios = {name: [] for name in recipes}
+    for case in FROM_PYTHON:
+        tensors = case.tensors()
+        entries = {name: ours(name, case, tensors, passes_alone=False)["both"] for name in recipes}
+        entries[CUDNN_BF16] = PEERS[CUDNN_BF16](case, tensors)["both"]
+        times = from_python(entries, milliseconds)
+        wanted = {name: x.float() for name, x in results_of(entries[CUDNN_BF16]).items()}
+        line = f"  {len(case.lengths)} x {case.lengths[0]}: {CUDNN_BF16} {times[CUDNN_BF16]:.3f}"
+        for name in recipes:
+            check(entries[name], wanted, MOST_ERROR)
+            ratios[name].append(times[CUDNN_BF16] / times[name])
+            line += f"; {name} {times[name]:.3f}, {ratios[name][-1]:.2f}"
+        print(line)
+    for name, found in ratios.items():
+        print(f"  {name}: {geometric_mean(found):.2f} x {CUDNN_BF16}, as a geometric mean")
 
 
 def gain(keys):
@@ -134,12 +151,13 @@ def main():
         sys.exit("this benchmark needs a Hopper GPU")
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
+    measure_from_python([name for name in arguments.recipes if name in OWN], arguments.milliseconds)
     rates = {}
     for name in arguments.shapes:
         for case in (SHAPES[name], SHAPES[name]._replace(causal=True)):
             print(f"\n{name}: {case}")
             rates[case] = measure(case, arguments)
-    for name in (name for name in arguments.recipes if name in OWN):
+    for name in arguments.recipes:
         summarise(rates, name)
     if "fp8lab" in arguments.recipes:
         for n in (1024, 8192, 32768):

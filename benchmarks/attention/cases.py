@@ -37,6 +37,11 @@ class Case(NamedTuple):
         ]
 
 
+# Causal, and timed by the host's clock.
+FROM_PYTHON = [
+    Case((length,) * batch, 16, 16, 128, causal=True)
+    for batch, length in ((1, 4096), (4, 1024), (8, 2048), (2, 8192))
+]
 SHAPES = {
     "8k": Case((8192,) * 2, 16, 16, 128),
     "2k": Case((2048,) * 8, 16, 16, 128),

@@ -12,11 +12,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fp8lab import kernels
-from fp8lab.reference import FP8LAB, FP8LAB_128, Quantized
+from fp8lab.reference import FP8LAB, FP8LAB_128, FP8LAB_FAST, FP8LAB_TRAIN, Quantized
 
 SCALE = 64.0  # brings Gaussian values inside e4m3
 GRADIENTS = ("dq", "dk", "dv")
-OWN = {recipe.name: recipe for recipe in (FP8LAB, FP8LAB_128)}
+OWN = {recipe.name: recipe for recipe in (FP8LAB, FP8LAB_128, FP8LAB_FAST, FP8LAB_TRAIN)}
+GIVEN_SCALES = "cudnn_given"  # the recipe `cudnn` with `fp8_params`, as under delayed scaling
 
 
 class Entry(NamedTuple):
@@ -50,10 +51,15 @@ def options_of(case):
     return {"causal": case.causal} | dict.fromkeys(names, case.offsets())
 
 
-def ours(recipe, case, tensors):
+def ours(recipe, case, tensors, passes_alone=True):
     options = options_of(case) | {"recipe": OWN.get(recipe, recipe)}
+    if recipe == GIVEN_SCALES:
+        params = {f"descale_{x}": 1 / SCALE for x in ("q", "k", "v", "dO")}
+        params |= {f"scale_{x}": SCALE for x in ("o", "dQ", "dK", "dV")} | {"scale_dP": 16 * SCALE}
+        params = {name: torch.tensor(x, device="cuda") for name, x in params.items()}
+        options |= {"recipe": "cudnn", "fp8_params": params}
     entries = training(partial(kernels.attention, **options), tensors)
-    if recipe in OWN:
+    if passes_alone and recipe in OWN and not OWN[recipe].preconditions:  # that needs floats
         descale = torch.tensor(1 / SCALE, device="cuda")
         *inputs, dout = (Quantized(codes_of(x), descale, "e4m3") for x in tensors)
         out, lse = kernels.attention(*inputs, return_lse=True, **options)
@@ -123,7 +129,7 @@ def cudnn_fp8(case, tensors):
     return entries
 
 
-RECIPES = (*OWN, "rocm", "cudnn", "mxfp8", "cudnn_mxfp8")
+RECIPES = (*OWN, "rocm", "cudnn", GIVEN_SCALES, "mxfp8", "cudnn_mxfp8")
 FLASH, CUDNN_BF16, CUDNN_FP8 = "torch flash bf16", "cuDNN bf16", "cuDNN FP8"
 PEERS = {
     FLASH: partial(torch_bf16, SDPBackend.FLASH_ATTENTION),

@@ -1,6 +1,7 @@
 """Time on the device, from CUPTI's record of every kernel, which sees torch's and JAX's alike."""
 
 import math
+import statistics
 import time
 from collections import Counter
 from typing import NamedTuple
@@ -11,12 +12,10 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 
 class Timing(NamedTuple):
     """Milliseconds a call. `device` sums all that ran on the GPU, as the mean of two rounds that
-    are `spread` apart, and `kernels` splits it by name. `eager` is by the host's clock, with calls
-    from Python back to back."""
+    are `spread` apart, and `kernels` splits it by name."""
 
     device: float
     spread: float
-    eager: float
     kernels: Counter
 
 
@@ -28,10 +27,21 @@ def _burst(entry, calls):
     return (time.perf_counter() - start) * 1e3 / calls
 
 
+def from_python(entries, milliseconds, rounds=5):
+    """Milliseconds a call by the host's clock, with calls back to back: the median of some rounds,
+    in which the entries take turns."""
+    for entry in entries.values():
+        _burst(entry, 3)  # the third call of a shape is the first that is replayed
+    calls = {key: math.ceil(milliseconds / _burst(entry, 4)) for key, entry in entries.items()}
+    found = [{key: _burst(x, calls[key]) for key, x in entries.items()} for _ in range(rounds)]
+    return {key: statistics.median(times[key] for times in found) for key in entries}
+
+
 def _graphed(entry):
     """So that a slow host cannot let the GPU cool between calls. JAX's call is compiled already."""
     if not entry.in_torch:
         return entry
+    _burst(entry, 2)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         entry.run()
@@ -61,7 +71,6 @@ def timings(entries, milliseconds):
     """A `Timing` for each. Hopper slows its clock under a lasting load, so each runs for
     `milliseconds` to let that settle, and then as long again on the record. The second round takes
     them in reverse order."""
-    eager = {key: _burst(entry, 4) for key, entry in entries.items()}
     graphs = {key: _graphed(entry) for key, entry in entries.items()}
     calls = {key: math.ceil(milliseconds / _burst(entry, 2)) for key, entry in graphs.items()}
     order = [*entries, *reversed(entries)]
@@ -77,5 +86,5 @@ def timings(entries, milliseconds):
     for key, one, other in zip(entries, bursts, reversed(bursts), strict=False):
         kernels = Counter({name: ms / (2 * calls[key]) for name, ms in (one + other).items()})
         spread = abs(one.total() - other.total()) / calls[key]
-        found[key] = Timing(kernels.total(), spread, eager[key], kernels)
+        found[key] = Timing(kernels.total(), spread, kernels)
     return found

@@ -10,7 +10,6 @@ from ..reference.numerics.delayed import DelayedScaling
 from ..reference.ops.attention.cudnn import BACKWARD_AMAXES, SUFFIXES, check_params
 from ..reference.ops.attention.recipes import Recipe, as_recipe
 from .attn.api import attention
-from .attn.results import amax_of
 from .device import check_float_tensor
 
 # P keeps the recipe's scale. The forward casts it before normalising, where its amax is always 1,
@@ -77,7 +76,7 @@ class DelayedScalingAttention(torch.nn.Module):
         out, *rest = attention(
             q, k, v, recipe=self.recipe, fp8_params=params, return_amax=True, **options
         )
-        amaxes = torch.stack([*map(amax_of, (q, k, v)), rest[-1]])
+        amaxes = torch.stack([*map(_amax_of, (q, k, v)), rest[-1]])
         _raise_to(self.forward_amax, amaxes)
         out = out + 0 * amaxes.amax()  # the casts clip an Inf, which must not go unseen
         out = _WithAmaxOfGradient.apply(out, placeholders[0]) if learning else out
@@ -147,8 +146,14 @@ class _WithAmaxOfGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        amax = amax_of(grad)
+        amax = _amax_of(grad)
         return grad + 0 * amax, amax
+
+
+def _amax_of(x: torch.Tensor) -> torch.Tensor:
+    if not x.numel():
+        return x.new_zeros((), dtype=torch.float32)
+    return torch.linalg.vector_norm(x.detach(), torch.inf).float()
 
 
 def _raise_to(slot: torch.Tensor, amax: torch.Tensor) -> None:

@@ -13,6 +13,7 @@ from fp8lab.kernels.launching import forget_plans
 
 # Each kernel recipe, and the reference's for it on a GPU that has no fnuz formats.
 RECIPES = {name: name for name in ("fp8lab", "rocm", "cudnn", "mxfp8", "cudnn_mxfp8")}
+RECIPES |= {name: name for name in ("fp8lab_fast", "fp8lab_train")}
 RECIPES["rocm"] = reference.ROCM.with_formats("e4m3")
 
 with_lse = partial(kernels.attention, return_lse=True)

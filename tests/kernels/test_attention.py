@@ -168,7 +168,7 @@ def test_bad_input(change, message):
 def test_offsets_that_were_never_checked_stay_in_bounds(device, monkeypatch):
     """The simulator refuses any access outside the tensors."""
     monkeypatch.setattr(
-        "fp8lab.kernels.attn.passes.device_offsets",
+        "fp8lab.kernels.attn.dispatch.device_offsets",
         lambda offsets, *_: offsets.to(device, torch.int32),
     )
     tensors = on(device, gaussian([150], [150], heads=1)[0])

@@ -13,7 +13,7 @@ from fp8lab.kernels.attn.plan import Plan
 
 def copies(x, uses, recipe):
     call, tensors = checked_call(dict.fromkeys("qkv", x), recipe=recipe)
-    return make_copies(Plan(call, x.device), tensors, uses, {})
+    return make_copies(Plan(call, x.device), tensors, uses, {}, {})
 
 
 ORDER = (

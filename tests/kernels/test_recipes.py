@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fp8lab import compare, compare_kernel, kernels, reference
+from fp8lab.kernels.attn.scheme import retiled
 from fp8lab.reference import CUDNN, FP8LAB, FP8LAB_128, MXFP8, InputCast, Rounding
 
 from ..problems import gaussian, wide_range
@@ -29,6 +30,8 @@ LENGTHS += [([2753, 127], [1528, 129])]
 def test_within_noise_and_equal_to_the_emulation(recipe, problem, device):
     (arrays, packing), options = PROBLEMS[problem]
     actual, expected = checked(on(device, arrays), recipe, **packing, **options)
+    if (recipe, problem, device) == ("rocm", "dense", "cuda"):  # Hopper has tiles of its own
+        expected = reference.attention(*on(device, arrays), recipe=retiled(RECIPES[recipe]))
     for name in ("out", "dq", "dk", "dv"):
         assert share_emulated(actual[name], expected[name]) > 0.95, name
 

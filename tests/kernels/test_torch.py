@@ -23,7 +23,7 @@ def compiled(device):
     return partial(torch.compile, fullgraph=True, backend=backend)
 
 
-@pytest.mark.parametrize("recipe", [*RECIPES, CUDNN.with_formats(gradients="e5m2")], ids=range(6))
+@pytest.mark.parametrize("recipe", [*RECIPES, CUDNN.with_formats(gradients="e5m2")], ids=range(8))
 def test_compiled_equals_eager(recipe, compiled, device):
     arrays, packing = gaussian([20, 9], [30, 5], heads=1)
     tensors = on(device, arrays)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from ...reference.numerics.quantized import Quantized
-from ...reference.ops.attention.options import attention_options, check_given, check_slopes
+from ...reference.ops.attention.options import Options, attention_options, check_given, check_slopes
 from ...reference.ops.attention.recipes import Recipe, as_recipe
-from ...reference.ops.attention.shapes import attention_shape
+from ...reference.ops.attention.shapes import AttentionShape, attention_shape
 from ..device import check_float_tensor
 from . import ops
 from .call import Call, Tensors
@@ -19,6 +20,7 @@ from .inputs import as_seed, checked_inputs, draw_dropout_seed, params_on, scale
 from .scheme import FORMAT_OF
 
 _LARGEST_DIM = 256
+_known_options = lru_cache(1024, typed=True)(attention_options)
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -129,7 +131,7 @@ def checked_call(
     copies, device, dtype = checked_inputs(given)
     q, k, v = copies["q"], copies["k"], copies["v"]
     shape = attention_shape(q, k, v, copies.get("dout"), cu_seqlens_q, cu_seqlens_k, layout)
-    options = attention_options(shape, **shared)
+    options = _options(shape, shared)
     for name, dim in (("q", shape.dim), ("v", shape.v_dim)):
         if dim > _LARGEST_DIM:
             raise ValueError(f"{name} must have a head dim of at most {_LARGEST_DIM}, got {dim}")
@@ -161,6 +163,16 @@ def checked_call(
         check_seqlens=bool(check_seqlens),
     )  # fmt: skip
     return call, Tensors(inputs, params, offsets[0], offsets[1], slopes, seed)
+
+
+def _options(shape: AttentionShape, shared: dict[str, Any]) -> Options:
+    """A training loop gives the same ones at every step, so they are checked once."""
+    if torch.compiler.is_compiling() or shared.get("window") is not None:  # it may be a list
+        return attention_options(shape, **shared)
+    try:
+        return _known_options(shape, **shared)
+    except TypeError:  # an argument has no hash
+        return attention_options(shape, **shared)
 
 
 def _on(device: torch.device, x: torch.Tensor | None, name: str) -> torch.Tensor | None:

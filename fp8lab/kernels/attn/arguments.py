@@ -14,7 +14,7 @@ from .scheme import Scheme
 class Config:
     """What one kernel is compiled for."""
 
-    kernel: str  # "forward", "dq" or "dkdv"
+    kernel: str  # a key of `launch.OPERANDS`
     scheme: Scheme
     rows: int  # of one job
     columns: int  # of one tile
@@ -25,6 +25,7 @@ class Config:
     stages: int
     masks_before: bool  # some columns are too far before a row's own to be seen
     masks_after: bool
+    promotes: bool  # each tile's product is added in float32, and not in the tensor core
 
 
 class Descales(NamedTuple):
@@ -50,10 +51,11 @@ class Scores(NamedTuple):
 
     softmax_scale: tl.tensor
     softcap: tl.tensor
-    slopes: tl.tensor
+    slopes: tl.tuple  # a pointer and a count: those of one sequence may serve all
     seed: tl.tensor
     dropout_threshold: tl.tensor
     dropout_gain: tl.tensor
+    offsets: tl.tensor  # what centring K took from each query's dots, as (head, padded query)
 
 
 class ForwardArguments(NamedTuple):
@@ -62,12 +64,15 @@ class ForwardArguments(NamedTuple):
     lse_factor: tl.tensor  # takes a base-2 LSE to the caller's base
     empty_lse: tl.tensor
     row_stats: tl.tensor  # for the backward, if there is one: each row's base-2 LSE and largest P
-    p_scale: tl.tensor  # if `fp8_params` gives it
+    p_scale: tl.tuple  # a `Scale`
     p_amax: tl.tensor  # if the caller wants it
 
 
-class DqArguments(NamedTuple):
-    """There is either `row_stats` or `lse`, and either `out` or `delta`."""
+class RowArguments(NamedTuple):
+    """Those of the backward's kernels whose rows are queries, which `stats` describes.
+
+    There is either `row_stats` or `lse`. Delta is `own_delta` or `delta`, or else comes from `out`.
+    """
 
     dq: Strided
     row_stats: tl.tensor
@@ -76,13 +81,21 @@ class DqArguments(NamedTuple):
     out: Strided
     out_descale: tl.tensor
     dout: Strided  # if delta takes it uncast
-    delta: tl.tuple  # a `Strided` with no channels
-    p_scale: tl.tensor
-    ds_scale: tl.tensor  # if dS has one scale
+    delta: Strided
+    own_delta: tl.tensor  # as the "delta" kernel leaves it: (head, padded query), in units of codes
+    p_scale: tl.tuple
+    ds_scale: tl.tuple  # a `Scale`, like P's
     ds_factor: tl.tensor  # what the recipe multiplies dS by before its cast
-    ds_amax: tl.tensor
-    query_stats: tl.tensor  # these two are left for the dK/dV kernel: see `stats`
+    ds_amax: tl.tuple  # if it is wanted: a pointer, and a factor
+    query_stats: tl.tensor
     tile_stats: tl.tensor
+
+
+class StoredDs(NamedTuple):
+    """dS as the dK/dV kernel casts it, in tiles of 64 keys by 64 queries: see `hopper.stored`."""
+
+    words: tl.tensor
+    descales: tl.tensor
 
 
 class DkdvArguments(NamedTuple):
@@ -90,3 +103,11 @@ class DkdvArguments(NamedTuple):
     dv: Strided
     query_stats: tl.tensor
     tile_stats: tl.tensor
+    ds_amax: tl.tuple
+    stored: tl.tuple  # a `StoredDs` to fill, or None
+
+
+class StoredDqArguments(NamedTuple):
+    dq: Strided
+    tile_stats: tl.tensor
+    stored: StoredDs

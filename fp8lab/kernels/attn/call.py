@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor, dtype
@@ -10,7 +11,8 @@ from ...reference.ops.attention.options import Options
 from ...reference.ops.attention.shapes import AttentionShape
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True)
+class Call:
     """All but the tensors. It has no reference to them, so it may serve many calls."""
 
     shape: AttentionShape
@@ -42,7 +44,7 @@ class Tensors(NamedTuple):
     dropout_seed: Tensor | None = None
     lse: Tensor | None = None
     delta: Tensor | None = None
-    saved: Tensor | None = None  # the workspace that a forward pass has filled for its backward
+    saved: Tensor | None = None  # what a forward pass has kept for its backward
 
     @property
     def first(self) -> Tensor:

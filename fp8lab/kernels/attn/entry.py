@@ -4,14 +4,15 @@ from typing import Any
 
 import triton.language as tl
 
-from .jobs import Sizes
+from .jobs import Chunk, Sizes
 from .padding import Axis
 
 # These are taken one by one. Inside a tuple, Triton would compile anew for each length that is, or
 # is not, a multiple of 16.
 _SIZES = ["row_count", "column_count", "rows_padded", "columns_padded", "sequences", "heads"]
 _SIZES += ["group", "before", "after", "from_end", "lse_batch", "lse_token", "lse_head"]
-_SIZES += ["jobs_per_head", "heads_together"]
+_SIZES += ["jobs_per_head", "heads_together", "first_head", "chunk_heads", "first_sequence"]
+_SIZES += ["chunk_sequences"]
 
 
 def _entry(
@@ -43,24 +44,29 @@ def _entry(
     counter: tl.tensor = None,
     jobs_per_head: tl.tensor = None,
     heads_together: tl.tensor = None,
+    first_head: tl.tensor = None,
+    chunk_heads: tl.tensor = None,
+    first_sequence: tl.tensor = None,
+    chunk_sequences: tl.tensor = None,
 ) -> None:
-    """The first six are the tiles of `launch.OPERANDS`, or None. The last four are for Hopper."""
+    """The first six are the tiles of `launch.OPERANDS`, or None. Those after BODY are Hopper's."""
     arguments = arguments  # Triton 3.6 mistypes constants in nested tuples until they are assigned
     rows = Axis(row_offsets, row_count, rows_padded)
     sizes = Sizes(
         rows, Axis(column_offsets, column_count, columns_padded), sequences, heads, group,
         before, after, from_end, (lse_batch, lse_token, lse_head),
     )  # fmt: skip
-    if CONFIG.kernel == "forward":
-        own: tl.tuple = (own_0,)
-        streamed: tl.tuple = (streamed_0, streamed_1)
-    elif CONFIG.kernel == "dq":
-        own, streamed = (own_0, own_1), (streamed_0, streamed_1, streamed_2)
-    else:
-        own, streamed = (own_0, own_1), (streamed_0, streamed_1, streamed_2, streamed_3)
-    if query_stats is not None:  # its two rows
-        streamed += (query_stats, query_stats)
-    BODY(own, streamed, sizes, arguments, (counter, jobs_per_head, heads_together), CONFIG)
+    own: tl.tuple = ()
+    streamed: tl.tuple = ()
+    tiles = own_0, own_1, streamed_0, streamed_1, streamed_2, streamed_3, query_stats, query_stats
+    for i in tl.static_range(8):
+        if tiles[i] is not None:
+            if i < 2:
+                own += (tiles[i],)
+            else:
+                streamed += (tiles[i],)
+    chunk = Chunk(first_head, chunk_heads, first_sequence, chunk_sequences)
+    BODY(own, streamed, sizes, arguments, (counter, jobs_per_head, heads_together, chunk), CONFIG)
 
 
 def compiled_by(jit: Any, family: str) -> Any:

@@ -26,6 +26,15 @@ class Sizes(NamedTuple):
     lse_strides: tl.tuple
 
 
+class Chunk(NamedTuple):
+    """The heads and sequences that one launch works on. All are None if it works on all."""
+
+    first_head: tl.tensor
+    heads: tl.tensor
+    first_sequence: tl.tensor
+    sequences: tl.tensor
+
+
 class Job(NamedTuple):
     head: tl.tensor
     sequence: tl.tensor

@@ -10,16 +10,23 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...reference.ops.attention.dropout import threshold
 from ..device import processor_count
+from ..launching import launch
 from .arguments import Config, Descales, Scores
 from .call import Scaled, Tensors
+from .jobs import Chunk
 from .plan import Plan
 from .portable import kernel as portable
 
 # For each kernel: the operands of its own rows, and those that stream past them, tile by tile.
+# The backward's all leave the stats of each query for "dkdv", down to "stats", which does no more.
 OPERANDS = {
     "forward": (["q"], ["k", "v_for_out"]),
-    "dq": (["q", "dout"], ["k", "v", "k_for_dq"]),
+    "dq": (["dout", "q"], ["k", "v", "k_for_dq"]),
+    "delta": (["dout", "q"], ["k", "v"]),  # from P and dP
+    "amax": (["dout", "q"], ["k", "v"]),  # of P and dS
+    "stats": (["dout"], []),
     "dkdv": (["k", "v"], ["q", "dout", "dout_for_dv", "q_for_dk"]),
+    "stored_dq": ([], ["k_for_dq"]),  # from the dS that "dkdv" has stored
 }
 _FAR = 2**30  # a window's side that hides nothing
 # A wider accumulator and its unpromoted part would not fit in registers, so programs share out a
@@ -37,6 +44,8 @@ _TOKENS_IN_L2 = 49152  # of the heads that the Hopper kernels work through side 
 def in_place(plan: Plan, tensors: Tensors, uses: Collection[str]) -> dict[str, Scaled]:
     """The inputs that the Hopper kernels can read where they lie, as (batch, head, token, dim).
     They are codes, of the full width, with strides that TMA can follow."""
+    if plan.wide or plan.options.softcap or tensors.alibi_slopes is not None:
+        return {}  # these two features need descales that are positive, as the copies' are
     found = {}
     for use in uses:
         x, descale = tensors.inputs[use]
@@ -53,63 +62,88 @@ class Launcher(NamedTuple):
     plan: Plan
     tensors: Tensors
     operands: Mapping[str, Scaled]
+    offsets: torch.Tensor | None  # as in `Scores`
     hopper: bool
 
-    def launch(self, kernel: str, own_arguments: Any, lse: torch.Tensor | None) -> None:
-        plan, options, config = self.plan, self.plan.options, self._config(kernel)
+    def launch(self, kernel: str, own: Any, chunk: Chunk | None = None) -> None:
+        """`own` has the arguments of this kernel alone."""
+        plan, options = self.plan, self.plan.options
+        config = self._hopper_config(kernel) if self.hopper else self._portable_config(kernel)
         rows, columns = "kq" if kernel == "dkdv" else "qk"
         offsets = {"q": self.tensors.cu_seqlens_q, "k": self.tensors.cu_seqlens_k}
         sides = [_FAR if side < 0 else side for side in (options.left, options.right)]
-        heads = plan.heads(rows)
+        heads, sequences = plan.heads(rows), plan.shape.sequences
         arguments = (
-            *self._descriptors(config), (self._scores(), self._descales(), own_arguments),
+            *self._descriptors(config, own), (self._scores(), self._descales(), own),
             offsets[rows], offsets[columns], plan.tokens(rows), plan.tokens(columns),
-            plan.padded(rows), plan.padded(columns), plan.shape.sequences, heads, plan.shape.group,
+            plan.padded(rows), plan.padded(columns), sequences, heads, plan.shape.group,
             *(sides[::-1] if kernel == "dkdv" else sides), int(options.causal_align != "top_left"),
-            *plan.row_strides(lse), config,
+            *plan.row_strides(getattr(own, "lse", None)), config,
         )  # fmt: skip
+        jobs = plan.padded(rows, config.rows if self.hopper else 128) // config.rows
         # Every FMA is spelt out, so that the bits do not vary with the compiler.
         if not self.hopper:
-            shares = {"forward": config.v_width, "dq": config.width, "dkdv": max(plan.widths)}
-            grid = plan.padded(rows) // config.rows, heads, -(-shares[kernel] // _MOST_CHANNELS)
-            portable.kernel[grid](
-                *arguments, portable.body, num_warps=config.rows // 16, num_stages=config.stages,
-                enable_fp_fusion=False,
+            written = {"forward": config.v_width, "dq": config.width, "dkdv": max(plan.widths)}
+            grid = jobs, heads, -(-written.get(kernel, 1) // _MOST_CHANNELS)
+            launch(
+                portable.kernel, grid, *arguments, portable.body, num_warps=config.rows // 16,
+                num_stages=config.stages, enable_fp_fusion=False,
             )  # fmt: skip
             return
         from .hopper import kernel as hopper
 
-        jobs = plan.padded(rows, config.rows) // config.rows
-        most = max(_TOKENS_IN_L2 * plan.shape.sequences // plan.padded(columns), 1)
+        if chunk:
+            jobs, heads = jobs // sequences * chunk.sequences, chunk.heads
+        most = max(_TOKENS_IN_L2 * sequences // plan.padded(columns), 1)
         together = next(n for n in range(min(most, heads), 0, -1) if heads % n == 0)
-        stats = hopper.descriptor(own_arguments.query_stats, 1, 64) if kernel == "dkdv" else None
+        stats = hopper.descriptor(own.query_stats, 1, 64) if kernel == "dkdv" else None
         counter = self.tensors.first.new_zeros(1, dtype=torch.int32)
-        hopper.kernel[min(jobs * heads, processor_count(plan.device)),](
-            *arguments, hopper.body, stats, counter, jobs, together, num_warps=4,
+        launch(
+            hopper.kernel, (min(jobs * heads, processor_count(plan.device)),), *arguments,
+            hopper.body, stats, counter, jobs, together, *chunk or (), num_warps=4,
             maxnreg=512 // (config.rows // 64 + 1) // 8 * 8, enable_fp_fusion=False,
         )  # fmt: skip
 
-    def _config(self, kernel: str) -> Config:
-        plan, scheme, (width, v_width) = self.plan, self.plan.scheme, self.plan.widths
-        rows, columns = getattr(scheme, f"{kernel}_tile")
-        size = max(128, width, v_width) * (2 if plan.wide else 1)
-        stages = _PORTABLE_STAGES[kernel][size]
-        if self.hopper:  # three warpgroups wherever the sums of one fit in 160 registers
-            rows = 192 if kernel == "forward" else 128
-            stages = 3 if (kernel, width) == ("dq", 128) else 4
-        elif kernel != "dkdv":
+    def _portable_config(self, kernel: str) -> Config:
+        plan, scheme = self.plan, self.plan.scheme
+        like = kernel if kernel in _PORTABLE_STAGES else "dq"
+        rows, columns = getattr(scheme, f"{like}_tile")
+        size = max(128, *plan.widths) * (2 if plan.wide else 1)
+        if kernel != "dkdv":
             columns = min(columns, 64) if size == 512 else columns  # or one stage would not fit
         elif size > 128:
-            rows = 128 if size == 256 and not plan.wide else rows
+            rows = 128 if size == 256 and scheme.ds_for_dk.kind != "tile" else rows
             columns = min(columns, 64) if scheme.p_backward.kind == "strip" else columns
-        masks = [self.hopper or side >= 0 for side in (plan.options.left, plan.options.right)]
+        masks = [side >= 0 for side in (plan.options.left, plan.options.right)]
         before, after = masks[::-1] if kernel == "dkdv" else (masks[0], True)
-        channels = min(width, _MOST_CHANNELS), min(v_width, _MOST_CHANNELS)
+        channels = [min(width, _MOST_CHANNELS) for width in plan.widths]
         return Config(
-            kernel, scheme, rows, columns, width, v_width, *channels, stages, before, after
-        )
+            kernel, scheme, rows, columns, *plan.widths, channels[0], channels[1],
+            _PORTABLE_STAGES[like][size], before, after, scheme.promotes,
+        )  # fmt: skip
 
-    def _descriptors(self, config: Config) -> list[Any]:
+    def _hopper_config(self, kernel: str) -> Config:
+        """There are three warpgroups wherever the sums of one fit in 160 registers."""
+        scheme, (width, _), wide = self.plan.scheme, self.plan.widths, self.plan.wide
+        rows, columns, stages = 128, 128, 4
+        if kernel == "forward":
+            rows = 192
+        elif kernel == "stored_dq":
+            rows, columns, stages = 192, 64, 8
+        elif kernel == "dkdv":
+            columns = scheme.dkdv_tile[1]
+        elif kernel == "dq":
+            columns = 64 if wide else scheme.dq_tile[1]
+            stages = 3 if width == 128 and (columns == 128 or wide) else 4
+        if wide and kernel != "dq":
+            stages = 2 if width == 128 else 4
+        # In bf16, the tensor core's own sums are about as good as float32's.
+        promotes = scheme.promotes and not wide
+        return Config(
+            kernel, scheme, rows, columns, width, width, width, width, stages, True, True, promotes
+        )  # fmt: skip
+
+    def _descriptors(self, config: Config, own_arguments: Any) -> list[Any]:
         """The kernel's first six arguments."""
         rows, columns, make = config.rows, config.columns, _portable_descriptor
         if self.hopper:  # each warpgroup has tiles of its own, and dK/dV takes 64 queries a step
@@ -125,7 +159,10 @@ class Launcher(NamedTuple):
 
         own, streamed = OPERANDS[config.kernel]
         found = [tiles(use, rows) for use in own] + [None] * (2 - len(own))
-        return found + [tiles(use, columns) for use in streamed] + [None] * (4 - len(streamed))
+        found += [tiles(use, columns) for use in streamed]
+        if config.kernel == "stored_dq":  # a tile for each warpgroup, as pairs of codes
+            found += [make(own_arguments.stored.words.view(torch.int16), 64, 32)] * 3
+        return found + [None] * (6 - len(found))
 
     def _descales(self) -> Descales:
         found: dict[str, Any] = {use: x.descale for use, x in self.operands.items()}
@@ -133,12 +170,12 @@ class Launcher(NamedTuple):
         return Descales(*map(pairs.get, Descales._fields))
 
     def _scores(self) -> Scores:
-        shape, options, slopes = self.plan.shape, self.plan.options, self.tensors.alibi_slopes
-        if slopes is not None:
-            slopes = slopes.float().expand(shape.sequences, shape.heads).contiguous()
+        options, slopes = self.plan.options, self.tensors.alibi_slopes
         return Scores(
-            options.softmax_scale, options.softcap or None, slopes, self.tensors.dropout_seed,
-            threshold(options.dropout_p), 1 / (1 - options.dropout_p),
+            options.softmax_scale, options.softcap or None,
+            None if slopes is None else (slopes.contiguous(), slopes.numel()),
+            self.tensors.dropout_seed, threshold(options.dropout_p), 1 / (1 - options.dropout_p),
+            self.offsets,
         )  # fmt: skip
 
 

@@ -1,6 +1,7 @@
-"""The two custom ops, and autograd between them. All that torch.compile cannot trace is inside.
+"""Autograd between the two passes, and the custom ops that torch.compile and other tracers see.
 
-An op takes only lists and plain values, so a call is packed into those here, and nowhere else.
+A plain call from Python skips the ops, which would cost the host more than its launches do. An op
+takes only lists and plain values, so a call is packed into those here, and nowhere else.
 """
 
 from __future__ import annotations
@@ -13,25 +14,44 @@ from torch import Tensor
 
 from ...reference.ops.attention.cudnn import BACKWARD_AMAXES
 from ...reference.ops.attention.options import Options
+from ...reference.ops.attention.recipes import from_text
 from ...reference.ops.attention.shapes import AttentionShape
-from ..device import launching_on
-from . import passes
+from . import dispatch, passes
 from .call import Backward, Call, Forward, Scaled, Tensors
-from .plan import Plan
+from .plan import Plan, saves_out
 
 _SCHEMA = (
     "(Tensor[] tensors, str names, SymInt[] sizes, float[] numbers, bool[] switches, str words, "
     "ScalarType dtype) -> Tensor[]"
 )
+_SINGLE = Tensors._fields[2:]  # those that are one tensor or None
 _ABSENT = (0,) * 5  # an op cannot return None, so it returns this shape, which no result has
 
 
 def forward(call: Call, tensors: Tensors) -> Forward:
-    return Forward(*_present(_forward_op(*_pack(call, tensors))))
+    if _is_traced(tensors):
+        return Forward(*_present(_forward_op(*_pack(call, tensors))))
+    if not call.training:
+        with torch.no_grad():
+            return dispatch.forward(call, tensors)
+    leaves = {name: x for name, x in _named(tensors).items() if x.requires_grad}
+    return Forward(*_Attention.apply(call, tensors, tuple(leaves), *leaves.values()))
 
 
 def backward(call: Call, tensors: Tensors) -> Backward:
-    return Backward(*_present(_backward_op(*_pack(call, tensors))))
+    if _is_traced(tensors) or torch.is_grad_enabled():  # the op refuses a second derivative
+        return Backward(*_present(_backward_op(*_pack(call, tensors))))
+    return dispatch.backward(call, tensors)
+
+
+def _is_traced(tensors: Tensors) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or any(type(x.data) not in (Tensor, torch.nn.Parameter) for x in tensors.inputs.values())
+    )
 
 
 def _filled(results: Sequence[Any]) -> list[Tensor]:
@@ -43,11 +63,14 @@ def _present(results: Sequence[Tensor]) -> list[Any]:
 
 
 def _named(tensors: Tensors) -> dict[str, Tensor]:
-    named: dict[str, Any] = dict(zip(Tensors._fields[2:], tensors[2:], strict=True))
-    for use, x in tensors.inputs.items():
-        named.update({f"input.{use}": x.data, f"descale.{use}": x.descale})
-    named.update({f"param.{name}": x for name, x in tensors.params.items()})
-    return {name: x for name, x in named.items() if x is not None}
+    named = {name: x for name, x in zip(_SINGLE, tensors[2:], strict=True) if x is not None}
+    for use, (data, descale) in tensors.inputs.items():
+        named[f"input.{use}"] = data
+        if descale is not None:
+            named[f"descale.{use}"] = descale
+    for name, x in tensors.params.items():
+        named[f"param.{name}"] = x
+    return named
 
 
 def _from_named(named: dict[str, Tensor]) -> Tensors:
@@ -85,15 +108,19 @@ def _unpack(*packed: Any) -> tuple[Call, Tensors]:
     return call, _from_named(dict(zip(names.split(), tensors, strict=True)))
 
 
+def _new_forward(plan: Plan, tensors: Tensors) -> Forward:
+    offsets: dict[str, Any] = {
+        name: tensors.first.new_empty(plan.shape.sequences + 1, dtype=torch.int32)
+        for name in ("cu_seqlens_q", "cu_seqlens_k")
+    }
+    return passes.new_forward(plan, tensors)._replace(**offsets if plan.shape.packed else {})
+
+
 def _define(name: str, run: Any, allocate: Any) -> Any:
     """`allocate` makes the results and launches nothing, which gives torch.compile their shapes."""
 
     def launched(*packed: Any) -> list[Tensor]:
-        call, tensors = _unpack(*packed)
-        plan = Plan(call, tensors.first.device)
-        tensors = passes.with_device_offsets(plan, tensors)
-        with launching_on(plan.device, "fp8lab.kernels.attention"):
-            return _filled(run(plan, tensors))
+        return _filled(run(*_unpack(*packed)))
 
     def allocated(*packed: Any) -> list[Tensor]:
         call, tensors = _unpack(*packed)
@@ -104,43 +131,65 @@ def _define(name: str, run: Any, allocate: Any) -> Any:
     return op
 
 
-_forward_op = _define("attention", passes.forward, passes.new_forward)
-_backward_op = _define("attention_backward", passes.backward, passes.new_backward)
+_forward_op = _define("attention", dispatch.forward, _new_forward)
+_backward_op = _define("attention_backward", dispatch.backward, passes.new_backward)
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    (call, tensors), results = _unpack(*inputs), Forward(*_present(output))
-    saves_out = Plan(call, tensors.first.device).saves_out
-    kept = tensors._replace(
-        inputs={} if saves_out else {"out": Scaled(results.out)},
-        params={name: x for name, x in tensors.params.items() if name not in BACKWARD_AMAXES},
-        cu_seqlens_q=results.cu_seqlens_q,
-        cu_seqlens_k=results.cu_seqlens_k,
-        saved=results.saved,
-    )
-    ctx.save_for_backward(*_named(kept).values())
-    ctx.mark_non_differentiable(*output[1:])
+def _save(ctx: Any, call: Call, tensors: Tensors, results: Forward) -> None:
+    params, recipe = tensors.params, from_text(call.recipe)
+    kept = _named(
+        Tensors(
+            {} if saves_out(recipe, call.dtype) else {"out": Scaled(results.out)},
+            {name: x for name, x in params.items() if name not in BACKWARD_AMAXES},
+            results.cu_seqlens_q, results.cu_seqlens_k, tensors.alibi_slopes, tensors.dropout_seed,
+            saved=results.saved,
+        )
+    )  # fmt: skip
+    ctx.save_for_backward(*kept.values())
     ctx.set_materialize_grads(False)
-    ctx.names, ctx.kept_names = list(_named(tensors)), list(_named(kept))
-    ctx.floats = [use for use, format in call.formats if format == "float"]
-    ctx.call = call._replace(
-        dtype=tensors.inputs[ctx.floats[0]].data.dtype if ctx.floats else call.dtype,
-        formats=(*call.formats, ("dout", "float")),
-        return_amax=any(name in tensors.params for name in BACKWARD_AMAXES),
-        return_codes=False,
-    )
+    ctx.kept_names, ctx.floats = list(kept), [use for use, kind in call.formats if kind == "float"]
+    ctx.call = Call(
+        call.shape, call.options, call.recipe,
+        tensors.inputs[ctx.floats[0]].data.dtype if ctx.floats else call.dtype,
+        (*call.formats, ("dout", "float")), training=False,
+        return_amax=not params.keys().isdisjoint(BACKWARD_AMAXES), return_codes=False,
+        check_seqlens=False,
+    )  # fmt: skip
 
 
-def _gradients(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    """cuDNN's four backward amaxes come back as the gradients of their placeholders."""
+def _gradients(ctx: Any, dout: Tensor | None) -> list[Tensor | None]:
+    """Those of the tensors in `ctx.names`. cuDNN's four backward amaxes come back as the gradients
+    of their placeholders."""
     found = {}
-    if grads[0] is not None:
+    if dout is not None:
         tensors = _from_named(dict(zip(ctx.kept_names, ctx.saved_tensors, strict=True)))
-        tensors.inputs["dout"] = Scaled(grads[0], tensors.params.get("descale_dO"))
+        tensors.inputs["dout"] = Scaled(dout, tensors.params.get("descale_dO"))
         results = backward(ctx.call, tensors)
         found = {f"input.{use}": getattr(results, f"d{use}") for use in ctx.floats}
-        found |= {f"param.{name}": getattr(results, name) for name in BACKWARD_AMAXES}
-    return [found.get(name) for name in ctx.names], *[None] * 6
+        if ctx.call.return_amax:
+            found |= {f"param.{name}": getattr(results, name) for name in BACKWARD_AMAXES}
+    return [found.get(name) for name in ctx.names]
 
 
-_forward_op.register_autograd(_gradients, setup_context=_save)
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, tensors: Tensors, names: Any, *leaves: Tensor) -> Any:
+        results, ctx.names = dispatch.forward(call, tensors), names
+        _save(ctx, call, tensors, results)
+        ctx.mark_non_differentiable(*[x for x in results[1:] if x is not None])
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, *others: None) -> Any:
+        return None, None, None, *_gradients(ctx, dout)
+
+
+def _save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    _save(ctx, *_unpack(*inputs), Forward(*_present(output)))
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.names = inputs[1].split()
+
+
+_forward_op.register_autograd(
+    lambda ctx, grads: (_gradients(ctx, grads[0]), *[None] * 6), setup_context=_save_for_op
+)

@@ -22,11 +22,14 @@ class Axis(NamedTuple):
 
 
 class Strided(NamedTuple):
-    """A user's tensor, with its strides by batch, token, head and channel."""
+    """A user's tensor, with its strides by batch, token and head, and by channel unless that is 1.
+    The compiler would forget such a constant when it hands it to another warpgroup."""
 
     base: tl.tensor
     strides: tl.tuple
     dim: tl.tensor
+    amax: tl.tensor = None  # of a result, if it is wanted
+    copy: tl.tensor = None  # of a result, in float32 and with the same strides, if it is wanted
 
 
 def padded_count(count: int, sequences: int, packed: bool, pad: int = PAD.value) -> int:
@@ -84,7 +87,8 @@ def tile_pointers(
     x: Strided, sequence: tl.tensor, tokens: tl.tensor, head: tl.tensor, channels: tl.tensor
 ) -> tl.tensor:
     rows = row_pointers(x.base, x.strides, sequence, tokens, head)
-    return rows[:, None] + channels.to(tl.int64)[None, :] * x.strides[3]
+    steps = channels if len(x.strides) == 3 else channels.to(tl.int64) * x.strides[3]
+    return rows[:, None] + steps[None, :]
 
 
 @triton.jit

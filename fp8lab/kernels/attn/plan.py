@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -10,15 +10,15 @@ from ...reference.numerics.formats import FP32
 from ...reference.numerics.rounding import InputCast
 from ...reference.ops.attention.options import LSE_AXES
 from ...reference.ops.attention.problem import of_keys
-from ...reference.ops.attention.recipes import FP8LAB, FP8LAB_128
+from ...reference.ops.attention.recipes import Recipe
 from ..device import has_fnuz
-from ..hopper import support
-from .call import Call, Tensors
+from .call import Call
 from .padding import PAD, Strided, padded_count, padded_dim
 from .scheme import FNUZ_TWINS, TORCH_DTYPES, scheme_of
 
 _FP8_DTYPES = {format.name: dtype for format, dtype in TORCH_DTYPES.items()}
 _FNUZ_NAMES = [format.name for format in FNUZ_TWINS]
+_SCALED_DS = (("row", "strip"), ("tile", "tile"))  # the kinds for dQ and dK that Hopper has
 
 
 class Copy(NamedTuple):
@@ -32,15 +32,23 @@ class Copy(NamedTuple):
     shape: tuple[int, int]
 
 
+def saves_out(recipe: Recipe, dtype: torch.dtype) -> bool:
+    """Whether the backward's delta needs O in another dtype than the result has."""
+    wider = recipe.o_format == FP32 and dtype != torch.float32
+    return wider or recipe.cast_of("out") is not None
+
+
 class Plan:
     """Sizes may be symbolic, as torch.compile makes a plan to learn the results' shapes."""
 
-    def __init__(self, call: Call, device: torch.device) -> None:
+    def __init__(self, call: Call, device: torch.device, retile: bool = False) -> None:
         self.call, self.device, self.shape, self.options = call, device, call.shape, call.options
-        self.recipe, self.scheme = scheme_of(call.recipe, device)
+        self.recipe, self.scheme = scheme_of(call.recipe, device, retile)
         self.formats = {use: format for use, format in call.formats if use != "out"}
         self.widths = padded_dim(self.shape.dim), padded_dim(self.shape.v_dim)
-        self.wide = self._wide_dtype()
+        self.wide, self.saves_out = self._wide_dtype(), saves_out(self.recipe, call.dtype)
+        are_floats = all(self.formats[name] == "float" for name in "qkv")
+        self.preconditions = self.recipe.preconditions and are_floats
         # What dS is multiplied by before its cast.
         self.ds_factor = (self.recipe.ds_includes_scale and self.options.softmax_scale) or 1.0
 
@@ -66,12 +74,6 @@ class Plan:
     def is_empty(self) -> bool:
         return self.shape.sequences == 0 or self.shape.q_tokens == 0 or self.shape.k_tokens == 0
 
-    @property
-    def saves_out(self) -> bool:
-        """Whether the backward's delta needs O in another dtype than the result has."""
-        wider = self.recipe.o_format == FP32 and self.call.dtype != torch.float32
-        return wider or self.recipe.cast_of("out") is not None
-
     def tokens(self, use: str) -> int:
         return self.shape.k_tokens if of_keys(use) else self.shape.q_tokens
 
@@ -90,18 +92,27 @@ class Plan:
         shape = (heads * padded, width) if use == name else (heads * width, padded)
         return Copy(source, cast, dtype, shape)
 
-    def suits_hopper(self, tensors: Tensors) -> bool:
-        """fp8lab's own recipes on e4m3, with any mask or packing, but no other feature."""
-        return (
-            self.recipe in (FP8LAB, FP8LAB_128)
-            and self.widths in ((64, 64), (128, 128))
-            and {format for _, format in self.call.formats} <= {"float", "e4m3"}
-            and not (self.options.softcap or self.options.dropout_p or self.call.return_amax)
-            and tensors.alibi_slopes is None
-            and tensors.delta is None
-            and ("out", "e4m3") not in self.call.formats
-            and support.is_supported("attention", self.device)
+    def hopper_obstacle(self) -> str | None:
+        """Why the Hopper kernels cannot take this call, if they cannot."""
+        scheme, (width, v_width) = self.scheme, self.widths
+        if width != v_width or width not in (64, 128):
+            return (
+                "the fast kernels need head dims of q and v both from 33 to 64, or from 65 to 128"
+            )
+        if self.wide and not scheme.block_scaled:
+            return "the fast kernels need inputs with one scale for each head, in the GPU's formats"
+        unblocked = ("fixed", "mx") if self.wide else ("fixed",)
+        kinds = scheme.ds_for_dq.kind, scheme.ds_for_dk.kind
+        known = (
+            scheme.p_forward.kind in unblocked
+            and scheme.p_backward.kind in (unblocked if self.wide else ("fixed", "strip"))
+            and (set(kinds) <= set(unblocked) or (kinds in _SCALED_DS and not self.wide))
+            and scheme.forward_tile[1] == 128
+            and scheme.dq_tile[1] == (64 if kinds[0] == "tile" else 128)
+            and scheme.dkdv_tile == (64, scheme.dq_tile[0])
+            and (scheme.dq_tile[0] == 64 or kinds[1] == "strip")
         )
+        return None if known else f"the fast kernels lack the tiles of recipe {self.recipe.name!r}"
 
     def view(self, x: torch.Tensor) -> torch.Tensor:
         """As (batch, token, head, dim). Packed sequences all start from the same memory, so their
@@ -110,8 +121,10 @@ class Plan:
             return x.as_strided((self.shape.sequences, *x.shape), (0, *x.stride()))
         return x.transpose(1, 2) if self.shape.layout == "bhsd" else x
 
-    def strided(self, x: torch.Tensor | None) -> Any:
-        return None if x is None else Strided(x, self.view(x).stride(), x.shape[-1])
+    def strided(self, x: torch.Tensor | None) -> Strided:
+        if x is None:
+            return Strided(None, (0,), None)
+        return Strided(x, self.view(x).stride()[: 3 if x.stride(-1) == 1 else 4], x.shape[-1])
 
     def row_strides(self, x: torch.Tensor | None) -> tuple[int, int, int]:
         """Those of an LSE or a delta, by batch, token and head."""

@@ -36,7 +36,7 @@ def rounded(x: tl.tensor, floor: tl.tensor, OTHER: tl.constexpr, CAST: tl.conste
     """
     descale = 1.0
     if CAST.kind == "mx":
-        operand = mx_rounded(x, CAST.dtype, CAST.addend, 1, 32).to(OTHER)
+        operand = mx_rounded(x, CAST.dtype, CAST.rule.addend, 1, 32).to(OTHER)
     else:
         if CAST.kind == "row" or CAST.kind == "tile":
             amax = tl.max(tl.abs(x), 1, keep_dims=True) if CAST.kind == "row" else tl.max(tl.abs(x))

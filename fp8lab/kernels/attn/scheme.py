@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+import struct
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ from ...reference.numerics.formats import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
 from ...reference.numerics.rounding import InputCast, Rounding
 from ...reference.ops.attention.recipes import OUTPUTS, ROUNDINGS, USES, Recipe, from_text
 from ..device import has_fnuz
-from ..scales import rule_for
+from ..scales import Rule, rule_for
 from .padding import PAD
 
 TORCH_DTYPES = {
@@ -47,18 +48,27 @@ class TileCast:
 
     kind: str
     dtype: tl.dtype
+    rule: Rule  # for "mx", and for "fixed" with a scale from the whole tensor's amax
     top: float  # the format's maximum
-    addend: int  # as in a `Rule`, for "mx"
     floor: float  # the least amax
+    floor_bits: int
     scale: float  # for "fixed", unless a tensor gives it
     log2_scale: float
 
     @classmethod
     def of(cls, kind: str, rounding: Rounding) -> TileCast:
-        format, floor, scale = rounding.format, rounding.amax_floor, rounding.scale or 1
-        addend = rule_for(format, "mx_rceil").addend
-        numbers = format.max, addend, float(floor), float(scale), math.log2(scale)
-        return cls(kind, TRITON_DTYPES[format], *numbers)
+        format, floor, scale = rounding.format, float(rounding.amax_floor), rounding.scale or 1
+        rule = rule_for(
+            format, "mx_rceil" if kind == "mx" else rounding.rule.replace("mx_rceil", "pow2")
+        )
+        numbers = format.max, floor, bits_of(floor), float(scale), math.log2(scale)
+        return cls(kind, TRITON_DTYPES[format], rule, *numbers)
+
+    @classmethod
+    def of_result(cls, cast: InputCast) -> TileCast:
+        scale = 1 / cast.descale if cast.descale else None
+        rule = "amax" if cast.rule == "amax" else "pow2"
+        return cls.of("fixed", Rounding(cast.element, scale, rule=rule, amax_floor=cast.amax_floor))
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,11 @@ class Scheme:
     block_scaled: bool
 
 
+def bits_of(x: float) -> int:
+    """Those of a float32."""
+    return struct.unpack("i", struct.pack("f", x))[0]
+
+
 def is_mx(cast: InputCast | None) -> bool:
     return cast is not None and cast.rule == "mx_rceil"
 
@@ -90,10 +105,26 @@ def on_device(recipe: Recipe, device: torch.device) -> Recipe:
     return recipe.with_formats(FNUZ_TWINS[forward], FNUZ_TWINS.get(gradients, gradients))
 
 
+def retiled(recipe: Recipe) -> Recipe:
+    """A recipe that admits blocks of any size, with those that are fastest on Hopper. The forward's
+    has all of a row's keys, and so an amax of 1."""
+    if not all(getattr(recipe, name).any_tiling for name in ROUNDINGS):
+        return recipe
+    format, tile = recipe.p_forward.format, (_ROWS, _ROWS)
+    return replace(
+        recipe,
+        p_forward=Rounding(format, scale=format.max),
+        p_backward=replace(recipe.p_backward, block=(_ROWS, -1)),
+        ds_for_dq=replace(recipe.ds_for_dq, block=tile),
+        ds_for_dk=replace(recipe.ds_for_dk, block=tile),
+    )
+
+
 @lru_cache(64)
-def scheme_of(text: str, device: torch.device) -> tuple[Recipe, Scheme]:
+def scheme_of(text: str, device: torch.device, retile: bool) -> tuple[Recipe, Scheme]:
     """The recipe that has this text, in the device's formats, and its scheme."""
     recipe = on_device(from_text(text), device)
+    recipe = retiled(recipe) if retile else recipe
     _check_casts(recipe, has_fnuz(device))
     keys, queries = min(recipe.key_tile, PAD.value), min(recipe.query_tile, PAD.value)
     p_forward, forward_tile = _tile_cast(recipe.p_forward, "p_forward")
@@ -172,6 +203,6 @@ def _check_casts(recipe: Recipe, fnuz: bool) -> None:
 
 def _refuse(reason: str) -> NoReturn:
     raise ValueError(
-        "recipe must be 'fp8lab', 'rocm', 'cudnn', 'fa3', 'mxfp8', 'cudnn_mxfp8' or one like them. "
-        f"The kernels cannot follow this one: {reason}"
+        "recipe must be 'fp8lab', 'fp8lab_fast', 'fp8lab_train', 'rocm', 'cudnn', 'fa3', 'mxfp8', "
+        f"'cudnn_mxfp8' or one like them. The kernels cannot follow this one: {reason}"
     )

@@ -19,6 +19,13 @@ def visible(job: Job, column: tl.tensor, CONFIG: tl.constexpr, AFTER: tl.constex
 
 
 @triton.jit
+def distances(job: Job, column: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    """Of the tile that starts at `column`, from each row's own column."""
+    own = job.row + job.diagonal - column + tl.arange(0, CONFIG.rows)
+    return tl.arange(0, CONFIG.columns)[None, :] - own[:, None]
+
+
+@triton.jit
 def logit_scale(scores: Scores, descales: Descales, slot: tl.tensor, group: tl.tensor) -> tl.tensor:
     """Takes a dot of codes to a base-2 logit. `slot` is that of the queries."""
     both = descale_at(descales.q, slot) * descale_at(descales.k, slot // group)
@@ -27,10 +34,10 @@ def logit_scale(scores: Scores, descales: Descales, slot: tl.tensor, group: tl.t
 
 @triton.jit
 def capped_and_biased(
-    s: tl.tensor, to_logit: tl.tensor, scores: Scores, slot: tl.tensor, job: Job, column: tl.tensor
+    s: tl.tensor, to_logit: tl.tensor, scores: Scores, slot: tl.tensor, distance: tl.tensor
 ) -> tl.tuple:
-    """The tile that starts at `column` after softcap and ALiBi, the factor that makes base-2 logits
-    of it, and the softcap's derivative."""
+    """A tile after softcap and ALiBi, the factor that makes base-2 logits of it, and the softcap's
+    derivative. `distance` is from each row's own column."""
     derivative = 1.0
     if scores.softcap is not None:
         # tanh(x) = 1 - 2 / (exp(2x) + 1), which ends at 1 and -1 with no overflow
@@ -38,9 +45,8 @@ def capped_and_biased(
         derivative = tl.fma(tanh, -tanh, 1.0)
         s, to_logit = tanh, scores.softcap * LOG2_E
     if scores.slopes is not None:
-        own = job.row + job.diagonal - column + tl.arange(0, s.shape[0])
-        distance = tl.abs(tl.arange(0, s.shape[1])[None, :] - own[:, None])
-        s = tl.fma(distance.to(tl.float32), tl.load(scores.slopes + slot) * -LOG2_E, s * to_logit)
+        slope = tl.load(scores.slopes[0] + slot % scores.slopes[1]).to(tl.float32)
+        s = tl.fma(tl.abs(distance).to(tl.float32), slope * -LOG2_E, s * to_logit)
         to_logit = 1.0
     return s, to_logit, derivative
 
@@ -50,12 +56,20 @@ def kept(scores: Scores, corner: tl.tuple, QUERIES: tl.constexpr, KEYS: tl.const
     """A (query, key) tile of `reference.dropout_mask`, from a sequence, head, query and key."""
     sequence, head, query, key = corner
     zeros = tl.zeros([QUERIES, KEYS // 4], tl.int32)
-    a, b, c, d = tl.philox(
-        tl.load(scores.seed),
-        zeros + key // 4 + tl.arange(0, KEYS // 4)[None, :],
-        zeros + query + tl.arange(0, QUERIES)[:, None],
-        zeros + head,
-        zeros + sequence,
+    quads = zeros + key // 4 + tl.arange(0, KEYS // 4)[None, :]
+    a, b, c, d = four_kept(
+        scores, sequence, head, zeros + query + tl.arange(0, QUERIES)[:, None], quads
     )
-    words = tl.join(tl.join(a, c), tl.join(b, d)).reshape(QUERIES, KEYS)
-    return (words >> 1).to(tl.int32) >= scores.dropout_threshold
+    return tl.join(tl.join(a, c), tl.join(b, d)).reshape(QUERIES, KEYS)
+
+
+@triton.jit
+def four_kept(
+    scores: Scores, sequence: tl.tensor, head: tl.tensor, queries: tl.tensor, quads: tl.tensor
+) -> tl.tuple:
+    """Whether dropout keeps each of the keys from `4 * quads` on."""
+    words = tl.philox(tl.load(scores.seed), quads, queries, 0 * quads + head, 0 * quads + sequence)
+    found: tl.tuple = ()
+    for i in tl.static_range(4):
+        found += ((words[i] >> 1).to(tl.int32) >= scores.dropout_threshold,)
+    return found

@@ -1,26 +1,32 @@
 """The numbers for each query that one kernel leaves for the next.
 
-The forward leaves `row_stats`. The dQ kernel leaves `query_stats`, scaled so that
-`exp2(logit + first)` is P and `P * (dP * dp_scale + second)` is dS, each ready to cast. Both are
-(head, 2, padded query). For each of its jobs it also leaves `tile_stats`: dV's descale, dK's
-descale, `dp_scale`, and the least amax of dS. `lanes` numbers a job's rows from 0.
+The forward leaves `row_stats`. The backward's kernels whose rows are queries leave `query_stats`,
+scaled so that `exp2(logit + first)` is P and `P * (dP * dp_scale + second)` is dS, each ready to
+cast. Both are (head, 2, padded query). For each job those kernels also leave `tile_stats`, in
+the order of the constants below. `lanes` numbers a job's rows from 0.
 """
 
 import triton
 import triton.language as tl
 
 from ..scales import magnitude_bits
-from .arguments import Descales, DqArguments, ForwardArguments, descale_at
-from .jobs import Job, Sizes
+from .arguments import RowArguments, Scores, descale_at
+from .jobs import Job, Sizes, job_pointers
 from .padding import row_pointers
-from .rounding import LEAST_AMAX
+from .results import scale_and_descale
+from .rounding import LEAST_AMAX, mx_rounded
+from .scores import LOG2_E
 
-TILE_STATS = tl.constexpr(4)
+DV_DESCALE, DK_DESCALE, DQ_DESCALE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+DP_SCALE = tl.constexpr(3)
+DS_FLOOR = tl.constexpr(4)  # the least amax of a tile of dS
+DS_DESCALE = tl.constexpr(5)
+TILE_STATS = tl.constexpr(6)
 
 
 @triton.jit
-def _offsets(job: Job, sizes: Sizes, lanes: tl.tensor) -> tl.tensor:
-    return 2 * job.head.to(tl.int64) * sizes.rows.padded + job.padded_row + lanes
+def _stats_at(job: Job, sizes: Sizes, lanes: tl.tensor, LINES: tl.constexpr = 2) -> tl.tensor:
+    return LINES * job.head.to(tl.int64) * sizes.rows.padded + job.padded_row + lanes
 
 
 @triton.jit
@@ -30,50 +36,100 @@ def _lse_pointers(lse: tl.tensor, job: Job, sizes: Sizes, lanes: tl.tensor) -> t
 
 
 @triton.jit
+def _logit_offset(job: Job, sizes: Sizes, scores: Scores, lanes: tl.tensor) -> tl.tensor:
+    """What the caller's base-2 LSE has more than that of the centred keys."""
+    dots = tl.load(scores.offsets + _stats_at(job, sizes, lanes, 1), job.row + lanes < job.length)
+    return dots * (scores.softmax_scale * LOG2_E)
+
+
+@triton.jit
 def store_row_stats(
-    job: Job,
-    sizes: Sizes,
-    given: ForwardArguments,
-    lanes: tl.tensor,
-    rows: tl.tuple,
-    gain: tl.tensor,
+    job: Job, sizes: Sizes, arguments: tl.tuple, lanes: tl.tensor, rows: tl.tuple
 ) -> None:
     """`rows` has each row's sum of the scaled P, the log2 of that scale, and its largest term."""
+    scores, _, given = arguments
     total, shift, peak = rows
     exists, sees_none = job.row + lanes < job.length, total == 0
     total = tl.where(sees_none, 1.0, total)
     lse2 = tl.log2(total) - shift
-    lse = tl.where(sees_none, given.empty_lse, lse2 * given.lse_factor)
+    lse = lse2 if scores.offsets is None else lse2 + _logit_offset(job, sizes, scores, lanes)
+    lse = tl.where(sees_none, given.empty_lse, lse * given.lse_factor)
     tl.store(_lse_pointers(given.lse, job, sizes, lanes), lse, exists)
     skipped = sees_none | ~exists
     peak = tl.where(skipped, 0.0, peak / total)
     if given.p_amax is not None:
-        tl.atomic_max(given.p_amax, tl.max(magnitude_bits(peak * gain), 0), sem="relaxed")
+        bits = magnitude_bits(peak * scores.dropout_gain)
+        tl.atomic_max(given.p_amax, tl.max(bits, 0), sem="relaxed")
     if given.row_stats is not None:
         # With an LSE of +inf the backward finds P = 0 on these rows, and needs no mask.
-        stats, inside = given.row_stats + _offsets(job, sizes, lanes), job.row < job.length
+        stats, inside = given.row_stats + _stats_at(job, sizes, lanes), job.row < job.length
         tl.store(stats, tl.where(skipped, float("inf"), lse2), inside)
         tl.store(stats + sizes.rows.padded, peak, inside)
 
 
 @triton.jit
-def load_row_stats(job: Job, sizes: Sizes, given: DqArguments, lanes: tl.tensor) -> tl.tuple:
+def load_row_stats(job: Job, sizes: Sizes, arguments: tl.tuple, lanes: tl.tensor) -> tl.tuple:
     """Each row's base-2 LSE, and its largest P, which is 0 if only the caller's LSE is given."""
+    scores, _, given = arguments
     rows = job.row + lanes
     exists = rows < job.length
     if given.row_stats is None:
         sees = tl.maximum(rows + job.low, 0) <= tl.minimum(rows + job.high, job.columns - 1)
         lse = tl.load(_lse_pointers(given.lse, job, sizes, lanes), exists & sees, float("inf"))
         lse2, peak = lse.to(tl.float32) * given.lse_factor, (0 * lanes).to(tl.float32)
+        if scores.offsets is not None:
+            lse2 -= tl.where(exists, _logit_offset(job, sizes, scores, lanes), 0.0)
     else:  # the forward's last job may end before this one
-        stats = given.row_stats + _offsets(job, sizes, lanes)
+        stats = given.row_stats + _stats_at(job, sizes, lanes)
         lse2 = tl.load(stats, exists, float("inf"))
         peak = tl.load(stats + sizes.rows.padded, exists, 0.0)
     return lse2, peak
 
 
 @triton.jit
-def strip_scale(amax: tl.tensor, floor: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
+def load_delta(
+    job: Job, sizes: Sizes, given: RowArguments, do: tl.tuple, units: tl.tuple, CONFIG: tl.constexpr
+) -> tl.tensor:
+    """Delta in units of the codes of v and dout, whose descales are the `units`. `do` has dout's
+    codes as floats, and the numbers of their rows and of their channels."""
+    weights, lanes, channels = do
+    v_descale, do_descale = units
+    O_CAST: tl.constexpr = CONFIG.scheme.out_for_delta
+    if CONFIG.kernel == "delta":  # it has yet to be found
+        delta = (0 * lanes).to(tl.float32)
+    elif given.own_delta is not None:
+        delta = tl.load(given.own_delta + _stats_at(job, sizes, lanes, 1))
+    elif given.delta.base is not None:
+        tokens = job.first_token + job.row + lanes
+        source = row_pointers(given.delta.base, given.delta.strides, job.sequence, tokens, job.head)
+        delta = tl.load(source, job.row + lanes < job.length, 0.0).to(tl.float32)
+        delta = delta / v_descale / do_descale
+    else:
+        source, inside = job_pointers(given.out, job, lanes, channels)
+        o = tl.load(source, inside, 0.0).to(tl.float32)
+        if given.out_descale is not None:
+            o *= tl.load(given.out_descale)
+        elif O_CAST is not None:
+            o = mx_rounded(o, O_CAST.dtype, O_CAST.rule.addend, 1, 32)
+        if given.dout.base is not None:
+            uncast, inside = job_pointers(given.dout, job, lanes, channels)
+            weights = tl.load(uncast, inside, 0.0).to(tl.float32) * (1.0 / do_descale)
+        delta = tl.sum(o * (1.0 / v_descale) * weights, 1)
+    return delta
+
+
+@triton.jit
+def ds_to_cast(given: RowArguments, units: tl.tuple, CONFIG: tl.constexpr) -> tl.tensor:
+    """dS in the `units` of the codes of v and dout, times this, is what the recipe casts."""
+    CAST: tl.constexpr = CONFIG.scheme.ds_for_dq
+    factor = given.ds_factor
+    if CAST.kind == "fixed":
+        factor = scale_and_descale(given.ds_scale, CAST)[0] * factor * units[0] * units[1]
+    return factor
+
+
+@triton.jit
+def _strip_scale(amax: tl.tensor, floor: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
     return TOP / tl.maximum(amax, tl.maximum(floor, LEAST_AMAX))
 
 
@@ -81,22 +137,49 @@ def strip_scale(amax: tl.tensor, floor: tl.tensor, TOP: tl.constexpr) -> tl.tens
 def store_query_stats(
     job: Job,
     sizes: Sizes,
-    given: DqArguments,
-    descales: Descales,
-    lanes: tl.tensor,
+    arguments: tl.tuple,
     rows: tl.tuple,
-    scales: tl.tuple,
+    found: tl.tuple,
+    CONFIG: tl.constexpr,
 ) -> None:
-    """`rows` has each row's base-2 LSE and delta. `scales` are those for the casts of P and dS, the
-    descales of v and dout, dropout's gain, the factor of dP, and the least amax of dS."""
-    lse2, delta = rows
-    for_p, for_ds, v_descale, do_descale, gain, dp_factor, ds_floor = scales
-    stats = given.query_stats + _offsets(job, sizes, lanes)
+    """`rows` has the lanes, and each one's base-2 LSE and delta. `found` has the job's amaxes of P
+    and dS, the descales of v and dout, and the sign of their product."""
+    scores, descales, given = arguments
+    lanes, lse2, delta = rows
+    p_amax, ds_amax, v_descale, do_descale, dp_sign = found
+    P_CAST: tl.constexpr = CONFIG.scheme.p_backward
+    DS_CAST: tl.constexpr = CONFIG.scheme.ds_for_dk
+    if CONFIG.kernel == "delta":
+        tl.store(given.own_delta + _stats_at(job, sizes, lanes, 1), delta)
+    if given.ds_amax is not None:
+        note_amax(given.ds_amax, ds_amax * v_descale * do_descale)
+    ds_floor = DS_CAST.floor * (1.0 / v_descale / do_descale) if DS_CAST.floor > 0 else 0.0
+    for_p = scale_and_descale(given.p_scale, P_CAST)[0]
+    for_ds = ds_to_cast(given, (v_descale, do_descale), CONFIG)
+    if P_CAST.kind == "strip":
+        for_p = _strip_scale(p_amax, P_CAST.floor, P_CAST.top)
+    if DS_CAST.kind == "strip":
+        for_ds = _strip_scale(ds_amax, ds_floor / given.ds_factor, DS_CAST.top)
+
+    stats = given.query_stats + _stats_at(job, sizes, lanes)
     tl.store(stats, tl.log2(for_p + (0 * lanes).to(tl.float32)) - lse2)
     tl.store(stats + sizes.rows.padded, -delta * (for_ds / for_p))
     tile = (job.head * sizes.rows.padded + job.padded_row) // lanes.shape[0]
-    stats = given.tile_stats + tile * TILE_STATS
-    tl.store(stats, gain / for_p * descale_at(descales.dout_for_dv, job.slot))
-    tl.store(stats + 1, v_descale / for_ds * descale_at(descales.q_for_dk, job.slot) * do_descale)
-    tl.store(stats + 2, dp_factor * (for_ds / for_p))
-    tl.store(stats + 3, ds_floor)
+    stats, gain, to_ds = (
+        given.tile_stats + tile * TILE_STATS,
+        scores.dropout_gain,
+        v_descale / for_ds,
+    )
+    k_descale = descale_at(descales.k_for_dq, job.slot // sizes.group)
+    tl.store(stats + DV_DESCALE, gain / for_p * descale_at(descales.dout_for_dv, job.slot))
+    tl.store(stats + DK_DESCALE, to_ds * descale_at(descales.q_for_dk, job.slot) * do_descale)
+    tl.store(stats + DQ_DESCALE, to_ds * k_descale * scores.softmax_scale * do_descale)
+    tl.store(stats + DP_SCALE, gain * dp_sign * (for_ds / for_p))
+    tl.store(stats + DS_FLOOR, ds_floor)
+    tl.store(stats + DS_DESCALE, to_ds * do_descale)
+
+
+@triton.jit
+def note_amax(target: tl.tuple, amax: tl.tensor) -> None:
+    """`target` is a pointer, and a factor for the amax."""
+    tl.atomic_max(target[0], magnitude_bits(amax * target[1]), sem="relaxed")

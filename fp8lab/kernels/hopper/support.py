@@ -19,7 +19,7 @@ from ..device import is_simulated, may_wait, properties
 # The releases of Triton that each part is tested with: Gluon and the launcher change with each.
 RELEASES = {
     "matmul": ("3.6", "3.7", "3.8", "3.9"),
-    "attention": ("3.6",),
+    "attention": ("3.6", "3.7", "3.8", "3.9"),
     "replay": ("3.6", "3.7", "3.8", "3.9"),
 }
 RUN_ON_A_GPU = ("3.6",)  # with the others the kernels have only been compiled

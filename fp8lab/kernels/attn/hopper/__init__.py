@@ -1,1 +1,1 @@
-"""The default recipe's kernels for Hopper, in Gluon. They round as the portable ones do."""
+"""The fast kernels for Hopper, in Gluon. They round as the portable ones do."""

@@ -1,40 +1,37 @@
-"""A warpgroup's share of a dQ job. It leaves the same stats as the portable kernel."""
+"""A warpgroup's share of a job of the backward whose rows are queries. The kernels "delta", "amax"
+and "stats" each do a part of what "dq" does. All leave the same stats as the portable kernels."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ...hopper.ring import ROWS, acquire, release, skip
-from ..arguments import descale_at
-from ..jobs import Sizes
-from ..padding import PAD
+from ..arguments import Descales, descale_at
+from ..jobs import Job, Sizes
 from ..rounding import LEAST_AMAX
-from ..scores import logit_scale
-from ..stats import load_row_stats, store_query_stats, strip_scale
+from ..stats import ds_to_cast, load_delta, load_row_stats, store_query_stats
 from . import tiles as t
 from .queues import pooled_max, step_tile
+from .scores import dropout_words, dropped, logit_factor, masked, with_features
 
 
 @gluon.jit
-def _thread_max(p: gl.tensor) -> gl.tensor:
+def _units(descales: Descales, job: Job, group: gl.tensor) -> gl.tuple:
+    """The descales of v and dout, as sizes and signs. The cast splits a user's in the same way."""
+    v, dout = descale_at(descales.v, job.slot // group), descale_at(descales.dout, job.slot)
+    sizes = gl.where(v == 0, 1.0, gl.abs(v)), gl.where(dout == 0, 1.0, gl.abs(dout))
+    return sizes, (_sign(v), _sign(dout))
+
+
+@gluon.jit
+def _sign(x: gl.tensor) -> gl.tensor:
+    return gl.where(x == 0, 0.0, gl.where(x < 0, -1.0, 1.0))
+
+
+@gluon.jit
+def _largest_p(p: gl.tensor) -> gl.tensor:
     """The bits of the largest P that each of a row's four threads holds. Hopper compares three
     integers in one instruction, but only two floats."""
-    return gl.max(gl.max(p.to(gl.int32, bitcast=True).reshape(ROWS, PAD // 8, 4, 2), 1), 2)
-
-
-@gluon.jit
-def _reciprocal(x: gl.tensor) -> gl.tensor:
-    """What a division would use, without its care for subnormals."""
-    return gl.inline_asm_elementwise(
-        "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, is_pure=True, pack=1
-    )
-
-
-@gluon.jit
-def _split(descale: gl.tensor) -> gl.tuple:
-    """The size and the sign of a user's descale, as the cast splits it where it makes a copy."""
-    size = gl.where(descale == 0, 1.0, gl.abs(descale))
-    return size, gl.where(descale == 0, 0.0, gl.where(descale < 0, -1.0, 1.0))
+    return gl.max(gl.max(p.to(gl.int32, bitcast=True).reshape(ROWS, p.shape[1] // 8, 4, 2), 1), 2)
 
 
 @gluon.jit
@@ -43,56 +40,121 @@ def dq_job(
 ) -> gl.tensor:
     """`meeting` has the first three arguments of `pooled_max`. Its pool is empty unless the
     warpgroups share dK's and dV's scales."""
-    own, steps, count, job, tiles = share
+    own, _, count, job, _ = share
     scores, descales, given = arguments
-    TOP: gl.constexpr = CONFIG.scheme.ds_for_dq.top
-    slot, lanes = job.slot, gl.arange(0, ROWS, t.row_layout(PAD))
-    pointers, inside = t.wide_pointers(given.out, job, CONFIG.width)
-    o = gl.load(pointers, inside, 0.0)
-    factor, negate = t.size_and_sign(logit_scale(scores, descales, slot, sizes.group))
-    v_descale, v_sign = _split(descale_at(descales.v, slot // sizes.group))
-    _, do_sign = _split(descale_at(descales.dout, slot))
-    dp_sign = v_sign * do_sign
-    lse2, p_amax = load_row_stats(job, sizes, given, lanes)
-    p_bits = _thread_max(t.zeros(PAD))
-    weights = own[1].load(t.wide_layout(CONFIG.width)).to(gl.float32)
-    delta = gl.sum(o.to(gl.float32) * (1.0 / v_descale) * weights, 1)
-    delta = gl.convert_layout(delta * do_sign, t.row_layout(PAD))
+    CAST: gl.constexpr = CONFIG.scheme.ds_for_dq
+    lanes = gl.arange(0, ROWS, t.row_layout(CONFIG.columns))
+    units, signs = _units(descales, job, sizes.group)
+    lse2, p_amax = load_row_stats(job, sizes, arguments, lanes)
+    rows, channels = t.wide_indices(CONFIG.width)
+    weights = own[0].load(t.wide_layout(CONFIG.width)).to(gl.float32) * signs[1], rows, channels
+    delta = load_delta(job, sizes, given, weights, units, CONFIG)
+    delta = gl.convert_layout(delta, lanes.type.layout)
+    dp_sign, ds_amax = signs[0] * signs[1], gl.zeros_like(lse2)
+    if CONFIG.kernel != "stats":
+        found = _over_keys(share, sizes, arguments, (lse2, delta, p_amax), units, dp_sign, CONFIG)
+        count, acc, delta, p_amax, ds_amax = found
 
-    acc, ds_amax = t.zeros(CONFIG.width), gl.zeros_like(lse2)
-    count = skip(steps, count, tiles.skip_before)
-    acquire(steps, count, tiles.first < tiles.stop)
-    for tile in range(tiles.first, tiles.stop):
-        s = t.start_dot(own[0], step_tile(steps, count, 0))
-        dp = t.start_dot(own[1], step_tile(steps, count, 1))
-        release(steps, count - 1, tile > tiles.first)
-        s, dp = warpgroup_mma_wait(0, deps=[s, dp])
-        s = t.masked(s, job, tiles, tile, tile * PAD, negate)
-        p = gl.exp2(gl.fma(s, factor, -lse2[:, None]))
-        if given.row_stats is None:
-            p_bits = gl.maximum(p_bits, _thread_max(p))
-        ds = p * gl.fma(dp, dp_sign, -delta[:, None])
-        amax = gl.maximum(t.row_max(gl.abs(ds)), LEAST_AMAX)
-        ds_amax = gl.maximum(ds_amax, amax)
-        codes = t.as_operand(ds * (TOP * _reciprocal(amax))[:, None], CONFIG.width)
-        part = t.start_sum(codes, step_tile(steps, count, 2))
-        count += 1
-        acquire(steps, count, tile + 1 < tiles.stop)
-        acc = t.promoted(acc, part, t.by_row(amax * (1.0 / TOP), acc))
-    release(steps, count - 1, tiles.first < tiles.stop)
-    count = skip(steps, count, tiles.skip_after)
-
-    # The descales are loaded again, as the loop has no registers to hold them.
-    v_descale, _ = _split(descale_at(descales.v, slot // sizes.group))
-    do_descale, _ = _split(descale_at(descales.dout, slot))
-    to_dq = scores.softmax_scale * descale_at(descales.k_for_dq, slot // sizes.group) * v_descale
-    t.store(acc * to_dq * do_descale, given.dq, job)
-    if given.row_stats is None:
-        p_amax = gl.max(p_bits, 1).to(gl.float32, bitcast=True)
+    units, _signs = _units(descales, job, sizes.group)  # again, as the loop has no spare registers
+    if CONFIG.kernel == "dq":
+        k_descale = descale_at(descales.k_for_dq, job.slot // sizes.group)
+        to_dq = scores.softmax_scale * k_descale * units[0]
+        if CAST.kind != "row" and CAST.kind != "tile":
+            to_dq /= ds_to_cast(given, units, CONFIG)
+        t.store(acc * to_dq * units[1], given.dq, job)
     amaxes = gl.max(p_amax, 0), gl.max(ds_amax, 0)
     if len(meeting[0]) > 0:
         amaxes = pooled_max(*meeting, amaxes)
-    for_p, for_ds = strip_scale(amaxes[0], 0.0, TOP), strip_scale(amaxes[1], 0.0, TOP)
-    scales = for_p, for_ds, v_descale, do_descale, 1.0, dp_sign, 0.0
-    store_query_stats(job, sizes, given, descales, lanes, (lse2, delta), scales)
+    found = amaxes[0], amaxes[1], units[0], units[1], dp_sign
+    store_query_stats(job, sizes, arguments, (lanes, lse2, delta), found, CONFIG)
     return count
+
+
+@gluon.jit
+def _over_keys(
+    share: t.Share,
+    sizes: Sizes,
+    arguments: gl.tuple,
+    rows: gl.tuple,
+    units: gl.tuple,
+    dp_sign: gl.tensor,
+    CONFIG: gl.constexpr,
+) -> gl.tuple:
+    """Returns the new count of steps, dQ's sum, and each row's delta and amaxes of P and dS."""
+    own, steps, count, job, tiles = share
+    scores, descales, given = arguments
+    lse2, delta, p_amax = rows
+    CAST: gl.constexpr = CONFIG.scheme.ds_for_dq
+    KEYS: gl.constexpr = CONFIG.columns
+    FINDS_P_AMAX: gl.constexpr = (
+        given.row_stats is None and CONFIG.scheme.p_backward.kind == "strip"
+    )
+    to_logit, negate = logit_factor(scores, descales, job.slot, sizes.group)
+    to_cast, floor = ds_to_cast(given, units, CONFIG), LEAST_AMAX
+    if CAST.floor > 0:
+        floor = gl.maximum(CAST.floor * (1.0 / units[0] / units[1]) / given.ds_factor, floor)
+    dp_factor = dp_sign if scores.seed is None else dp_sign * scores.dropout_gain
+
+    acc, ds_amax, p_bits = t.zeros(CONFIG.width), gl.zeros_like(lse2), _largest_p(t.zeros(KEYS))
+    p_sums, dp_sums = t.thread_sums(t.zeros(KEYS)), t.thread_sums(t.zeros(KEYS))
+    count = skip(steps, count, tiles.skip_before)
+    acquire(steps, count, tiles.first < tiles.stop)
+    for tile in range(tiles.first, tiles.stop):
+        if scores.seed is not None:
+            words = dropout_words(scores, (job.sequence, job.head, job.row, tile * KEYS), KEYS)
+        s = t.start_dot(own[1], step_tile(steps, count, 0))
+        dp = t.start_dot(own[0], step_tile(steps, count, 1))
+        release(steps, count - 1, tile > tiles.first)
+        s, dp = t.wait_for_both(s, dp)
+        s, factor, derivative = with_features(s, to_logit, scores, job.slot, job, tile * KEYS)
+        if scores.seed is not None:
+            dp = dropped(dp, words)
+        if CONFIG.kernel != "delta" and scores.softcap is not None:
+            dp = gl.fma(dp, dp_factor, -delta[:, None]) * derivative
+        s = masked(s, job, tiles, tile, tile * KEYS, negate)
+        p = gl.exp2(gl.fma(s, factor, -lse2[:, None]))
+        if FINDS_P_AMAX:
+            p_bits = gl.maximum(p_bits, _largest_p(p if scores.seed is None else dropped(p, words)))
+        if CONFIG.kernel == "delta":
+            p_sums, dp_sums = p_sums + t.thread_sums(p), _add_products(dp_sums, p, dp)
+        else:
+            ds = p * (gl.fma(dp, dp_factor, -delta[:, None]) if scores.softcap is None else dp)
+            if CAST.kind == "row" or given.ds_amax is not None:
+                amax = t.row_max(gl.abs(ds))
+                ds_amax = gl.maximum(ds_amax, amax)
+        if CONFIG.kernel == "dq":
+            if CAST.kind == "row":
+                amax = gl.maximum(amax, floor)
+                scale = (CAST.top * t.reciprocal(amax))[:, None]
+                descale = t.by_row(amax * (1.0 / CAST.top), acc)
+            elif CAST.kind == "tile":
+                whole = gl.maximum(t.amax_of(t.thread_amaxes(ds)), floor)
+                scale, descale = CAST.top * t.reciprocal(whole), whole * (1.0 / CAST.top)
+            else:
+                scale, descale = to_cast, 1.0
+            operand = t.as_operand(ds * scale, CAST, CONFIG)
+            part = t.start_sum(acc, (operand,), (step_tile(steps, count, 2),), CAST, CONFIG)
+        count += 1
+        acquire(steps, count, tile + 1 < tiles.stop)
+        if CONFIG.kernel == "dq":
+            acc = t.add_to(acc, part, descale, CONFIG)
+    release(steps, count - 1, tiles.first < tiles.stop)
+    count = skip(steps, count, tiles.skip_after)
+
+    if CONFIG.kernel == "delta":
+        p_sum = gl.sum(p_sums, 1)
+        mean = gl.sum(dp_sums, 1) * dp_factor / gl.where(p_sum == 0, 1.0, p_sum)
+        delta = gl.convert_layout(mean, delta.type.layout)
+    if FINDS_P_AMAX:
+        largest = gl.max(p_bits, 1).to(gl.float32, bitcast=True)
+        p_amax = gl.convert_layout(largest, p_amax.type.layout)
+    return count, acc, delta, p_amax, ds_amax
+
+
+@gluon.jit
+def _add_products(sums: gl.tensor, a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """`sums + thread_sums(a * b)`, with half of the products in FMAs."""
+    a_even, a_odd = gl.split(a.reshape(ROWS, a.shape[1] // 8, 4, 2))
+    b_even, b_odd = gl.split(b.reshape(ROWS, a.shape[1] // 8, 4, 2))
+    found = gl.sum(gl.fma(a_even, b_even, a_odd * b_odd), 1)
+    return sums + gl.convert_layout(found, sums.type.layout, assert_trivial=True)

@@ -6,22 +6,15 @@ warpgroups keep the tensor cores busy.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ...hopper.ring import ROWS, acquire, release, skip
 from ..arguments import descale_at
 from ..jobs import Sizes
-from ..padding import PAD
-from ..scores import logit_scale
+from ..results import scale_and_descale
 from ..stats import store_row_stats
 from . import tiles as t
 from .queues import step_tile
-
-
-@gluon.jit
-def _thread_sums(p: gl.tensor) -> gl.tensor:
-    """What each of a row's four threads holds of its sum."""
-    return gl.sum(gl.sum(p.reshape(ROWS, PAD // 8, 4, 2), 1), 2)
+from .scores import dropout_words, dropped, logit_factor, masked, with_features
 
 
 @gluon.jit
@@ -31,32 +24,47 @@ def forward_job(
     own, steps, count, job, tiles = share
     scores, descales, given = arguments
     CAST: gl.constexpr = CONFIG.scheme.p_forward
-    factor, negate = t.size_and_sign(logit_scale(scores, descales, job.slot, sizes.group))
+    KEYS: gl.constexpr = CONFIG.columns
+    to_logit, negate = logit_factor(scores, descales, job.slot, sizes.group)
+    log2_scale = CAST.log2_scale
+    if given.p_scale.scale is not None or given.p_scale.descale is not None:
+        log2_scale = gl.log2(scale_and_descale(given.p_scale, CAST)[0])
 
-    shift = gl.full([ROWS], 1e38, gl.float32, t.row_layout(PAD))  # as in the portable kernel
-    totals, acc = _thread_sums(t.zeros(PAD)), t.zeros(CONFIG.width)
+    shift = gl.full([ROWS], 1e38, gl.float32, t.row_layout(KEYS))  # as in the portable kernel
+    peak, totals, acc = gl.zeros_like(shift), t.thread_sums(t.zeros(KEYS)), t.zeros(CONFIG.width)
     count = skip(steps, count, tiles.skip_before)
     acquire(steps, count, tiles.first < tiles.stop)
     for tile in range(tiles.first, tiles.stop):
-        s = t.start_dot(own[0], step_tile(steps, count, 0))
+        if scores.seed is not None:
+            words = dropout_words(scores, (job.sequence, job.head, job.row, tile * KEYS), KEYS)
+        started = t.start_dot(own[0], step_tile(steps, count, 0))
         release(steps, count - 1, tile > tiles.first)
-        s = t.masked(warpgroup_mma_wait(0, deps=[s]), job, tiles, tile, tile * PAD, negate)
-        new_shift = gl.minimum(shift, gl.fma(t.row_max(s), -factor, CAST.log2_scale))
+        s, factor, _ = with_features(t.wait(started), to_logit, scores, job.slot, job, tile * KEYS)
+        s = masked(s, job, tiles, tile, tile * KEYS, negate)
+        new_shift = gl.minimum(shift, gl.fma(t.row_max(s), -factor, log2_scale))
         p = gl.exp2(gl.fma(s, factor, new_shift[:, None]))
         rescale = gl.exp2(new_shift - shift)
         shift = new_shift
-        totals = gl.fma(totals, t.by_row(rescale, totals), _thread_sums(p))
-        part = t.start_sum(t.as_operand(p, CONFIG.width), step_tile(steps, count, 1))
+        totals = gl.fma(totals, t.by_row(rescale, totals), t.thread_sums(p))
+        if scores.seed is not None:
+            p = dropped(p, words)
+            peak = gl.maximum(peak * rescale, t.row_max(p))
+        operand = t.as_operand(p, CAST, CONFIG)
+        if not CONFIG.promotes:
+            acc *= t.by_row(rescale, acc)
+            t.finish_here(operand, count, 0)
+        part = t.start_sum(acc, (operand,), (step_tile(steps, count, 1),), CAST, CONFIG)
         count += 1
         acquire(steps, count, tile + 1 < tiles.stop)
-        acc = gl.fma(acc, t.by_row(rescale, acc), warpgroup_mma_wait(0, deps=[part]))
+        acc = gl.fma(acc, t.by_row(rescale, acc), t.wait(part)) if CONFIG.promotes else t.wait(part)
     release(steps, count - 1, tiles.first < tiles.stop)
     count = skip(steps, count, tiles.skip_after)
 
-    total = gl.convert_layout(gl.sum(totals, 1), t.row_layout(PAD))
-    acc *= t.by_row(1.0 / gl.where(total == 0, 1.0, total), acc)
+    total = gl.convert_layout(gl.sum(totals, 1), t.row_layout(KEYS))
+    acc *= t.by_row(scores.dropout_gain / gl.where(total == 0, 1.0, total), acc)
     t.store(acc * descale_at(descales.v_for_out, job.slot // sizes.group), given.out, job)
-    lanes = gl.arange(0, ROWS, t.row_layout(PAD))
-    rows = total, shift, CAST.scale
-    store_row_stats(job, sizes, given, lanes, rows, 1.0)
+    if scores.seed is None:
+        peak = gl.exp2(log2_scale + peak)
+    lanes = gl.arange(0, ROWS, t.row_layout(KEYS))
+    store_row_stats(job, sizes, arguments, lanes, (total, shift, peak))
     return count

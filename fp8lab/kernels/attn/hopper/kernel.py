@@ -1,4 +1,4 @@
-"""In all three kernels one warp loads, and two or three warpgroups share what it loads.
+"""In every kernel one warp loads, and two or three warpgroups share what it loads.
 
 There is one program for each processor, which stays until no job is left.
 """
@@ -12,20 +12,22 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...hopper.ring import ROWS, Ring, buffers_for, new_ring, release
 from ..entry import compiled_by
-from ..jobs import Sizes, job_at
+from ..jobs import Chunk, Sizes, job_at
 from .dkdv import dkdv_job
 from .dq import dq_job
 from .forward import forward_job
 from .loader import load_jobs
-from .queues import JOB_SLOTS, JOB_WORDS, PLAIN, new_pool, next_job, own_tiles
+from .queues import JOB_WORDS, PLAIN, new_pool, next_job, own_tiles
+from .stored import stored_dq_job
 from .tiles import Share, tile_range
 
 kernel = compiled_by(gluon.jit, "hopper")
 
 
 def descriptor(x: Any, rows: int, columns: int) -> TensorDescriptor:
-    """Codes are swizzled for the tensor core. Stats are read by threads, as they lie."""
-    layout = gl.NVMMASharedLayout(columns if x.itemsize == 1 else 0, 8 * x.itemsize, rank=x.ndim)
+    """Operands are swizzled for the tensor core. Stats are read by threads, as they lie."""
+    swizzle = 0 if x.itemsize == 4 else min(columns * x.itemsize, 128)
+    layout = gl.NVMMASharedLayout(swizzle, 8 * x.itemsize, rank=x.ndim)
     return TensorDescriptor(x, x.shape, x.stride(), [1] * (x.ndim - 2) + [rows, columns], layout)
 
 
@@ -39,9 +41,12 @@ def body(
     CONFIG: gl.constexpr,
 ) -> None:
     WARPGROUPS: gl.constexpr = CONFIG.rows // ROWS
+    JOB_SLOTS: gl.constexpr = 1 if CONFIG.scheme.block_scaled else 2  # bf16 tiles leave less room
     words = gl.allocate_shared_memory(gl.int32, [JOB_SLOTS * JOB_WORDS, 1], PLAIN)
     jobs = new_ring((words, buffers_for(own, WARPGROUPS * JOB_SLOTS)), JOB_SLOTS, WARPGROUPS)
-    steps = new_ring(buffers_for(streamed, CONFIG.stages), CONFIG.stages, WARPGROUPS)
+    steps: gl.tuple = ()  # see `new_pool` for why there must be no barrier that is never used
+    if len(streamed) > 0:
+        steps = new_ring(buffers_for(streamed, CONFIG.stages), CONFIG.stages, WARPGROUPS)
     POOLED: gl.constexpr = CONFIG.kernel == "dq" and CONFIG.scheme.dq_tile[0] > ROWS
     pool = new_pool(WARPGROUPS) if POOLED else ()
     hopper.fence_async_shared()
@@ -49,8 +54,8 @@ def body(
     if WARPGROUPS == 2:
         gl.warp_specialize(
             [
-                (_work, (jobs, steps, pool, sizes, arguments, 0, CONFIG)),
-                (_work, (jobs, steps, pool, sizes, arguments, 1, CONFIG)),
+                (_work, (jobs, steps, pool, sizes, arguments, order[3], 0, CONFIG)),
+                (_work, (jobs, steps, pool, sizes, arguments, order[3], 1, CONFIG)),
                 (load_jobs, (jobs, steps, own, streamed, sizes, order, CONFIG)),
             ],
             [4, 1],
@@ -59,9 +64,9 @@ def body(
     else:
         gl.warp_specialize(
             [
-                (_work, (jobs, steps, pool, sizes, arguments, 0, CONFIG)),
-                (_work, (jobs, steps, pool, sizes, arguments, 1, CONFIG)),
-                (_work, (jobs, steps, pool, sizes, arguments, 2, CONFIG)),
+                (_work, (jobs, steps, pool, sizes, arguments, order[3], 0, CONFIG)),
+                (_work, (jobs, steps, pool, sizes, arguments, order[3], 1, CONFIG)),
+                (_work, (jobs, steps, pool, sizes, arguments, order[3], 2, CONFIG)),
                 (load_jobs, (jobs, steps, own, streamed, sizes, order, CONFIG)),
             ],
             [4, 4, 1],
@@ -76,6 +81,7 @@ def _work(
     pool: Ring,
     sizes: Sizes,
     arguments: gl.tuple,
+    chunk: Chunk,
     WARPGROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
@@ -88,10 +94,12 @@ def _work(
         share = Share(own_tiles(jobs, job_count, WARPGROUP), steps, count, job, tiles)
         if CONFIG.kernel == "forward":
             count = forward_job(share, sizes, arguments, CONFIG)
-        elif CONFIG.kernel == "dq":
-            count = dq_job(share, sizes, arguments, (pool, job_count, WARPGROUP), CONFIG)
+        elif CONFIG.kernel == "dkdv":
+            count = dkdv_job(share, sizes, arguments, chunk, CONFIG)
+        elif CONFIG.kernel == "stored_dq":
+            count = stored_dq_job(share, sizes, arguments[2], chunk, WARPGROUP, CONFIG)
         else:
-            count = dkdv_job(share, sizes, arguments, CONFIG)
+            count = dq_job(share, sizes, arguments, (pool, job_count, WARPGROUP), CONFIG)
         release(jobs, job_count)
         job_count += 1
         head, sequence, row = next_job(jobs, job_count)

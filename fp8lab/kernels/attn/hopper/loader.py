@@ -8,9 +8,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...hopper.ring import ROWS, Ring, claim, tma_load
-from ..jobs import Sizes, job_at, tile_bounds
+from ..jobs import Chunk, Job, Sizes, job_at, tile_bounds
 from ..padding import Axis, sequence_at, span
-from .queues import JOB_SLOTS, write_job
+from .queues import write_job
+from .stored import first_row
 
 
 @gluon.jit
@@ -25,36 +26,36 @@ def load_jobs(
 ) -> None:
     """Some of a head's jobs are empty. Several heads are worked through side by side, and under a
     causal mask their longest jobs come first."""
-    counter, per_head, together = order
+    counter, per_head, together, chunk = order
     ROWS_ARE_KEYS: gl.constexpr = CONFIG.kernel == "dkdv"
-    STEP: gl.constexpr = ROWS if ROWS_ARE_KEYS else CONFIG.columns
     number, job_count, step_count = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
-    while number < per_head * sizes.heads:
+    while number < per_head * (sizes.heads if chunk.heads is None else chunk.heads):
         head = number // (together * per_head) * together + number % together
         tile = number // together % per_head
-        row = (tile if ROWS_ARE_KEYS else per_head - 1 - tile) * CONFIG.rows
+        tile = tile if ROWS_ARE_KEYS else per_head - 1 - tile
+        if chunk.heads is not None:
+            head += chunk.first_head
+            tile += chunk.first_sequence * gl.cdiv(sizes.rows.tokens, CONFIG.rows)
+        row = tile * CONFIG.rows
         sequence = sequence_at(sizes.rows, sizes.sequences, row, CONFIG.rows)
         _, length, start = span(sizes.rows, sequence, CONFIG.rows)
         row -= start
         if (row >= 0) & (row < length):
             slot, loaded = claim(jobs, job_count)
             write_job(jobs, slot, (head, sequence, row))
-            mbarrier.expect(loaded, CONFIG.rows // ROWS * _bytes_in(own))
+            if len(own) == 0:
+                mbarrier.arrive(loaded)
+            else:
+                mbarrier.expect(loaded, CONFIG.rows // ROWS * _bytes_in(own))
             for warpgroup in gl.static_range(CONFIG.rows // ROWS):
                 for i in gl.static_range(len(own)):
                     at = _corner(own[i], sizes.rows, sequence, head, row + warpgroup * ROWS)
-                    target = jobs.buffers[1][i].index(warpgroup * JOB_SLOTS + slot)
+                    target = jobs.buffers[1][i].index(warpgroup * jobs.loaded.shape[0] + slot)
                     tma_load(own[i], at, loaded, target)
             job_count += 1
-            job = job_at(sizes, head, sequence, row)
-            bounds = tile_bounds(job, job.columns, CONFIG.rows, CONFIG.columns)
-            first = head * sizes.group if ROWS_ARE_KEYS else head // sizes.group
-            for other in range(first, first + (sizes.group if ROWS_ARE_KEYS else 1)):
-                corner = _corner(streamed[0], sizes.columns, sequence, other, 0)
-                for column in range(bounds[0] * CONFIG.columns, bounds[3] * CONFIG.columns, STEP):
-                    where = corner, other, job.padded_column, column
-                    _load_step(steps, step_count, streamed, where, len(own))
-                    step_count += 1
+            if len(streamed) > 0:
+                job = job_at(sizes, head, sequence, row)
+                step_count = _load_steps(steps, step_count, streamed, job, sizes, chunk, CONFIG)
         number = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
     slot, loaded = claim(jobs, job_count)
     write_job(jobs, slot, (-1, 0, 0))
@@ -75,22 +76,42 @@ def _corner(
 
 
 @gluon.jit
-def _load_step(
-    steps: Ring, step_count: gl.tensor, streamed: gl.tuple, where: gl.tuple, BY_TOKEN: gl.constexpr
-) -> None:
-    """Load the tiles from `column` on. The first `BY_TOKEN` have their sequence at `corner`. Then
-    come the copies by channel and the two rows of the queries' stats, which have it at `start`."""
-    corner, head, start, column = where
-    slot, loaded = claim(steps, step_count)
-    mbarrier.expect(loaded, _bytes_in(streamed))
-    for i in gl.static_range(len(streamed)):
-        if i < BY_TOKEN:
-            at = corner[:-2] + (corner[len(corner) - 2] + column, 0)  # noqa: RUF005 (no * in Triton)
-        elif streamed[i].dtype.is_fp8():
-            at = (head * streamed[i].block_shape[0], start + column)
-        else:
-            at = (2 * head + i % 2, start + column)
-        tma_load(streamed[i], at, loaded, steps.buffers[i].index(slot))
+def _load_steps(
+    steps: Ring,
+    count: gl.tensor,
+    streamed: gl.tuple,
+    job: Job,
+    sizes: Sizes,
+    chunk: Chunk,
+    CONFIG: gl.constexpr,
+) -> gl.tensor:
+    """Load all that streams past a job's rows, and return the new count of steps. First come the
+    copies by token, then those by channel, and then the queries' stats or the stored dS."""
+    ROWS_ARE_KEYS: gl.constexpr = CONFIG.kernel == "dkdv"
+    STEP: gl.constexpr = ROWS if ROWS_ARE_KEYS else CONFIG.columns
+    BY_TOKEN: gl.constexpr = (
+        0 if CONFIG.kernel == "stored_dq" else 1 if CONFIG.kernel == "forward" else 2
+    )
+    bounds = tile_bounds(job, job.columns, CONFIG.rows, CONFIG.columns)
+    first = job.head * sizes.group if ROWS_ARE_KEYS else job.head // sizes.group
+    for head in range(first, first + (sizes.group if ROWS_ARE_KEYS else 1)):
+        corner = _corner(streamed[0], sizes.columns, job.sequence, head, 0)
+        for column in range(bounds[0] * CONFIG.columns, bounds[3] * CONFIG.columns, STEP):
+            slot, loaded = claim(steps, count)
+            mbarrier.expect(loaded, _bytes_in(streamed))
+            for i in gl.static_range(len(streamed)):
+                if i < BY_TOKEN:  # Triton has no * in a tuple
+                    at = corner[:-2] + (corner[len(corner) - 2] + column, 0)  # noqa: RUF005
+                elif streamed[i].dtype.is_fp32():
+                    at = (2 * head + i % 2, job.padded_column + column)
+                elif streamed[i].dtype.is_int16():
+                    row = first_row(chunk, job.head - chunk.first_head, job, column, False)
+                    at = (row + job.row + (i - 1) * ROWS, 0)
+                else:
+                    at = (head * CONFIG.width, job.padded_column + column)
+                tma_load(streamed[i], at, loaded, steps.buffers[i].index(slot))
+            count += 1
+    return count
 
 
 @gluon.constexpr_function

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...hopper.ring import Ring, acquire, barrier, phase_of, release, slot_of
 
-JOB_SLOTS = gl.constexpr(2)
+_POOL_SLOTS = gl.constexpr(2)
 JOB_WORDS = gl.constexpr(3)  # the head, the sequence and the first row
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
@@ -24,7 +24,7 @@ def step_tile(steps: Ring, step_count: gl.tensor, WHICH: gl.constexpr) -> gl.ten
 def own_tiles(jobs: Ring, job_count: gl.tensor, WARPGROUP: gl.constexpr) -> gl.tuple:
     tiles: gl.tuple = ()
     for i in gl.static_range(len(jobs.buffers[1])):
-        slot = WARPGROUP * JOB_SLOTS + slot_of(jobs, job_count)
+        slot = WARPGROUP * jobs.loaded.shape[0] + slot_of(jobs, job_count)
         tiles += (_matrix(jobs.buffers[1][i].index(slot)),)
     return tiles
 
@@ -80,9 +80,9 @@ def new_pool(WARPGROUPS: gl.constexpr) -> Ring:
     Triton would put scratch values over a barrier that is never used, and the GPU may write that
     barrier back on top of them when it switches between processes.
     """
-    numbers = gl.allocate_shared_memory(gl.float32, [JOB_SLOTS * WARPGROUPS * 2, 1], PLAIN)
-    met = gl.allocate_shared_memory(gl.int64, [JOB_SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(JOB_SLOTS):
+    numbers = gl.allocate_shared_memory(gl.float32, [_POOL_SLOTS * WARPGROUPS * 2, 1], PLAIN)
+    met = gl.allocate_shared_memory(gl.int64, [_POOL_SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(_POOL_SLOTS):
         mbarrier.init(met.index(slot), count=WARPGROUPS)
     return Ring((numbers,), met, met)
 
@@ -92,7 +92,7 @@ def pooled_max(pool: Ring, job_count: gl.tensor, warpgroup: gl.tensor, own: gl.t
     """The largest of all warpgroups' numbers, for each of the two. No warpgroup gets back to a slot
     before the others have read it, as they all meet in the next job first."""
     numbers, slot = pool.buffers[0], slot_of(pool, job_count)
-    WARPGROUPS: gl.constexpr = numbers.shape[0] // JOB_SLOTS // 2
+    WARPGROUPS: gl.constexpr = numbers.shape[0] // _POOL_SLOTS // 2
     for i in gl.static_range(2):
         _write(numbers, (slot * WARPGROUPS + warpgroup) * 2 + i, own[i])
     release(pool, job_count)

@@ -1,4 +1,4 @@
-"""A warpgroup's 64 rows in registers: their layouts, products, masks and stores."""
+"""A warpgroup's 64 rows in registers: their layouts, products and stores."""
 
 from typing import NamedTuple
 
@@ -7,24 +7,18 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from ...hopper.ring import ROWS, Ring
-from ..jobs import Job, job_pointers, tile_bounds
+from ..jobs import Job, tile_bounds
 from ..padding import Strided, operand_order
+from ..results import store_result
+from ..rounding import rounded
 
-_LEAST_FACTOR = gl.constexpr(2.0**-100)
-_NEVER = gl.constexpr("""{
-.reg .pred negative;
-setp.lt.s32 negative, $1, 0;
-AGAIN: @!negative bra.uni ONWARD;
-nanosleep.u32 0;
-bra.uni AGAIN;
-ONWARD:
-}""")
-_CAST_FOUR = gl.constexpr("""{
+_CAST_FOUR = """{
 .reg .b16 low, high;
-cvt.rn.satfinite.e4m3x2.f32 low, $5, $4;
-cvt.rn.satfinite.e4m3x2.f32 high, $7, $6;
+cvt.rn.satfinite.FORMATx2.f32 low, $5, $4;
+cvt.rn.satfinite.FORMATx2.f32 high, $7, $6;
 mov.b32 $0, {low, high};
-}""")
+}"""
+_TO_E4M3, _TO_E5M2 = (gl.constexpr(_CAST_FOUR.replace("FORMAT", x)) for x in ("e4m3", "e5m2"))
 
 
 class TileRange(NamedTuple):
@@ -60,8 +54,9 @@ def tile_range(whole_job: Job, job: Job, CONFIG: gl.constexpr) -> TileRange:
 
 
 @gluon.constexpr_function
-def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32])
+def mma_layout(columns: int, bits: int = 8) -> gl.NVMMADistributedLayout:
+    """The `bits` of the operands choose the instruction, and move no value."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
@@ -83,37 +78,69 @@ def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def start_dot(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    """`a @ b.T`, from zero. `warpgroup_mma_wait` gives the result."""
-    unused = zeros(b.shape[0])
-    return hopper.warpgroup_mma(a, b.permute((1, 0)), unused, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def as_operand(x: gl.tensor, COLUMNS: gl.constexpr, NOW: gl.constexpr = False) -> gl.tensor:
-    """Cast to e4m3, for a `start_sum` that has `COLUMNS`. Every value stays in its thread. `NOW`
-    keeps the compiler from putting the cast off, and holding the floats until then.
-
-    Of each four int32, the first holds all four codes. Triton would carry FP8 round a loop as
-    single bytes, and spend more on packing them than on the cast."""
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, mma_layout(COLUMNS), 4)
-    ordered = gl.convert_layout(operand_order(x), LAYOUT, assert_trivial=True)
-    return gl.inline_asm_elementwise(
-        _CAST_FOUR, "=r,=r,=r,=r,f,f,f,f", [ordered], gl.int32, is_pure=not NOW, pack=4
+def start_dot(a: gl.tensor, b: gl.tensor, total: gl.tensor = None) -> gl.tensor:
+    """`a @ b.T`, which the tensor core adds to `total` if there is one. `wait` gives the result."""
+    LAYOUT: gl.constexpr = mma_layout(b.shape[0], b.dtype.primitive_bitwidth)
+    start = gl.convert_layout(zeros(b.shape[0]) if total is None else total, LAYOUT)
+    return hopper.warpgroup_mma(
+        a, b.permute((1, 0)), start, use_acc=total is not None, is_async=True
     )
 
 
 @gluon.jit
-def start_sum(words: gl.tensor, b: gl.tensor, started: gl.tensor = None) -> gl.tensor:
-    """`start_dot`, with what `as_operand` gave. It may add to a sum that has been `started`."""
-    codes = gl.inline_asm_elementwise(
-        "mov.b32 $0, $1;", "=r,r,r,r,r", [words], gl.int8, is_pure=False, pack=4
-    ).to(gl.float8e4nv, bitcast=True)
-    if started is None:
-        going = start_dot(codes, b)
+def wait(started: gl.tensor) -> gl.tensor:
+    x = hopper.warpgroup_mma_wait(0, deps=[started])
+    return gl.convert_layout(x, mma_layout(x.shape[1]))
+
+
+@gluon.jit
+def wait_for_both(first: gl.tensor, second: gl.tensor) -> gl.tuple:
+    x, y = hopper.warpgroup_mma_wait(0, deps=[first, second])
+    return gl.convert_layout(x, mma_layout(x.shape[1])), gl.convert_layout(
+        y, mma_layout(y.shape[1])
+    )
+
+
+@gluon.jit
+def as_operand(x: gl.tensor, CAST: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+    """Cast a tile that is scaled already, for `start_sum`. Every value stays in its thread.
+
+    FP8 comes as int32, of each four of which the first holds all four codes. Triton would carry
+    FP8 round a loop as single bytes, and spend more on packing them than on the cast."""
+    if CONFIG.scheme.block_scaled:
+        WIDE: gl.constexpr = gl.DotOperandLayout(0, mma_layout(CONFIG.width, 16), 2)
+        operand = gl.convert_layout(
+            rounded(x, 0.0, gl.bfloat16, CAST)[0], WIDE, assert_trivial=True
+        )
     else:
-        going = hopper.warpgroup_mma(codes, b.permute((1, 0)), started, is_async=True)
-    return going
+        LAYOUT: gl.constexpr = gl.DotOperandLayout(0, mma_layout(CONFIG.width), 4)
+        CODE: gl.constexpr = _TO_E4M3 if CAST.dtype.is_fp8e4nv() else _TO_E5M2
+        ordered = gl.convert_layout(operand_order(x), LAYOUT, assert_trivial=True)
+        operand = gl.inline_asm_elementwise(
+            CODE, "=r,=r,=r,=r,f,f,f,f", [ordered], gl.int32, is_pure=True, pack=4
+        )
+    return operand
+
+
+@gluon.jit
+def _codes(operand: gl.tensor, CAST: gl.constexpr) -> gl.tensor:
+    if operand.dtype.is_int32():
+        operand = gl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r,r,r,r", [operand], gl.int8, is_pure=False, pack=4
+        ).to(CAST.dtype, bitcast=True)
+    return operand
+
+
+@gluon.jit
+def start_sum(
+    total: gl.tensor, operands: gl.tuple, b: gl.tuple, CAST: gl.constexpr, CONFIG: gl.constexpr
+) -> gl.tensor:
+    """Start the products of what `as_operand` gave with the tiles `b`, for `add_to`."""
+    started = start_dot(_codes(operands[0], CAST), b[0], None if CONFIG.promotes else total)
+    for i in gl.static_range(1, len(b)):
+        codes = _codes(operands[i], CAST)
+        started = hopper.warpgroup_mma(codes, b[i].permute((1, 0)), started, is_async=True)
+    return started
 
 
 @gluon.jit
@@ -123,67 +150,105 @@ def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def promoted(total: gl.tensor, started: gl.tensor, descale: gl.tensor) -> gl.tensor:
-    """Wait for a product, and add it in float32. LLVM would move a plain FMA past the next one."""
-    part = hopper.warpgroup_mma_wait(0, deps=[started])
-    terms = [part, gl.broadcast(descale, part)[0], total]
-    return gl.inline_asm_elementwise(
-        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", terms, gl.float32, is_pure=False, pack=1
-    )
+def add_to(
+    total: gl.tensor, started: gl.tensor, descale: gl.tensor, CONFIG: gl.constexpr
+) -> gl.tensor:
+    """Wait for a `start_sum`. If the recipe promotes, add it times `descale` in float32, by an FMA
+    that LLVM cannot move past the next one. Otherwise it has been added already."""
+    part = wait(started)
+    if CONFIG.promotes:
+        terms = [part, gl.broadcast(descale, part)[0], total]
+        part = gl.inline_asm_elementwise(
+            "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", terms, gl.float32, is_pure=False, pack=1
+        )
+    return part
+
+
+@gluon.constexpr_function
+def _reading(count: int, spacing: int, never: int) -> str:
+    """PTX that never takes a branch, in which it would read some of a thread's `count` values."""
+    reads = "".join(f"xor.b32 seen, seen, ${count + i};\n" for i in range(0, count, spacing))
+    return f"""{{
+.reg .pred taken;
+.reg .b32 seen;
+setp.eq.s32 taken, ${2 * count}, {never};
+@!taken bra.uni ONWARD;
+mov.b32 seen, 0;
+{reads}AGAIN: nanosleep.u32 seen;
+bra.uni AGAIN;
+ONWARD:
+}}"""
+
+
+@gluon.constexpr_function
+def _registers(count: int) -> str:
+    return ",".join(["=r"] * count + ["r"] * 2 * count)
 
 
 @gluon.jit
-def size_and_sign(factor: gl.tensor) -> gl.tuple:
-    """The size of the logits' factor, and whether it is negative, as a user's descale may be.
-    A size of 0 would turn a masked score into NaN."""
-    return gl.where(gl.abs(factor) < _LEAST_FACTOR, _LEAST_FACTOR, gl.abs(factor)), factor < 0
-
-
-@gluon.jit
-def fence(count: gl.tensor) -> None:
-    """A branch that is never taken. Without it ptxas starts the next product before the last is
-    added, for which it has too few registers."""
-    gl.inline_asm_elementwise(_NEVER, "=r,r", [count], gl.int32, is_pure=False, pack=1)
+def finish_here(x: gl.tensor, step_count: gl.tensor, SITE: gl.constexpr) -> None:
+    """Have `x` computed before what follows: a sum, or what `as_operand` gave. ptxas would put that
+    off until the next product has started, for which it has too few registers. Each call in a
+    loop needs a SITE number of its own, or ptxas would see that the second cannot branch."""
+    COUNT: gl.constexpr = x.shape[0] * x.shape[1] // 128
+    if x.dtype.primitive_bitwidth == 32:
+        CODE: gl.constexpr = _reading(COUNT, 4 if x.dtype.is_int32() else 1, -1 - SITE)
+        values = [x.to(gl.int32, bitcast=True), step_count]
+        gl.inline_asm_elementwise(
+            CODE, _registers(COUNT), values, gl.int32, is_pure=False, pack=COUNT
+        )
 
 
 @gluon.jit
 def row_max(x: gl.tensor) -> gl.tensor:
-    """Of 128 columns. In two rounds, so that few of the comparisons wait for one another."""
-    return gl.convert_layout(gl.max(gl.max(x.reshape(ROWS, 8, 16), 1), 1), row_layout(128))
+    """In two rounds, so that few of the comparisons wait for one another."""
+    largest = gl.max(gl.max(x.reshape(ROWS, x.shape[1] // 16, 16), 1), 1)
+    return gl.convert_layout(largest, row_layout(x.shape[1]))
 
 
 @gluon.jit
-def masked(
-    s: gl.tensor, job: Job, tiles: TileRange, tile: gl.tensor, start: gl.tensor, negate: gl.tensor
-) -> gl.tensor:
-    """The scores of a tile from column `start` on, with -inf where a row does not see a column.
-    Most tiles take one branch past all of this."""
-    if (tile < tiles.whole) | (tile >= tiles.ragged) | negate:
-        rows = job.row + gl.arange(0, ROWS, gl.SliceLayout(1, s.type.layout))[:, None]
-        columns = gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))[None, :]
-        # Bits 1 and 2 of a column come from the thread. The rest is fixed, and takes no register.
-        fixed, origin = columns & ~6, start + (columns & 6)
-        if negate:
-            s = -s
-        if tile < tiles.whole:
-            s = gl.where(fixed >= rows + job.low - origin, s, float("-inf"))
-        if start + s.shape[1] > gl.minimum(job.row + job.high + 1, job.columns):
-            last = gl.minimum(rows + job.high, job.columns - 1)
-            s = gl.where(fixed <= last - origin, s, float("-inf"))
-    return s
+def thread_sums(x: gl.tensor) -> gl.tensor:
+    """What each of a row's four threads holds of its sum."""
+    return gl.sum(gl.sum(x.reshape(ROWS, x.shape[1] // 8, 4, 2), 1), 2)
 
 
 @gluon.jit
-def wide_pointers(x: Strided, job: Job, WIDTH: gl.constexpr) -> gl.tuple:
-    """Channels must be contiguous. Saying so again keeps the accesses wide, as the compiler forgets
-    a constant that is handed to another warpgroup."""
-    x = Strided(x.base, (x.strides[0], x.strides[1], x.strides[2], 1), x.dim)
-    lanes = gl.arange(0, ROWS, gl.SliceLayout(1, wide_layout(WIDTH)))
-    return job_pointers(x, job, lanes, gl.arange(0, WIDTH, gl.SliceLayout(0, wide_layout(WIDTH))))
+def thread_amaxes(x: gl.tensor) -> gl.tensor:
+    """The bits of each thread's amax, as (warp, lane). Hopper compares three integers in one
+    instruction, and two floats whatever their signs."""
+    pairs = gl.max(gl.abs(x).reshape(4, 2, 8, x.shape[1] // 8, 4, 2), 5)
+    return gl.max(gl.max(pairs.to(gl.int32, bitcast=True), 3), 1).reshape(4, 32)
 
 
 @gluon.jit
-def store(x: gl.tensor, target: Strided, job: Job) -> None:
-    values = gl.convert_layout(x.to(target.base.dtype.element_ty), wide_layout(x.shape[1]))
-    pointers, inside = wide_pointers(target, job, x.shape[1])
-    gl.store(pointers, values, inside)
+def amax_of(bits: gl.tensor) -> gl.tensor:
+    """The largest of `thread_amaxes`, with one barrier."""
+    of_warps = gl.convert_layout(gl.max(bits, 1), gl.BlockedLayout([4], [32], [4], [0]))
+    return gl.max(of_warps, 0).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def reciprocal(x: gl.tensor) -> gl.tensor:
+    """What a division would use, without its care for subnormals."""
+    return gl.inline_asm_elementwise(
+        "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, is_pure=True, pack=1
+    )
+
+
+@gluon.jit
+def wide_indices(WIDTH: gl.constexpr) -> gl.tuple:
+    """The numbers of a tile's rows and channels, in `wide_layout`."""
+    LAYOUT: gl.constexpr = wide_layout(WIDTH)
+    return gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(
+        0, WIDTH, gl.SliceLayout(0, LAYOUT)
+    )
+
+
+@gluon.jit
+def store(x: gl.tensor, target: Strided, job: Job, lanes: gl.tensor = None) -> None:
+    """`lanes` are the numbers of the rows, if they are not in order."""
+    if target.copy is None:  # fewer bytes change threads
+        x = x.to(target.base.dtype.element_ty)
+    rows, channels = wide_indices(x.shape[1])
+    x = gl.convert_layout(x, wide_layout(x.shape[1]))
+    store_result(x, target, job, rows if lanes is None else lanes, channels)

@@ -6,11 +6,12 @@ It works on the transposed scores, (key, query), so that P and dS stay in regist
 import triton
 import triton.language as tl
 
-from ..jobs import Job, Sizes, job_pointers, tile_bounds
+from ..jobs import Job, Sizes, tile_bounds
 from ..padding import PAD
+from ..results import store_result
 from ..rounding import rounded
-from ..scores import capped_and_biased, kept, logit_scale, visible
-from ..stats import TILE_STATS
+from ..scores import capped_and_biased, distances, kept, logit_scale, visible
+from ..stats import DK_DESCALE, DP_SCALE, DS_FLOOR, DV_DESCALE, TILE_STATS
 
 
 @triton.jit
@@ -41,9 +42,10 @@ def dkdv_job(
         slot = job.sequence * sizes.heads * sizes.group + head
         to_logit = logit_scale(scores, descales, slot, sizes.group)
         first_row = head * sizes.columns.padded + job.padded_column
-        if not CONFIG.scheme.promotes:  # the sums stay in units of this head's codes
+        if not CONFIG.promotes:  # the sums stay in units of this head's codes
             units, exist = given.tile_stats + first_row // STRIP * TILE_STATS, job.columns > 0
-            dv_own, dk_own = tl.load(units, exist, 1.0), tl.load(units + 1, exist, 1.0)
+            dv_own = tl.load(units + DV_DESCALE, exist, 1.0)
+            dk_own = tl.load(units + DK_DESCALE, exist, 1.0)
             dv_acc *= tl.div_rn(dv_unit, dv_own)
             dk_acc *= tl.div_rn(dk_unit, dk_own)
             dv_unit, dk_unit = dv_own, dk_own
@@ -53,12 +55,13 @@ def dkdv_job(
                 padded_query = job.padded_column + query
                 stats = given.query_stats + 2 * head * line + padded_query + tl.arange(0, COLUMNS)
                 scales = given.tile_stats + (first_row + query) // STRIP * TILE_STATS
-                dv_descale, dk_descale = tl.load(scales), tl.load(scales + 1)
-                dp_scale = tl.load(scales + 2)
+                dv_descale, dk_descale = tl.load(scales + DV_DESCALE), tl.load(scales + DK_DESCALE)
+                dp_scale = tl.load(scales + DP_SCALE)
 
                 s = tl.dot(k, q_tiles.load([first_row + query, 0]).T)
                 dp = tl.dot(v, do_tiles.load([first_row + query, 0]).T)
-                s, factor, derivative = capped_and_biased(s, to_logit, scores, slot, job, query)
+                distance = distances(job, query, CONFIG)
+                s, factor, derivative = capped_and_biased(s, to_logit, scores, slot, distance)
                 p = tl.exp2(tl.fma(s, factor, tl.load(stats)[None, :]))
                 if part != 1:
                     p = tl.where(visible(job, query, CONFIG, CONFIG.masks_after), p, 0.0)
@@ -73,21 +76,19 @@ def dkdv_job(
                 if scores.seed is not None:
                     p = tl.where(tl.trans(keep), p, 0.0)
                 p_codes, p_descale = rounded(p, P_CAST.floor, k.dtype, P_CAST)
-                ds_codes, ds_descale = rounded(ds, tl.load(scales + 3), k.dtype, DS_CAST)
+                ds_codes, ds_descale = rounded(ds, tl.load(scales + DS_FLOOR), k.dtype, DS_CAST)
                 do = do_transposed.load([head * CONFIG.v_width + v_channel, padded_query])
                 dv_acc = _add_product(dv_acc, p_codes, do, dv_descale * p_descale, CONFIG)
                 q = q_transposed.load([head * CONFIG.width + channel, padded_query])
                 dk_acc = _add_product(dk_acc, ds_codes, q, dk_descale * ds_descale, CONFIG)
 
-    target, inside = job_pointers(given.dk, job, lanes, channel + tl.arange(0, CHANNELS))
-    tl.store(target, dk_acc * (scores.softmax_scale * dk_unit), inside)
-    v_channels = v_channel + tl.arange(0, V_CHANNELS)
-    v_target, v_inside = job_pointers(given.dv, job, lanes, v_channels)
-    tl.store(v_target, dv_acc * dv_unit, v_inside)
+    dk_acc *= scores.softmax_scale * dk_unit
+    store_result(dk_acc, given.dk, job, lanes, channel + tl.arange(0, CHANNELS))
+    store_result(dv_acc * dv_unit, given.dv, job, lanes, v_channel + tl.arange(0, V_CHANNELS))
 
 
 @triton.jit
 def _add_product(
     acc: tl.tensor, a: tl.tensor, b: tl.tensor, descale: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    return tl.fma(tl.dot(a, b.T), descale, acc) if CONFIG.scheme.promotes else tl.dot(a, b.T, acc)
+    return tl.fma(tl.dot(a, b.T), descale, acc) if CONFIG.promotes else tl.dot(a, b.T, acc)

@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from ..arguments import descale_at
-from ..jobs import Job, Sizes, job_pointers, tile_bounds
+from ..jobs import Job, Sizes, tile_bounds
+from ..results import scale_and_descale, store_result
 from ..rounding import rounded
-from ..scores import capped_and_biased, kept, logit_scale, visible
+from ..scores import capped_and_biased, distances, kept, logit_scale, visible
 from ..stats import store_row_stats
 
 _BELOW_ANY_DOT = tl.constexpr(-(2.0**44))  # finite, as -inf times a scale of 0 would be NaN
@@ -24,7 +25,9 @@ def forward_job(
     channel, lanes = tl.program_id(2) * V_CHANNELS, tl.arange(0, ROWS)
     kv_head, slot = job.head // sizes.group, job.slot
     to_logit = logit_scale(scores, descales, slot, sizes.group)
-    log2_scale = CAST.log2_scale if given.p_scale is None else tl.log2(tl.load(given.p_scale))
+    log2_scale = CAST.log2_scale
+    if given.p_scale.scale is not None or given.p_scale.descale is not None:
+        log2_scale = tl.log2(scale_and_descale(given.p_scale, CAST)[0])
     bounds = tile_bounds(job, job.columns, ROWS, CONFIG.columns)
 
     q = q_tiles.load([job.head * sizes.rows.padded + job.padded_row, 0])
@@ -37,7 +40,7 @@ def forward_job(
             key = tile * CONFIG.columns
             padded_key = job.padded_column + key
             s = tl.dot(q, k_tiles.load([kv_head * sizes.columns.padded + padded_key, 0]).T)
-            s, factor, _ = capped_and_biased(s, to_logit, scores, slot, job, key)
+            s, factor, _ = capped_and_biased(s, to_logit, scores, slot, distances(job, key, CONFIG))
             if part != 1:
                 mask = visible(job, key, CONFIG, True)
                 s = tl.where(mask, s, _BELOW_ANY_DOT)
@@ -58,7 +61,7 @@ def forward_job(
             codes, descale = rounded(p, CAST.floor, v.dtype, CAST)
             # A sum that stays in the tensor core is cut toward zero at every step, and so loses a
             # third of itself over 32,768 keys.
-            if not CONFIG.scheme.promotes:
+            if not CONFIG.promotes:
                 acc = tl.dot(codes, v.T, acc * rescale[:, None])
             elif CAST.kind == "row" or CAST.kind == "tile":
                 acc = tl.fma(tl.dot(codes, v.T), descale, acc * rescale[:, None])
@@ -66,9 +69,9 @@ def forward_job(
                 acc = tl.fma(acc, rescale[:, None], tl.dot(codes, v.T))
 
     acc *= (scores.dropout_gain / tl.where(total == 0, 1.0, total))[:, None]
-    target, inside = job_pointers(given.out, job, lanes, channel + tl.arange(0, V_CHANNELS))
-    tl.store(target, acc * descale_at(descales.v_for_out, slot // sizes.group), inside)
+    acc *= descale_at(descales.v_for_out, slot // sizes.group)
+    store_result(acc, given.out, job, lanes, channel + tl.arange(0, V_CHANNELS))
     if channel == 0:
         if scores.seed is None:
             peak = tl.exp2(log2_scale + peak)
-        store_row_stats(job, sizes, given, lanes, (total, shift, peak), scores.dropout_gain)
+        store_row_stats(job, sizes, arguments, lanes, (total, shift, peak))

@@ -1,4 +1,4 @@
-"""What all three kernels do first: find the one job of this program."""
+"""What every kernel does first: find the one job of this program."""
 
 import triton
 import triton.language as tl
@@ -31,7 +31,7 @@ def body(
         job = job_at(sizes, tl.program_id(1), sequence, row - start)
         if CONFIG.kernel == "forward":
             forward_job(own + streamed, job, sizes, arguments, CONFIG)
-        elif CONFIG.kernel == "dq":
+        elif CONFIG.kernel != "dkdv":
             dq_job(own + streamed, job, sizes, arguments, CONFIG)
         else:
             dkdv_job(own + streamed, job, sizes, arguments, CONFIG)

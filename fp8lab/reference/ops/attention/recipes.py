@@ -37,7 +37,9 @@ class Recipe:
     promote their sums to float32 after each `key_tile`, dK and dV after each `query_tile`, or never
     with `fast_accumulator`. Delta is taken from O in `o_format`, and from dout after its cast
     unless `delta_from_uncast_dout`. With `admits_rounded_sum`, the softmax denominator may sum the
-    rounded P. With `keys_backward`, the forward walks its tiles from the last to the first.
+    rounded P. With `consistent_delta`, delta is the mean of the backward's own dP under its own P,
+    and O is not used. `preconditions` centres, balances and rotates float inputs before their
+    casts. With `keys_backward`, the forward walks its tiles from the last to the first.
     `key_tiles` pairs head dims with the tile that they have unless `key_tile` is changed. `text`
     is all of this as JSON.
     """
@@ -58,6 +60,8 @@ class Recipe:
     fast_accumulator: bool = False
     delta_from_uncast_dout: bool = False
     forward_only: bool = False
+    consistent_delta: bool = False
+    preconditions: bool = False
     keys_backward: bool = False
     key_tiles: tuple[tuple[int, int], ...] = ()
     # Made here, as torch.compile can read an attribute but cannot trace the making of it.
@@ -160,6 +164,19 @@ FP8LAB = Recipe(
 _STRIP = Rounding(block=(128, -1))
 FP8LAB_128 = replace(FP8LAB, name="fp8lab_128", p_backward=_STRIP, ds_for_dk=_STRIP, query_tile=128)
 
+# One cast of dS serves dK and dQ, so a kernel can store it and need not compute it twice.
+_TILE = Rounding(block=(64, 64))
+FP8LAB_FAST = replace(
+    FP8LAB, name="fp8lab_fast", p_backward=Rounding(scale=256), ds_for_dq=_TILE, ds_for_dk=_TILE
+)
+FP8LAB_TRAIN = replace(
+    FP8LAB_FAST,
+    name="fp8lab_train",
+    p_backward=FP8LAB.p_backward,
+    consistent_delta=True,
+    preconditions=True,
+)
+
 # ROCm autotunes the forward's tiles, and shifts the backward's on the causal diagonal.
 _ROCM_TILE = Rounding(E4M3FNUZ, amax_floor=1e-9, any_tiling=True)
 ROCM = Recipe(
@@ -222,7 +239,8 @@ CUDNN_MXFP8 = Recipe(
     delta_from_uncast_dout=True,
 ).with_casts(**dict.fromkeys(("v_for_out", "q_for_dk", "k_for_dq", "dout_for_dv"), _MX_TOKENS))
 
-_PRESETS = (GENERIC, FP8LAB, FP8LAB_128, FA3, ROCM, ROCM_MAIN, CUDNN, MXFP8, CUDNN_MXFP8)
+_OURS = GENERIC, FP8LAB, FP8LAB_128, FP8LAB_FAST, FP8LAB_TRAIN
+_PRESETS = *_OURS, FA3, ROCM, ROCM_MAIN, CUDNN, MXFP8, CUDNN_MXFP8
 RECIPES = {recipe.name: recipe for recipe in _PRESETS}
 
 

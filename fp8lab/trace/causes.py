@@ -67,15 +67,15 @@ class Causes(Catalogue):
     """`plain` is the reference's run with no rounding, and `level` that of the failing budget.
 
     `formats` are those that the budget allows for. They are None in a comparison with rounding
-    off, which is exact enough to tell apart finer changes. `unread` are the arguments that the
-    kernel is known not to read.
+    off, which is exact enough to tell apart finer changes. `kernel_reads` are the arguments
+    that the kernel was seen to read, if it could be seen into.
     """
 
     program: Program
     plain: Run
     level: Level
     formats: Collection[Format] | None = None
-    unread: Collection[str] = ()
+    kernel_reads: Collection[str] | None = None
     outputs: list[str] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -101,9 +101,12 @@ class Causes(Catalogue):
         return islice(self._faults(sample), runs)
 
     def where_to_look(self, failing: Collection[str], passing: Collection[str]) -> str | None:
-        if not self.unread:
+        if self.kernel_reads is None:
             return None
-        return f"the reference reads {', '.join(self.unread)}, and the kernel never does"
+        ours, theirs = self.plain.facts.read, set(self.kernel_reads)
+        lone = {"reference": ours - theirs, "kernel": theirs - ours}
+        found = [f"only the {side} reads {', '.join(sorted(x))}" for side, x in lone.items() if x]
+        return ", and ".join(found) or None
 
     def _faults(self, sample: Sample | None) -> Iterator[Fault]:
         yield from self._misplaced_outputs(sample)
@@ -152,7 +155,7 @@ class Causes(Catalogue):
         names = [
             x for x in tensors if tensors[x].is_floating_point() and x in self.plain.facts.read
         ]
-        names.sort(key=lambda name: (name not in self.unread, tensors[name].numel()))
+        names.sort(key=lambda name: (name in (self.kernel_reads or ()), tensors[name].numel()))
         alike: dict[str, list[tuple[str, Misreading]]] = defaultdict(list)
         for name in names:
             for way in misreadings(tensors[name].shape):

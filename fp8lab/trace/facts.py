@@ -23,7 +23,7 @@ class Untraceable(Exception):
 @dataclass
 class Facts:
     """formats: those of the floats that it made, or read from outside.
-    read: the names of the tensor arguments that it read.
+    read: the names of the tensor arguments that it read, and of those that share their storage.
     outside: the tensors that it read, but neither was given nor made, such as a module's weights.
     steps: the step functions that it applied, such as `floor`, each with its line.
     stuck: the roundings that could not be switched off, each with its line.

@@ -19,7 +19,7 @@ from .dither import Dither
 from .facts import Facts, Untraceable
 from .lines import Lines
 from .operators import MATMULS, ORDERING, STEPS, Operator, operator_of, scaled_mm
-from .shadows import FORMATS, NARROW, Shadows
+from .shadows import FORMATS, NARROW, Shadows, whole
 from .switches import Switches
 
 # Takes an operator's name, its line, the operator and its float32 arguments, and gives its result.
@@ -45,6 +45,7 @@ class Controls:
     dither: Dither | None = None
     edit: Edit | None = None
     saturates: bool = True
+    fill: float = 0.0
 
     def narrowed(
         self, x: Tensor, format: Format, cast: Callable[[], Tensor], truncates: bool = False
@@ -96,9 +97,11 @@ class WideOperators(TorchDispatchMode):
                 self.shadows.add(args[0])
             if operator.view:
                 return op(*args, **kwargs)
-            if "empty" in operator.name:  # zeros, so that what is never written shows, and repeats
+            if "empty" in operator.name:
                 made = op(*args, **kwargs)
-                made.untyped_storage().fill_(0)
+                made.untyped_storage().fill_(0)  # other integers might be followed as addresses
+                if made.dtype in NARROW or made.dtype in (torch.float32, torch.float64):
+                    whole(made, made.dtype).fill_(self.controls.fill)
                 self.shadows.add(made)
                 return made
             return self._run(op, operator, args, kwargs)

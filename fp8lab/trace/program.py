@@ -94,7 +94,8 @@ class Program:
     those arguments.
 
     Unless `saturates` is False, a cast to FP8 still stops at the format's largest value. One side
-    often writes as a clamp what the other leaves to the cast.
+    often writes as a clamp what the other leaves to the cast. Floats from `torch.empty` hold
+    `fill`, so that what is never written shows, and does so in every run.
     """
 
     call: Callable[[Mapping[str, Any]], Mapping[str, Any]]
@@ -103,6 +104,7 @@ class Program:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     movable: Collection[str] | None = None
     saturates: bool = True
+    fill: float = 0.75
 
     @property
     def formats(self) -> set[Format]:
@@ -130,7 +132,9 @@ class Program:
         """
         facts, lines = Facts(most_seconds), Lines()
         shadows = Shadows(facts, lines, watching)
-        controls = Controls(facts, lines, shadows, switches, dither, edit, self.saturates)
+        controls = Controls(
+            facts, lines, shadows, switches, dither, edit, self.saturates, self.fill
+        )
         arguments = copy_of(dict(self.arguments))
         try:
             with torch.no_grad():
@@ -165,7 +169,7 @@ def _register(
     any_narrow = any(x.dtype in NARROW for x in tensors.values())
     for name, x in tensors.items():
         is_data, coded = x.dtype in NARROW or not any_narrow, x.dtype in NARROW and x.itemsize == 1
-        shadows.add(x, argument=name, from_inputs=is_data, coded=coded)
+        shadows.add(x, from_inputs=is_data, coded=coded).arguments.append(name)
         if not (x.dtype in NARROW or x.dtype in (torch.float32, torch.float64)) or 0 in x.stride():
             continue
         carried = shadows.carried(x.detach())

@@ -6,7 +6,7 @@ storage's shadow has the same layout, which makes any view of the one a view of 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -34,13 +34,13 @@ _UNSEEN = (
 class Held:
     """What is known of one storage.
 
-    `argument` is its name if it was given, and `outside` says that it was neither given nor made.
+    `arguments` names those that lie in it, and `outside` says that it was neither given nor made.
     `from_inputs` says that its values depend on the inputs, and `coded` that they are FP8 codes,
     or such codes times their scales. `shadow` goes with the narrow `dtype`. `seen` is a copy of the
     bytes, to notice other writers by. `before` has an outside storage's bytes as they were found.
     """
 
-    argument: str | None = None
+    arguments: list[str] = field(default_factory=list)
     outside: bool = False
     from_inputs: bool = False
     coded: bool = False
@@ -109,8 +109,7 @@ class Shadows:
     def reading(self, tensor: Tensor) -> None:
         held = self.held(tensor)
         held.read = True
-        if held.argument:
-            self._facts.read.add(held.argument)
+        self._facts.read.update(held.arguments)
 
     def writing(self, tensor: Tensor, before: Tensor | None = None) -> None:
         """Call this after `reading` if the write depends on the old values. Call it before the

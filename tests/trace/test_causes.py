@@ -83,3 +83,27 @@ def test_no_cause_is_invented():
         return ref(*inputs) + 1e-2 * randn(128, 128, seed=5).float()
 
     assert [x.kind for x in compare_kernel(ref, kernel, *INPUTS).findings] == ["unexplained"]
+
+
+def test_a_sum_into_memory_that_was_never_cleared_is_found_even_when_it_is_clean():
+    def kernel(x, new):
+        return new(x.shape[1]).add_(x.sum(0))
+
+    def check(new):
+        return compare_kernel(lambda x: x.sum(0), lambda x: kernel(x, new), randn(8, 64).float())
+
+    assert check(torch.zeros).ok
+    (finding,) = check(torch.empty).findings
+    assert (finding.kind, "torch.empty" in finding.cause) == ("unwritten", True)
+
+
+def test_an_argument_that_only_one_side_reads_is_noted():
+    report = compare_kernel(
+        lambda x, y: x.sin(), lambda x, y: x.sin() + y.cos(), *(x.float() for x in randn(2, 64))
+    )
+    assert "only the kernel reads y" in str(report)
+
+
+def test_arguments_that_are_views_of_one_tensor_are_each_tried():
+    report = compare_kernel(lambda x, y, z: x * y + z, lambda x, y, z: x * y, *randn(3, 8, 64))
+    assert report.findings[0].params["arguments"] == ("z",)

@@ -194,3 +194,30 @@ def test_the_callers_mode_is_kept(context):
         x, w = randn(16, 64, dtype=torch.float32), randn(8, 64, dtype=torch.float32)
         assert compare_kernel(F.linear, lambda x, w: x @ w.T, x, w).logic == "same"
         assert compare_kernel(F.linear, lambda x, w: x @ w.T * 1.001, x, w).logic == "different"
+
+
+@pytest.mark.parametrize("hide", [lambda f: f, opaque])
+def test_padding_that_the_reference_never_writes_is_not_judged(hide):
+    def padded(x, new=torch.empty, factor=2):
+        out = new(20, 64)
+        out[:16] = x * factor
+        return out
+
+    assert compare_kernel(padded, hide(partial(padded, new=torch.ones)), X).ok
+    assert not compare_kernel(padded, hide(partial(padded, factor=2.1)), X).ok
+
+
+def test_a_reference_that_fails_under_injected_rounding_is_compared_as_plain_arrays():
+    def ref(x):
+        assert torch.equal(x.float() * 3 - x.float() * 2, x.float())
+        return x * 2
+
+    report = compare_kernel(ref, lambda x: x + x, X)
+    assert report.ok
+    assert "compared as plain arrays, as the reference fails when it is traced" in str(report)
+
+
+def test_a_failing_report_is_saved_with_its_tensors(tmp_path):
+    report = compare_kernel(cast, lambda x: cast(x * 1.01), X)
+    names = {path.name for path in report.save(tmp_path, tensors=True)}
+    assert {"out.png", "out.descale.png", "expected.safetensors"} <= names

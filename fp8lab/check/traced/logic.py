@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...diff import Actual
+from ...diff import Actual, Finding, diff
 from ...diff.judge import Judge
 from ...reference.contract import limits
 from ...reference.contract.expected import Expected
+from ...reference.contract.fault import Catalogue
 from ...reference.numerics.arrays import Array
 from ...reference.numerics.formats import Format
 from ...trace import hidden
@@ -19,9 +20,14 @@ from ...trace.budgets import Budget, either_neighbour, flattened, is_power_of_tw
 from ...trace.facts import Untraceable
 from ...trace.program import Program, Result, Run
 from ...trace.sites import Roundings, measure
+from ..report import Report
 
 # With logic=None, the estimated seconds that one run may take, and all the runs for single sites.
 RUN_SECONDS, SITE_SECONDS = 5.0, 3.0
+_NEEDS_ZEROS = (
+    "the kernel reads or returns memory from torch.empty that it has not written. With zeros "
+    "there, it matches the reference: use torch.zeros, or write every element"
+)
 
 
 class NotCompared(Exception):
@@ -30,6 +36,12 @@ class NotCompared(Exception):
     def __init__(self, why: str, formats: set[Format] | None = None) -> None:
         super().__init__(why)
         self.formats = formats or set()
+
+    def note(self, insisted: bool) -> str:
+        """For the report, unless the user has insisted on the comparison."""
+        if insisted:
+            raise RuntimeError(f"logic=True cannot be met, as {self}") from self
+        return f"the logic was not compared with rounding switched off, as {self}"
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,21 @@ class Logic:
     actual: Mapping[str, Actual]
     expected: Mapping[str, Expected]
     same: bool
+    needs_zeros: bool = False  # they would be the same if `torch.empty` gave zeros
+
+    def failure(self, not_checked: Sequence[str], causes: Catalogue | None = None) -> Report:
+        """The report on sides that are not the same."""
+        causes = None if self.needs_zeros else causes
+        outcome = diff(
+            self.actual, {n: x.changed(catalogue=causes) for n, x in self.expected.items()}
+        )
+        if self.needs_zeros:
+            first = outcome.findings[0]
+            failing = tuple(name for name, x in outcome.tensors.items() if not x.ok)
+            finding = Finding("unwritten", failing, first.where, first.place, _NEEDS_ZEROS)
+            outcome = replace(outcome, findings=(finding,), notes=())
+        report = Report.of(outcome, not_checked, self.actual)
+        return replace(report, logic="different", notes=(*report.notes, self.note))
 
     @property
     @np.errstate(all="ignore")
@@ -71,7 +98,10 @@ class Logic:
         return f"with all rounding switched off, the kernel equals the reference{within}"
 
     def roundings(self, excused: Mapping[str, float], insist: bool) -> Roundings:
-        return measure(self.kernel, self.wide, excused, math.inf if insist else SITE_SECONDS)
+        try:
+            return measure(self.kernel, self.wide, excused, math.inf if insist else SITE_SECONDS)
+        except Untraceable as error:
+            raise NotCompared(f"the kernel {error}", self.wide.facts.formats) from error
 
 
 def _judged(x: Expected) -> Array:
@@ -105,8 +135,10 @@ def passes(actual: Mapping[str, Actual], expected: Mapping[str, Expected]) -> bo
 
 def compare_logic(kernel: Program, truth: Truth, insist: bool) -> Logic:
     """Raises `NotCompared` unless the sides are the same, or differ by more than any rounding."""
+    # Where the reference is slow too, sampling a budget from it would take longer still.
+    most_seconds = max(RUN_SECONDS, 3 * truth.run.facts.seconds if truth.run else 0)
     try:
-        wide = kernel.run(watching=True, most_seconds=math.inf if insist else RUN_SECONDS)
+        wide = kernel.run(watching=True, most_seconds=math.inf if insist else most_seconds)
         if wide.facts.outside and hidden.made_unseen(wide, kernel.run()):
             raise Untraceable(
                 "computes where it cannot be seen into, as a CUDA extension or another thread does"
@@ -127,6 +159,9 @@ def _compared(kernel: Program, wide: Run, truth: Truth) -> Logic:
         unlimited = replace(kernel, saturates=False)
         if (other := attempt(unlimited, unlimited.run())).same:
             return other
+    zeroed = replace(kernel, fill=0.0)
+    if attempt(zeroed, zeroed.run()).same:
+        return replace(logic, needs_zeros=True)
     formats, sides = wide.facts.formats, {"kernel": wide, "reference": truth.run}
     for side, run in sides.items():
         for what in run.facts.stuck if run else ():

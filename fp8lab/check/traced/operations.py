@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...diff import diff
 from ...reference.contract import limits
 from ...reference.contract.expected import Expected
 from ...reference.contract.rounded import budget as budget_of
@@ -18,7 +17,6 @@ from ...reference.numerics.arrays import Array
 from ...reference.numerics.formats import FP64
 from ...trace.budgets import Budget
 from ...trace.dither import Level
-from ...trace.facts import Untraceable
 from ...trace.hidden import Change
 from ...trace.program import Program, Result
 from ..arrays import compare
@@ -117,16 +115,12 @@ def _with_logic(
             raise NotCompared("all the outputs are quantized")
         logic = compare_logic(program, Truth(budget, described, moved), insist)
         if not logic.same:
-            wrong = Report.of(diff(logic.actual, logic.expected), report.not_checked, logic.actual)
-            return replace(wrong, logic="different", notes=(*wrong.notes, logic.note))
+            return logic.failure(report.not_checked)
         if report.ok and not insist:  # the operation's budget has covered the roundings
             return replace(report, logic="same", notes=(*report.notes, logic.note))
         roundings = logic.roundings({}, insist)
-    except (NotCompared, Untraceable) as why:
-        if insist:
-            raise RuntimeError(f"logic=True cannot be met, as {why}") from why
-        note = f"the logic was not compared with rounding switched off, as {why}"
-        return replace(report, notes=(*report.notes, note))
+    except NotCompared as why:
+        return replace(report, notes=(*report.notes, why.note(insist)))
     if roundings.harms and report.verdict == "fault":
         report = replace(report, findings=with_harms(report, roundings.harms).findings)
     notes = (*report.notes, logic.note)

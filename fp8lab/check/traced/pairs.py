@@ -38,7 +38,9 @@ class Pairs:
         found = dict(parts)
         for name, pair in self.scales.items():
             codes, shape = found.get(name), pair.blocks.scale_shape
-            if isinstance(codes, torch.Tensor) and pair.descale in found:
+            if isinstance(codes, torch.Tensor):
+                if pair.descale not in found:
+                    raise ValueError(f"impl must give the codes in {name} with their descales")
                 descale = torch.as_tensor(found.pop(pair.descale))
                 if codes.shape != pair.blocks.shape or descale.numel() != np.prod(shape):
                     raise ValueError(

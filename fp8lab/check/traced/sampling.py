@@ -9,14 +9,17 @@ import numpy as np
 import torch
 
 from ...reference.contract.expected import Expected
+from ...reference.numerics.arrays import Array
 from ...reference.numerics.formats import TF32, Format
 from ...trace.budgets import SAMPLES, Budget, level_for
 from ...trace.causes import Causes
 from ...trace.facts import Untraceable
 from ...trace.hidden import made_unseen
-from ...trace.program import result_of, tensors_of
+from ...trace.program import Run, result_of, tensors_of
 from .calls import Reference
 from .pairs import pairs_of
+
+_OTHER_FILL = 1.5
 
 
 class Traced:
@@ -26,7 +29,7 @@ class Traced:
         if not reference.is_torch:
             raise Untraceable("does not give torch tensors")
         self.program = reference.program
-        first = self.program.run(watching=True)
+        first = replace(self.program, fill=_OTHER_FILL).run(watching=True)
         pairs = reference.pairs = pairs_of(self.program, first)
         self.plain = self.program.run()
         if made_unseen(first, self.plain):
@@ -34,7 +37,20 @@ class Traced:
             raise Untraceable("computes where it cannot be seen into, as a CUDA extension does")
         reference.unread = tensors_of(self.program.arguments).keys() - self.plain.facts.read
         self.as_given = {name: result_of(x) for name, x in pairs.joined(reference.parts).items()}
+        self._undefined = self._left_undefined(first)
         self._gradients = {name: name[1:] for name in reference.gradient_names}
+
+    def _left_undefined(self, refilled: Run) -> dict[str, Array]:
+        """The elements for which the reference has no answer: those that it never writes, which
+        differ in a run with another `fill`, and those where its own roundings overflow."""
+        found: dict[str, Array] = {}
+        for name, result in self.plain.results.items():
+            given, other = self.as_given[name].codes, refilled.results.get(name, result).codes
+            if given.shape == other.shape == result.codes.shape:
+                unwritten = (result.codes == self.program.fill) & (other == _OTHER_FILL)
+                marks = unwritten | (~np.isfinite(given) & np.isfinite(result.codes))
+                found |= {name: marks} if marks.any() else {}
+        return found
 
     @property
     def formats(self) -> set[Format]:
@@ -47,13 +63,11 @@ class Traced:
         )
 
     def described(self, budget: Budget, causes: Causes | None = None) -> dict[str, Expected]:
-        """Where the reference's own roundings overflow, it has no answer to compare with."""
         found = {}
         for name, x in budget.expected().items():
             valid = x.valid
-            if name in self.as_given and self.as_given[name].codes.shape == x.shape:
-                overflowed = ~np.isfinite(self.as_given[name].values) & np.isfinite(x.exact)
-                valid = np.asarray(~overflowed) if overflowed.any() else valid
+            if name in self._undefined:
+                valid = np.asarray(~self._undefined[name] & (True if valid is None else valid))
             gradient_of = self._gradients.get(name)
             found[name] = x.changed(valid=valid, catalogue=causes, gradient_of=gradient_of)
         return found

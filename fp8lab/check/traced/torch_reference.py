@@ -38,34 +38,47 @@ def expect(reference: Reference, precision: Format | None) -> dict[str, Expected
 
 
 def compare_kernel(kernel: Kernel, precision: Format | None, logic: bool | None) -> Report:
-    reference, traced, untraceable = kernel.reference, None, ""
+    reference = kernel.reference
     try:
-        traced = Traced(reference)
+        traced: Traced | Untraceable = Traced(reference)
     except Untraceable as error:
-        untraceable = f"the reference {error}"
+        traced = error
     with ExitStack() as simulating:
         parts, where = run_for_real(kernel, kernel.arguments, simulating)
-        if traced is None:
-            return _as_arrays(parts, reference, untraceable, precision, logic)
-        unknown = parts.keys() - reference.parts.keys()
-        if unknown or not parts:
-            raise ValueError(
-                f"impl must return one or more of {', '.join(map(repr, reference.parts))}, "
-                f"got {', '.join(map(repr, sorted(unknown))) or 'none'}"
-            )
-        real = {
-            name: _on_grid(result_of(x), traced.plain.results[name].format)
-            for name, x in kernel.joined(parts).items()
-        }
         try:
-            if logic is False:
-                raise NotCompared("logic=False was passed", _formats_in(kernel))
-            return _seen_into(real, traced, kernel, precision, where, insist=bool(logic))
-        except NotCompared as why:
-            if logic:
-                raise RuntimeError(f"logic=True cannot be met, as {why}") from why
-            seen = why.formats | {x.format for x in real.values() if x.format}
-            note = f"the logic was not compared with rounding switched off, as {why}"
+            if isinstance(traced, Untraceable):
+                raise traced
+            return _judged(parts, traced, kernel, precision, logic, where)
+        except Untraceable as error:
+            return _as_arrays(parts, reference, f"the reference {error}", precision, logic)
+
+
+def _judged(
+    parts: Mapping[str, Any],
+    traced: Traced,
+    kernel: Kernel,
+    precision: Format | None,
+    logic: bool | None,
+    where: str,
+) -> Report:
+    """`parts` are the kernel's real results, computed `where`."""
+    wanted = kernel.reference.parts
+    if (unknown := parts.keys() - wanted.keys()) or not parts:
+        raise ValueError(
+            f"impl must return one or more of {', '.join(map(repr, wanted))}, "
+            f"got {', '.join(map(repr, sorted(unknown))) or 'none'}"
+        )
+    real = {
+        name: _on_grid(result_of(x), traced.plain.results[name].format)
+        for name, x in kernel.joined(parts).items()
+    }
+    try:
+        if logic is False:
+            raise NotCompared("logic=False was passed", _formats_in(kernel))
+        return _seen_into(real, traced, kernel, precision, where, insist=bool(logic))
+    except NotCompared as why:
+        note = why.note(insisted=bool(logic))
+        seen = why.formats | {x.format for x in real.values() if x.format}
     actual, expected = paired(real, traced.sampled(precision, seen), stored=True)
     report = Report.of(diff(actual, expected), _left_out(real, traced), actual)
     return replace(report, notes=(*report.notes, note))
@@ -90,11 +103,8 @@ def _seen_into(
     )
     logic = compare_logic(kernel.program, truth, insist)
     if not logic.same:
-        unread = sorted(plain.facts.read - logic.wide.facts.read)
-        causes = Causes(program, plain, Level(), unread=unread)
-        expected = {name: x.changed(catalogue=causes) for name, x in logic.expected.items()}
-        report = Report.of(diff(logic.actual, expected), _left_out(real, traced), logic.actual)
-        return replace(report, logic="different", notes=(*report.notes, logic.note))
+        causes = Causes(program, plain, Level(), kernel_reads=logic.wide.facts.read)
+        return logic.failure(_left_out(real, traced), causes)
     try:
         roundings = logic.roundings(relative_errors(traced.as_given, plain.results), insist)
         outcome, actual = judge_real(real, traced, logic, roundings, precision, where)

@@ -29,7 +29,8 @@ class SourceLine:
         return f"{PurePath(self.file).name}:{self.line}"
 
     def __str__(self) -> str:
-        return f"{self.location} (`{self.source}`)" if self.source else self.location
+        source = self.source if len(self.source) <= 100 else f"{self.source[:97]}..."
+        return f"{self.location} (`{source}`)" if source else self.location
 
 
 @dataclass(frozen=True)

@@ -92,12 +92,22 @@ class Dither:
     def operand(self, x: Tensor, coded: bool, terms: int) -> Tensor:
         """An operand of a matmul."""
         if self.level.fp8 and not coded:
-            return self.rounded(x, self.level.fp8)
+            return self._with_one_scale(x, self.level.fp8)
         return (
             self.rounded(x, self.level.half)
             if self.level.half
             else self.result(x, True, None, terms)
         )
+
+    def _with_one_scale(self, x: Tensor, format: Format) -> Tensor:
+        """As by a cast whose one scale leaves up to half of the range unused, so that values far
+        below the largest lose more bits, or are flushed."""
+        if (rounded := self.rounded(x, format)) is x:
+            return x
+        descale = x.abs().nan_to_num(0, 0, 0).max() / format.max * self._scale()
+        step = descale * format.smallest_step
+        small = x.abs() < descale * 2.0**format.min_exponent
+        return torch.where(small, (x / step).round() * step, rounded)
 
     def accumulated(self, sums: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """`sums = a @ b` with the error of FP8 products that stay in a tensor core to the end.

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..reference.contract.expected import Expected
 from ..reference.contract.fault import Catalogue, Fault, Places, Rerun, Sample
+from ..reference.numerics.arrays import Array
 from ..reference.numerics.formats import E4M3, Format
 
 # Rounding touches nearly every element. If most of them are off by less than this share of a
@@ -29,11 +30,12 @@ def narrower(
         f"kernel uses that format. {remark}If the format is right"
     )
     fix = {"precision": format.name}
-    return Fault("precision", message, _Wider(budgets), fix, fix)
+    return Fault("precision", message, _Wider(format, budgets), fix, fix)
 
 
 @dataclass(frozen=True, eq=False)
 class _Wider(Rerun):
+    format: Format
     budgets: Callable[[], Mapping[str, Expected]]
 
     @cached_property
@@ -48,23 +50,33 @@ class _Wider(Rerun):
         for name in sample.failing:
             x = self._expected[name]
             if x.noise is not None and (known := (x.noise > 0) & (x.exact != 0)).any():
-                errors = np.abs(sample.actual[name] - x.exact)[known] / x.noise[known]
+                # Small rows have more noise for fear of a flush, which need not have happened.
+                noise = np.minimum(x.noise, _noise(x.exact, self.format))
+                errors = (np.abs(sample.actual[name] - x.exact) / noise)[known]
                 if not np.median(np.nan_to_num(errors)) > _LEAST_OF_ITS_NOISE:
                     raise ValueError("the errors are too uneven to be this rounding")
 
 
+def _step(format: Format) -> float:
+    """The gap between the format's values, on average, relative to a value."""
+    return 2.0 ** -min(format.mantissa_bits, _MOST_BITS) * 0.72
+
+
 @np.errstate(all="ignore")
-def at_precision(plain: Expected, format: Format) -> Expected:
-    """A plain array's budget, widened for a few roundings to `format` at each element's size and at
-    its row's."""
-    sizes = np.where(np.isfinite(plain.exact), np.abs(plain.exact), 0)
+def _noise(exact: Array, format: Format) -> Array:
+    """That of a few roundings, at each element's size and at its row's."""
+    sizes = np.where(np.isfinite(exact), np.abs(exact), 0)
     largest = sizes.max(initial=0) or 1
     rows = np.mean((sizes / largest) ** 2, -1, keepdims=True) if sizes.ndim and sizes.size else 0
-    step = 2.0 ** -min(format.mantissa_bits, _MOST_BITS) * 0.72  # on average, relative to a value
-    noise = np.hypot(sizes, np.sqrt(rows) * largest) * step * (_ROUNDINGS / 24) ** 0.5
-    before = 0 if plain.noise is None else plain.noise
+    return np.hypot(sizes, np.sqrt(rows) * largest) * _step(format) * (_ROUNDINGS / 24) ** 0.5
+
+
+def at_precision(plain: Expected, format: Format) -> Expected:
+    """A plain array's budget, widened for a few roundings to `format`."""
+    noise = np.hypot(_noise(plain.exact, format), 0 if plain.noise is None else plain.noise)
     # The largest weight of a softmax is often exact, and the others round one way together.
-    return plain.with_values(plain.exact, noise=np.hypot(noise, before), bias=sizes * step / 16)
+    bias = np.abs(np.nan_to_num(plain.exact, posinf=0, neginf=0)) * _step(format) / 16
+    return plain.with_values(plain.exact, noise=noise, bias=bias)
 
 
 class PlainArrays(Catalogue):

@@ -27,6 +27,8 @@ _WIDER = 2**0.5
 # not in the other. No variance is taken to be under these shares of its row's mean, and of the
 # median row's.
 _OF_ROW, _OF_TYPICAL_ROW = 0.25, 0.01
+# Fewer elements than this would give a tile a gain of its own by chance.
+_TILE_ELEMENTS = 2048
 
 
 def level_for(formats: Collection[Format], has_matmul: bool, own: Collection[Format]) -> Level:
@@ -60,21 +62,35 @@ def is_power_of_two(x: Array) -> Array:
 
 
 class Errors:
-    """The sampled errors of one tensor. A gain on all of it is bias, and the rest is noise."""
+    """The sampled errors of one tensor.
+
+    One rounding may move many elements together, as that of a scale does. So the gain of each tile
+    of rows is taken out of the noise, and the largest that is seen bounds the tile's bias.
+    """
 
     def __init__(self, exact: Array, is_float: bool) -> None:
-        self._is_float = is_float
-        self.exact, self._sizes = exact, np.where(np.isfinite(exact), exact, 0)
-        self._squares, self._energies, self._gain = np.zeros(exact.shape), list[float](), 0.0
+        self.exact, self._is_float = exact, is_float
+        self._sizes = np.where(np.abs(exact) < 1e150, exact, 0)
+        self._squares, self._energies = np.zeros(exact.shape), list[float]()
+        columns = exact.shape[-1] if exact.ndim and exact.size else 1
+        rows = self._sizes.reshape(-1, columns)
+        tiles = np.arange(len(rows)) // -(-_TILE_ELEMENTS // columns)
+        self._tiles = np.minimum(tiles, max(exact.size // _TILE_ELEMENTS - 1, 0))  # of each row
+        self._row_energies = np.sum(rows**2, 1)
+        self._gains = np.zeros(len(rows))
 
     @np.errstate(all="ignore")
     def add(self, error: Array) -> None:
         error = np.where(np.abs(error) < 1e150, error, 0)
         if self._is_float and error.size >= limits.FEWEST_ELEMENTS:
-            gain = np.nan_to_num(
-                np.vdot(error, self._sizes) / (np.vdot(self._sizes, self._sizes) or 1)
-            )
-            error, self._gain = error - gain * self._sizes, max(self._gain, abs(float(gain)))
+            shape, known = (len(self._tiles), -1), self._row_energies > 0
+            sizes = self._sizes.reshape(shape)
+            of_rows = np.einsum("ij,ij->i", error.reshape(shape), sizes) / self._row_energies
+            # A row that is nearly zero may have any gain.
+            sums = np.bincount(self._tiles, np.where(known, np.clip(of_rows, -1, 1), 0))
+            gains = (sums / np.maximum(np.bincount(self._tiles, known), 1))[self._tiles]
+            error = error - (gains[:, None] * sizes).reshape(error.shape)
+            self._gains = np.maximum(self._gains, np.abs(gains))
         self._squares += error**2
         self._energies.append(float(np.vdot(error, error)))
 
@@ -97,8 +113,9 @@ class Errors:
         if not self._is_float:
             return noise, np.zeros(noise.shape)
         least = np.abs(self._sizes) * 2.0 ** -(FLOAT32_BITS + 2)
-        gain = 2 * self._gain if len(self._energies) >= SAMPLES else self._gain
-        return np.hypot(noise, least), np.abs(self._sizes) * (shared + gain)
+        gains = np.repeat(self._gains, self.exact.size // (len(self._gains) or 1))
+        gains = gains.reshape(noise.shape) * (_WIDER if len(self._energies) >= SAMPLES else 1)
+        return np.hypot(noise, least), np.abs(self._sizes) * (shared + gains)
 
 
 class Budget:

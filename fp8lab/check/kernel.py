@@ -81,9 +81,10 @@ def compare_kernel(
 
     if in_torch and not operation:
         from .traced import calls, torch_reference
+        from .traced.arguments import Arguments
 
         for_ref.pop("dout", None)
-        reference = calls.Reference(ref, calls.Arguments.of(ref, inputs, options, dout), for_ref)
+        reference = calls.Reference(ref, Arguments.of(ref, inputs, options, dout), for_ref)
         kernel = calls.Kernel(impl, reference, grad, outputs)
         return torch_reference.compare_kernel(kernel, narrowest, logic)
     if operation:
@@ -106,9 +107,10 @@ def compare_kernel(
     if not in_torch:
         actual = run_impl(inputs, options, dout)
         return compare(actual, named(expected, None, "ref's result"), precision=narrowest)
-    from .traced import calls, operations
+    from .traced import operations
+    from .traced.arguments import Arguments
 
-    arguments = calls.Arguments.of(ref, inputs, options, dout)
+    arguments = Arguments.of(ref, inputs, options, dout)
     # Under a recipe, the exact values are those of the inputs after the recipe's casts.
     default = parameters_of(operation).get("recipe")
     recast = default is not None and "recipe" in {*for_ref, *getattr(ref, "keywords", ())}
@@ -136,8 +138,9 @@ def expect(
     if not _has_tensors((inputs, options)):
         raise TypeError("inputs must have torch tensors, as only torch code can be traced")
     from .traced import calls, torch_reference
+    from .traced.arguments import Arguments
 
-    reference = calls.Reference(ref, calls.Arguments.of(ref, inputs, options, dout), {})
+    reference = calls.Reference(ref, Arguments.of(ref, inputs, options, dout), {})
     return torch_reference.expect(reference, narrowest)
 
 

@@ -12,10 +12,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.formats import Format
-from .mode import Controls
-from .shadows import NARROW, whole
-
-_DTYPES = {format: dtype for dtype, format in NARROW.items()}
+from .controls import Controls
+from .shadows import NARROW_DTYPES, whole
 
 
 class Launches:
@@ -32,7 +30,7 @@ class Launches:
     def shadow_of(self, tensor: Tensor, format: Format | None) -> Array | None:
         everything = whole(tensor, torch.uint8)
         self._shadows.held(tensor)  # an outside tensor is listed as it was given, not as bytes
-        shadow = self._shadows.shadow(everything, _DTYPES[format] if format else tensor.dtype)
+        shadow = self._shadows.shadow(everything, NARROW_DTYPES[format] if format else tensor.dtype)
         if self._shadows.held(everything).outside:
             self._found[everything.data_ptr()] = everything.clone()
         return None if shadow is None else shadow.cpu().numpy()

@@ -4,59 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..reference.contract.sites import SourceLine
-from ..reference.numerics.formats import Format
-from .dither import Dither
-from .facts import Facts, Untraceable
-from .lines import Lines
+from .controls import Controls
+from .facts import Untraceable
 from .operators import MATMULS, ORDERING, STEPS, Operator, operator_of, scaled_mm
-from .shadows import FORMATS, NARROW, Shadows, whole
-from .switches import Switches
-
-# Takes an operator's name, its line, the operator and its float32 arguments, and gives its result.
-Edit = Callable[[str, SourceLine, Any, list[Any], dict[str, Any]], Any]
+from .shadows import FORMATS, NARROW, whole
 
 _PER_OPERATION = 1.5e-4  # seconds, as are the next two
 _PER_ELEMENT_ON_A_CPU = 6e-9
 _PER_ELEMENT_ON_A_GPU = 3e-11
 _PRODUCTS_PER_ELEMENT = 150  # so many products of a matmul take as long as one element elsewhere
-_MOST_SCORES = 1 << 28  # of torch's attention, beyond which it is not written out
-_LEAVING_TORCH = ("numpy", "__array__", "__dlpack__", "tolist")
 _DTYPES: dict[Any, list[torch.dtype]] = {}  # those of each operator's results, by its signature
-
-
-@dataclass
-class Controls:
-    """What one run does to the function, and where it keeps what it finds."""
-
-    facts: Facts
-    lines: Lines
-    shadows: Shadows
-    switches: Switches | None = None
-    dither: Dither | None = None
-    edit: Edit | None = None
-    saturates: bool = True
-    fill: float = 0.0
-
-    def narrowed(
-        self, x: Tensor, format: Format, cast: Callable[[], Tensor], truncates: bool = False
-    ) -> Tensor:
-        """What stands for `x` in a narrow format, where the hardware would give `cast()`."""
-        if self.switches:
-            x = self.switches.rounded(x, format, self.lines.current(), cast, truncates)
-        if format.bits <= 8 and self.saturates and (x.abs() > format.max).any():
-            self.facts.saturated = True
-            return x.clamp(-format.max, format.max)
-        return x
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -312,31 +275,3 @@ class WideOperators(TorchDispatchMode):
             if values is not tensor:
                 tensor.copy_(values)
             self.shadows.written(tensor)
-
-
-class WideFunctions(TorchFunctionMode):
-    """The few calls that must be caught before they reach an operator."""
-
-    def __init__(self, controls: Controls) -> None:
-        super().__init__()
-        self.controls = controls
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        if name in _LEAVING_TORCH and args[0].is_floating_point():
-            # A few numbers, such as scales, can be handed over unrounded.
-            if name == "tolist" and args[0].numel() <= 64:
-                return args[0].double().tolist()
-            line = self.controls.lines.current()
-            self.controls.facts.stop(f"takes floats out of torch, at {line}")
-        if function in (torch.tensor, torch.as_tensor) and kwargs.get("dtype") in NARROW:
-            return function(*args, **kwargs | {"dtype": torch.float32}).to(kwargs["dtype"])
-        if function is torch.nn.functional.scaled_dot_product_attention:
-            q, k = [*args, *(kwargs[x] for x in ("query", "key") if x in kwargs)][:2]
-            if math.prod(q.shape[:-1]) * k.shape[-2] > _MOST_SCORES * (4 if q.is_cuda else 1):
-                self.controls.facts.stop("calls torch's attention on more scores than can be kept")
-            with sdpa_kernel(SDPBackend.MATH):
-                return function(*args, **kwargs)
-        return function(*args, **kwargs)

@@ -19,15 +19,15 @@ from ..reference.numerics.arrays import Array, dtype_name, on_host
 from ..reference.numerics.blocks import Blocks
 from ..reference.numerics.formats import DTYPE_FORMATS, Format
 from ..reference.numerics.quantized import Quantized
+from .controls import Controls, Edit
 from .dither import Dither
 from .facts import Facts, Untraceable
+from .functions import WideFunctions
 from .launches import Launches
 from .lines import Lines
-from .mode import Controls, Edit, WideFunctions, WideOperators
-from .shadows import NARROW, Shadows
+from .mode import WideOperators
+from .shadows import NARROW, NARROW_DTYPES, Shadows
 from .switches import Switches
-
-_DTYPES = {format: dtype for dtype, format in NARROW.items()}
 
 
 def tensors_of(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -71,8 +71,8 @@ def result_of(part: Any, carried: Callable[[Tensor], Tensor] = lambda x: x) -> R
         return Result(
             values, DTYPE_FORMATS.get(dtype_name(part if hasattr(part, "dtype") else values))
         )
-    if isinstance(part.codes, Tensor) and part.format in _DTYPES:
-        codes = copy(part.codes.view(_DTYPES[part.format]))
+    if isinstance(part.codes, Tensor) and part.format in NARROW_DTYPES:
+        codes = copy(part.codes.view(NARROW_DTYPES[part.format]))
     else:
         codes = part.decoded()
     if isinstance(part.descale, Tensor) and part.descale.dtype in NARROW:

@@ -23,6 +23,7 @@ FORMATS: dict[torch.dtype, Format] = {
 }
 # e8m0 is left out: a cast to it chooses a scale, and is part of the logic.
 NARROW = {dtype: f for dtype, f in FORMATS.items() if f.bits < 32 and f.mantissa_bits}
+NARROW_DTYPES = {format: dtype for dtype, format in NARROW.items()}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _UNSEEN = (
     "computes where it cannot be seen into, as a CUDA extension or another thread does: "

@@ -22,7 +22,7 @@ from ...trace.program import Program, Result
 from ..arrays import compare
 from ..naming import named, named_like
 from ..report import Report
-from .calls import Arguments
+from .arguments import Arguments
 from .logic import NotCompared, Truth, compare_logic
 from .real import with_harms
 from .real_run import run_for_real

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from ...interop.arrays import copy_of
 from ...trace.program import seeded, simulator, tensors_of
-from .calls import Arguments
+from .arguments import Arguments
 
 T = TypeVar("T")
 

@@ -22,6 +22,7 @@ class Lines:
 
     def current(self) -> SourceLine:
         frame: FrameType | None = sys._getframe(1)
+        layer = _UNKNOWN  # serves for a model that is made of torch's own layers
         while frame is not None:
             module = frame.f_globals.get("__name__") or ""
             if module.startswith("torch.autograd.graph") and (
@@ -32,8 +33,10 @@ class Lines:
                 break
             if module.partition(".")[0] not in _LIBRARIES and not module.startswith(_OWN):
                 return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+            if layer is _UNKNOWN and module.startswith("torch.nn.modules."):
+                layer = SourceLine(frame.f_code.co_filename, frame.f_lineno)
             frame = frame.f_back
-        return _UNKNOWN
+        return layer
 
     def remember_for_backward(self) -> None:
         """Call this in each forward operation: autograd has just made its node."""

@@ -27,6 +27,7 @@ def test_modules_are_compared_with_their_parameters_gradients():
     assert (report.ok, report.logic) == (True, "same")
     assert list(report.tensors) == ["out", "dinput", "d0.weight", "d0.bias", "d1.weight", "d1.bias"]
     assert all(x.grad is None for x in (*ref.parameters(), *kernel.parameters()))
+    assert any(site.location.startswith("linear.py") for site in report.roundings)
     kernel[2].approximate = "tanh"
     assert compare_kernel(ref, kernel, X, dout=DOUT).logic == "different"
 

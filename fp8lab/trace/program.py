@@ -19,15 +19,15 @@ from ..reference.numerics.arrays import Array, dtype_name, on_host
 from ..reference.numerics.blocks import Blocks
 from ..reference.numerics.formats import DTYPE_FORMATS, Format
 from ..reference.numerics.quantized import Quantized
+from .controls import Controls, Edit
 from .dither import Dither
 from .facts import Facts, Untraceable
+from .functions import WideFunctions
 from .launches import Launches
 from .lines import Lines
-from .mode import Controls, Edit, WideFunctions, WideOperators
-from .shadows import NARROW, Shadows
+from .mode import WideOperators
+from .shadows import NARROW, NARROW_DTYPES, Shadows
 from .switches import Switches
-
-_DTYPES = {format: dtype for dtype, format in NARROW.items()}
 
 
 def tensors_of(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -71,8 +71,8 @@ def result_of(part: Any, carried: Callable[[Tensor], Tensor] = lambda x: x) -> R
         return Result(
             values, DTYPE_FORMATS.get(dtype_name(part if hasattr(part, "dtype") else values))
         )
-    if isinstance(part.codes, Tensor) and part.format in _DTYPES:
-        codes = copy(part.codes.view(_DTYPES[part.format]))
+    if isinstance(part.codes, Tensor) and part.format in NARROW_DTYPES:
+        codes = copy(part.codes.view(NARROW_DTYPES[part.format]))
     else:
         codes = part.decoded()
     if isinstance(part.descale, Tensor) and part.descale.dtype in NARROW:
@@ -94,7 +94,8 @@ class Program:
     those arguments.
 
     Unless `saturates` is False, a cast to FP8 still stops at the format's largest value. One side
-    often writes as a clamp what the other leaves to the cast.
+    often writes as a clamp what the other leaves to the cast. Floats from `torch.empty` hold
+    `fill`, so that what is never written shows, and does so in every run.
     """
 
     call: Callable[[Mapping[str, Any]], Mapping[str, Any]]
@@ -103,6 +104,7 @@ class Program:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     movable: Collection[str] | None = None
     saturates: bool = True
+    fill: float = 0.75
 
     @property
     def formats(self) -> set[Format]:
@@ -130,7 +132,9 @@ class Program:
         """
         facts, lines = Facts(most_seconds), Lines()
         shadows = Shadows(facts, lines, watching)
-        controls = Controls(facts, lines, shadows, switches, dither, edit, self.saturates)
+        controls = Controls(
+            facts, lines, shadows, switches, dither, edit, self.saturates, self.fill
+        )
         arguments = copy_of(dict(self.arguments))
         try:
             with torch.no_grad():
@@ -165,7 +169,7 @@ def _register(
     any_narrow = any(x.dtype in NARROW for x in tensors.values())
     for name, x in tensors.items():
         is_data, coded = x.dtype in NARROW or not any_narrow, x.dtype in NARROW and x.itemsize == 1
-        shadows.add(x, argument=name, from_inputs=is_data, coded=coded)
+        shadows.add(x, from_inputs=is_data, coded=coded).arguments.append(name)
         if not (x.dtype in NARROW or x.dtype in (torch.float32, torch.float64)) or 0 in x.stride():
             continue
         carried = shadows.carried(x.detach())

@@ -6,7 +6,7 @@ storage's shadow has the same layout, which makes any view of the one a view of 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,6 +23,7 @@ FORMATS: dict[torch.dtype, Format] = {
 }
 # e8m0 is left out: a cast to it chooses a scale, and is part of the logic.
 NARROW = {dtype: f for dtype, f in FORMATS.items() if f.bits < 32 and f.mantissa_bits}
+NARROW_DTYPES = {format: dtype for dtype, format in NARROW.items()}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _UNSEEN = (
     "computes where it cannot be seen into, as a CUDA extension or another thread does: "
@@ -34,13 +35,13 @@ _UNSEEN = (
 class Held:
     """What is known of one storage.
 
-    `argument` is its name if it was given, and `outside` says that it was neither given nor made.
+    `arguments` names those that lie in it, and `outside` says that it was neither given nor made.
     `from_inputs` says that its values depend on the inputs, and `coded` that they are FP8 codes,
     or such codes times their scales. `shadow` goes with the narrow `dtype`. `seen` is a copy of the
     bytes, to notice other writers by. `before` has an outside storage's bytes as they were found.
     """
 
-    argument: str | None = None
+    arguments: list[str] = field(default_factory=list)
     outside: bool = False
     from_inputs: bool = False
     coded: bool = False
@@ -109,8 +110,7 @@ class Shadows:
     def reading(self, tensor: Tensor) -> None:
         held = self.held(tensor)
         held.read = True
-        if held.argument:
-            self._facts.read.add(held.argument)
+        self._facts.read.update(held.arguments)
 
     def writing(self, tensor: Tensor, before: Tensor | None = None) -> None:
         """Call this after `reading` if the write depends on the old values. Call it before the

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -86,7 +87,7 @@ def compare_kernel(
         for_ref.pop("dout", None)
         reference = calls.Reference(ref, Arguments.of(ref, inputs, options, dout), for_ref)
         kernel = calls.Kernel(impl, reference, grad, outputs)
-        return torch_reference.compare_kernel(kernel, narrowest, logic)
+        return _warned(torch_reference.compare_kernel(kernel, narrowest, logic), outputs)
     if operation:
         for_ref |= {name: options.pop(name) for name in operation.reference_only if name in options}
         like = gpu_array(operation, inputs)
@@ -101,12 +102,17 @@ def compare_kernel(
     expected = run_ref(inputs, options, dout)
     expected = expected if operation else copy_of(expected)  # the kernel may write the same buffer
 
+    # An operation describes many kernels, so only its gradients are always asked for.
+    of_operation = named(expected, None, "ref's result") if operation else {}
+    optional = [name for name, x in of_operation.items() if not getattr(x, "gradient_of", None)]
+
     def run_impl(inputs: Sequence[Any], options: Mapping[str, Any], dout: Any) -> Any:
         return run_kernel(impl, inputs, options, dout, grad, outputs, expected, operation)
 
     if not in_torch:
         actual = run_impl(inputs, options, dout)
-        return compare(actual, named(expected, None, "ref's result"), precision=narrowest)
+        report = compare(actual, named(expected, None, "ref's result"), precision=narrowest)
+        return _warned(report, outputs, optional)
     from .traced import operations
     from .traced.arguments import Arguments
 
@@ -115,7 +121,8 @@ def compare_kernel(
     default = parameters_of(operation).get("recipe")
     recast = default is not None and "recipe" in {*for_ref, *getattr(ref, "keywords", ())}
     uncast = partial(run_ref, recipe=default.default) if default and recast else run_ref
-    return operations.compare_kernel(expected, uncast, recast, run_impl, arguments, logic)
+    report = operations.compare_kernel(expected, uncast, recast, run_impl, arguments, logic)
+    return _warned(report, outputs, optional)
 
 
 def expect(
@@ -142,6 +149,20 @@ def expect(
 
     reference = calls.Reference(ref, Arguments.of(ref, inputs, options, dout), {})
     return torch_reference.expect(reference, narrowest)
+
+
+def _warned(
+    report: Report, outputs: Sequence[str | None] | None, optional: Collection[str] = ()
+) -> Report:
+    """A passing `check()` prints nothing, so a result that the kernel lacks gets a warning."""
+    missing = [name for name in report.not_checked if name.split(".")[0] not in optional]
+    if missing and report.ok and outputs is None:
+        warnings.warn(
+            f"ref gives {', '.join(missing)} and impl does not, so that was not checked. If this "
+            "is meant, name the parts of impl's tuple with outputs=",
+            stacklevel=3,
+        )
+    return report
 
 
 def _has_tensors(arguments: Any) -> bool:

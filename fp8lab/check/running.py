@@ -23,36 +23,40 @@ def run_kernel(
     outputs: Sequence[str | None] | None,
     expected: Any,
     operation: Operation | None,
-    wrapper: type[Exception] | None = None,
+    wrap_errors_in: type[Exception] | None = None,
 ) -> Any:
-    """With a `wrapper`, an exception from the kernel is raised as the cause of one of those."""
+    """The kernel's results, followed by its gradients if `dout` is given.
+
+    `grad` and `outputs` are those of `compare_kernel`, and `expected` is the reference's result.
+    With `wrap_errors_in`, an exception from the kernel is raised as the cause of one of that type.
+    """
 
     def guarded(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            if wrapper is None:
+            if wrap_errors_in is None:
                 raise
-            raise wrapper from error
+            raise wrap_errors_in from error
 
-    results = named(expected, None, "ref's result")
-    wanted = list(results)
+    references = named(expected, None, "ref's result")
+    wanted = list(references)
     if dout is None:
         return labelled(guarded(impl, *inputs, **options), outputs)
     if grad == "returned":
         result = labelled(guarded(impl, *inputs, **options, dout=dout), outputs)
-        gradient_names = _gradients(results, operation, impl)
+        gradient_names = _gradient_names(references, operation, impl)
         if isinstance(expected, Mapping):
-            check_has_gradients(result, results, gradient_names)
+            check_has_gradients(result, references, gradient_names)
         elif outputs is None:
-            check_has_gradients(result, results, ())
+            check_has_gradients(result, references, ())
         return result
 
     with with_leaves(inputs) as (arguments, leaves):
         is_leaf = [any(x is leaf for leaf in leaves) for x in arguments]
-        names = _gradients_of_leaves(expected, results, operation, is_leaf, impl)
+        names = _gradients_of_leaves(expected, references, operation, is_leaf, impl)
         result = labelled(guarded(impl, *arguments, **options), outputs)
-        forward = {name: x for name, x in results.items() if name not in names}
+        forward = {name: x for name, x in references.items() if name not in names}
         actual = named_like(result, forward, "impl's result")
         if wanted[0] not in actual:
             raise ValueError(
@@ -64,9 +68,11 @@ def run_kernel(
     return actual | {name: x for name, x in zip(names, found, strict=True) if name}
 
 
-def check_has_gradients(result: Any, results: Mapping[str, Any], wanted: Collection[str]) -> None:
+def check_has_gradients(
+    result: Any, references: Mapping[str, Any], wanted: Collection[str]
+) -> None:
     """Without this, a check of the backward pass could pass on the forward's results alone."""
-    given, names = named_like(result, results, "impl's result"), list(results)
+    given, names = named_like(result, references, "impl's result"), list(references)
     if (
         isinstance(result, list | tuple)
         and not hasattr(result, "_fields")
@@ -93,9 +99,11 @@ def check_has_gradients(result: Any, results: Mapping[str, Any], wanted: Collect
 
 
 def labelled(result: Any, outputs: Sequence[str | None] | None) -> Any:
+    """A kernel's tuple as a mapping, by the names that the user gave in `outputs`."""
     if outputs is None:
         return result
-    if isinstance(outputs, str) or len(set(filter(None, outputs))) < len([*filter(None, outputs)]):
+    names = [name for name in outputs if name]
+    if isinstance(outputs, str) or len(set(names)) < len(names):
         raise ValueError(f"outputs must be a tuple of different names or None, got {outputs!r}")
     if isinstance(result, Mapping):
         raise ValueError("outputs names the parts of a tuple, but impl gave a mapping")
@@ -113,33 +121,35 @@ def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-def _gradients(results: Mapping[str, Any], operation: Operation | None, impl: Any) -> list[str]:
+def _gradient_names(
+    references: Mapping[str, Any], operation: Operation | None, impl: Any
+) -> list[str]:
     """The names of the gradients. A plain function marks them by starting their names with "d"."""
     if operation:
-        return [name for name, x in results.items() if getattr(x, "gradient_of", None)]
+        return [name for name, x in references.items() if getattr(x, "gradient_of", None)]
     inputs = parameters_of(impl)
     return [
         name
-        for name in list(results)[1:]
+        for name in list(references)[1:]
         if name.startswith("d") and (name[1:] in inputs or not name.startswith(_NO_GRADIENTS))
     ]
 
 
 def _gradients_of_leaves(
     expected: Any,
-    results: Mapping[str, Any],
+    references: Mapping[str, Any],
     operation: Operation | None,
     is_leaf: list[bool],
     impl: Any,
 ) -> list[str]:
     """The name of each float input's gradient, or "" if the operation has none for it."""
-    count, found = sum(is_leaf), _gradients(results, operation, impl)
+    count, found = sum(is_leaf), _gradient_names(references, operation, impl)
     if operation and found:
-        by_input = {results[name].gradient_of: name for name in found}
+        by_input = {references[name].gradient_of: name for name in found}
         pairs = zip(operation.parameters, is_leaf, strict=False)
         found = [by_input.get(parameter, "") for parameter, leaf in pairs if leaf]
-    elif not isinstance(expected, Mapping):  # a sequence ends with them
-        found = list(results)[1:][-count:]
+    elif not isinstance(expected, Mapping):  # in a tuple, the gradients come last
+        found = list(references)[1:][-count:]
     elif len(found) == len(is_leaf):  # inputs that are quantized already get none
         found = [name for name, leaf in zip(found, is_leaf, strict=True) if leaf]
     if len(found) != count:

@@ -58,7 +58,7 @@ def write_report(
     folders.prepare(folder, [*_TEXTS, *names])
 
     pngs, images = {}, {}
-    for name, picture in zip(with_progress(names, "fp8lab: drawing {}"), pictures, strict=True):
+    for name, picture in zip(with_progress(names, "drawing {} pictures"), pictures, strict=True):
         try:
             images[name] = pngs[id(picture)] = picture.png()
         except Exception as error:

@@ -127,7 +127,7 @@ def score(whole: Rows, brief: bool = False, enough: float = np.inf) -> Score:
     @np.errstate(all="ignore")
     def sums_of(chunks: list[slice]) -> _Sums:
         sums = _Sums(fitting=whole.noise is not None)
-        for rows in chunks if chunks[0].start else with_progress(chunks, "fp8lab: judging, {}"):
+        for rows in chunks if chunks[0].start else with_progress(chunks, "judging, {} chunks"):
             part = whole.chunk(rows)
             noise, allowed, error = _errors(part)
             errors[rows] = error

@@ -21,8 +21,8 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..progress import Progress
 from ..reference.cores.tensor_core import HOPPER, TensorCore, as_model
+from ..reference.numerics.working import with_progress
 from .builder import Builder
 from .device import answering
 from .errors import SimulationError
@@ -173,7 +173,6 @@ def _launch(
         WideBuilder(model, memory, kwargs, tracer) if tracer else Builder(model, memory, kwargs)
     )
     builder.programs = math.prod(sizes)
-    progress = Progress(f"simulating {kernel.fn.__name__}", builder.programs, "programs")
     builder.set_grid_dim(*sizes)
     with interpreting(builder) as semantic:
         values = {
@@ -182,11 +181,12 @@ def _launch(
             else _argument(value, param.annotation_type, memory, semantic)
             for param, value in zip(kernel.params, bound.arguments.values(), strict=True)
         }
-        for program in product(*map(range, reversed(sizes))):
+        programs = product(*map(range, reversed(sizes)))
+        task = f"simulating {kernel.fn.__name__}: {{}} programs"
+        for program in with_progress(programs, task, builder.programs):
             builder.set_grid_idx(*reversed(program))
             kernel(**values)
             builder.programs_done += 1
-            progress.advance()
     memory.write_back()
 
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ..progress import Progress
 from ..reference.contract import limits
 from ..reference.contract.expected import Expected, Storage
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.formats import BF16, TF32, Format
+from ..reference.numerics.working import with_progress
 from .dither import FLOAT32_BITS, Dither, Level
 from .program import Result, Run
 
@@ -141,14 +141,12 @@ class Budget:
     def sample(self, run: Callable[..., Run], around: Run | None = None) -> Budget:
         """Add the samples that `run(dither=...)` gives at this level."""
         count = SAMPLES if self.level.casts else FLOAT32_SAMPLES
-        progress = Progress("sampling rounding errors", count, "runs")
-        for number in range(count):
+        for number in with_progress(range(count), "sampling rounding errors, {} runs"):
             dither = Dither(self.level, number)
             sample = run(dither=dither)
             self.add(
                 _with_rounded_results(sample, dither) if self.level.at_ends else sample, around
             )
-            progress.advance()
         return self
 
     def expected(self) -> dict[str, Expected]:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..progress import Progress
 from ..reference.contract.sites import RoundingSite, percent
 from ..reference.numerics.formats import DTYPE_FORMATS, TF32, Format
+from ..reference.numerics.working import with_progress
 from .program import Program, Result, Run
 from .switches import ACCUMULATOR, Site, Switches, Tally
 
@@ -73,28 +73,27 @@ def measure(
     def errors(switches: Switches) -> dict[str, float]:
         return relative_errors(kernel.run(switches=switches).results, wide.results)
 
-    suspects = [site for site, tally in tallies.items() if _is_suspect(site, tally)]
+    doubtful = [site for site, tally in tallies.items() if _is_suspect(site, tally)]
     fair: dict[str, float] = {}
-    if suspects:
+    if doubtful:
         ideal = errors(Switches(way="ideal"))
         fair = {name: max(x, 1.5 * excused.get(name, 0)) for name, x in ideal.items()}
         if all(total.get(name, 0) <= 1.3 * x for name, x in fair.items()):
-            suspects = []
+            doubtful = []
 
     sites, harms, spent = [], [], 0.0
-    progress = Progress("measuring each rounding", len(tallies), "lines")
-    for site in sorted(tallies, key=lambda x: (_mantissa_bits(x), -tallies[x].changed)):
+    narrowest_first = sorted(tallies, key=lambda x: (_mantissa_bits(x), -tallies[x].changed))
+    for site in with_progress(narrowest_first, "measuring each rounding, {} lines"):
         tally, share = tallies[site], {}
         if len(tallies) == 1:
             share = total
-        elif site in suspects or spent < most_seconds:
+        elif site in doubtful or spent < most_seconds:
             share, spent = errors(Switches([site])), spent + wide.facts.seconds
         lost = tally.clipped / tally.values, tally.flushed / tally.values
         line = site[0]
         sites.append(RoundingSite(line.file, line.line, site[1], share, *lost, tally.truncates))
-        if site in suspects and (over := [n for n, x in share.items() if x > fair.get(n, 0)]):
+        if site in doubtful and (over := [n for n, x in share.items() if x > fair.get(n, 0)]):
             harms += _harm(sites[-1], tally, over, errors(Switches([site], "ideal")))
-        progress.advance()
     sites.sort(key=lambda site: -site.largest_share)
     harms.sort(key=lambda harm: -harm.site.largest_share)
     return Roundings(rounded, tuple(sites), tuple(harms))

@@ -106,3 +106,9 @@ def test_bad_input(tensors):
     ]:  # fmt: skip
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+def test_a_result_that_the_kernel_lacks_is_warned_of():
+    x = torch.randn(8, 8)
+    with pytest.warns(UserWarning, match=r"ref gives out\[1\] and impl does not"):
+        assert compare_kernel(lambda x: (x + 1, 2 * x), lambda x: x + 1, x).ok

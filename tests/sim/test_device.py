@@ -5,7 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
-from fp8lab import progress, simulate
+from fp8lab import simulate
+from fp8lab.reference.numerics import working
 from fp8lab.sim import SimulationError
 
 
@@ -65,7 +66,7 @@ def test_a_program_that_waits_for_another_is_an_error_and_does_not_hang():
 
 
 def test_a_long_launch_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(working, "_SECONDS_BETWEEN_PROGRESS", 0)
     with simulate():
         _on_hopper[(3,)](torch.zeros(1))
     assert "simulating _on_hopper: 2 of 3 programs" in capsys.readouterr().err

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ R = TypeVar("R")
 
 _LARGE = 1 << 22  # threads are only worth it from this many elements
 _MOST_THREADS = 16
-_SECONDS_BEFORE_PROGRESS = 2
+_SECONDS_BETWEEN_PROGRESS = 5
 _CHUNK = 1 << 16  # elements, whose temporaries stay in the cache
 
 
@@ -58,13 +58,18 @@ def status(text: str) -> None:
     print(f"\r{text:79.79}\r", end="", file=sys.stderr, flush=True)
 
 
-def with_progress(items: Sequence[T], template: str) -> Iterator[T]:
-    """On a terminal, once the loop has taken a while, count its steps in the `{}` of `template`."""
-    start, shown = time.monotonic(), False
+def with_progress(items: Iterable[T], template: str, total: int = 0) -> Iterator[T]:
+    """Every few seconds, count the loop's steps on stderr, in the `{}` of `template`. On a terminal
+    each line overwrites the last. `total` is for items that have no length."""
+    total = len(items) if isinstance(items, Sized) else total
+    shown = start = time.monotonic()
     for done, item in enumerate(items):
-        if time.monotonic() - start > _SECONDS_BEFORE_PROGRESS and sys.stderr.isatty():
-            status(template.format(f"{done} of {len(items)}"))
-            shown = True
+        if done and time.monotonic() - shown >= _SECONDS_BETWEEN_PROGRESS:
+            shown, text = time.monotonic(), "fp8lab: " + template.format(f"{done:,} of {total:,}")
+            if sys.stderr.isatty():
+                status(text)
+            else:
+                print(text, file=sys.stderr, flush=True)
         yield item
-    if shown:
+    if shown != start and sys.stderr.isatty():
         status("")

@@ -22,7 +22,7 @@ from .ranges import Ranges
 from .replay import Replays
 
 _REPLAY_CACHE_BYTES = 1 << 28
-_PROGRESS = "fp8lab reference: {} heads (sample_heads= checks fewer)"
+_PROGRESS = "the reference, {} heads (sample_heads= checks fewer)"
 
 
 def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected]:

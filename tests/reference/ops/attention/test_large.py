@@ -70,7 +70,7 @@ def test_threads_change_nothing_and_a_terminal_sees_progress(monkeypatch, capsys
     actual = {name: 1.5 * x.emulated for name, x in reference.attention(*tensors).items()}
     wanted = str(compare(actual, reference.attention(*tensors)))
     monkeypatch.setattr(working, "_LARGE", 0)
-    monkeypatch.setattr(working, "_PATIENCE", -1)
+    monkeypatch.setattr(working, "_SECONDS_BETWEEN_PROGRESS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert str(compare(actual, reference.attention(*tensors))) == wanted
     assert "1 of 2 heads" in capsys.readouterr().err

@@ -10,7 +10,7 @@ from ..diff import Actual, diff
 from ..reference.contract.casting import with_descales
 from ..reference.contract.expected import Expected
 from ..reference.numerics.formats import Format
-from .naming import named, named_like
+from .naming import as_vector_beside, named, named_like
 from .pairing import Options, pairs
 from .precision import as_precision, with_precision
 from .report import Report
@@ -44,6 +44,7 @@ def compare_each(
     actual: Any, expected: Any, options: Callable[[str], Options], precision: Format | None = None
 ) -> Report:
     """`compare`, with options for each tensor by its name."""
+    actual, expected = as_vector_beside(actual, expected), as_vector_beside(expected, actual)
     wanted = named(expected, None, "expected")
     got = named_like(actual, wanted, "actual")
     unknown = [name for name in got if name not in wanted]

@@ -26,6 +26,14 @@ def _is_tensor(x: Any) -> bool:
     return hasattr(x, "shape") and not isinstance(x, np.generic)
 
 
+def as_vector_beside(result: Any, other: Any) -> Any:
+    """Scalars that are compared with a single vector are that vector's elements."""
+    is_vector = not is_sequence_of_tensors(other) and (isinstance(other, list) or _is_tensor(other))
+    if is_vector and is_sequence_of_tensors(result) and np.shape(other) == (len(result),):
+        return result if any(x is None or np.ndim(x) for x in result) else np.array(result)
+    return result
+
+
 def named_like(result: Any, wanted: Mapping[str, Any], argument: str) -> dict[str, Any]:
     """A kernel's result by the names of the reference's.
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..diff import Actual
-from ..diff.plain import row_noise, tolerance
+from ..diff.plain import plain_budget, tolerance
 from ..interop import values_and_format
 from ..reference.contract.axes import LAYOUT_AXES, ROW_STATISTICS
 from ..reference.contract.casting import code_for_code, with_descales
@@ -79,8 +79,8 @@ def pairs(name: str, actual: Any, expected: Any, options: Options) -> Pairs:
     scaled = isinstance(actual, Quantized) or isinstance(expected, Quantized)
     if not got.format or (got.format.bits <= 8 and got.format == plain.format and not scaled):
         return {name: (Actual(got.values), frame)}
-    noise = row_noise(plain.values, (got, plain))
-    return {name: (got, frame.with_values(frame.exact, noise=noise, hint=_PLAIN_HINT))}
+    budget = plain_budget(plain.values, (got, plain))
+    return {name: (got, frame.with_values(frame.exact, **budget, hint=_PLAIN_HINT))}
 
 
 def _read(x: Any, name: str, copy: bool = True) -> Actual:
@@ -162,7 +162,7 @@ def framed(name: str, exact: Array, options: Options) -> Expected:
     """
     layout, packed = options.layout, options.cu_seqlens is not None
     if not packed and layout is None:
-        return Expected(exact)
+        return Expected(exact, copy=False)
     by_rank: dict[int, tuple[str, ...]] = {
         4: LAYOUT_AXES[layout or "thd"],
         3: ("batch", "head", "seq"),
@@ -177,13 +177,13 @@ def framed(name: str, exact: Array, options: Options) -> Expected:
         )
     axes = by_rank[exact.ndim]
     if not packed:
-        return Expected(exact, axes=axes)
+        return Expected(exact, axes=axes, copy=False)
     ends = on_host(options.cu_seqlens).ravel()[-1:]
     heads_first = name in ROW_STATISTICS or (exact.ndim and len(exact) not in ends)
     if exact.ndim == 2 and heads_first and exact.shape[1] in ends:
         axes = ("head", "token")
     offsets = as_offsets(options.cu_seqlens, exact.shape[axes.index("token")])
-    return Expected(exact, axes=axes, segments=Segments("token", offsets))
+    return Expected(exact, axes=axes, segments=Segments("token", offsets), copy=False)
 
 
 def agreeing(name: str, expected: Expected, options: Options) -> Expected:

@@ -15,8 +15,21 @@ from ..reference.numerics.working import row_chunks
 from .outcome import Actual
 
 
+def plain_budget(exact: Array, sides: Sequence[Actual]) -> dict[str, Array]:
+    """The `noise` of one rounding. A result of 32 bits or more has been through the arithmetic's
+    roundings too, which are no finer than its own, so it gets their `noise` and their `bias`."""
+    noise = _row_noise(exact, sides)
+    format = min(sides, key=_bits).format
+    if format is None or format.bits <= 16:
+        return {"noise": noise}
+    noise *= limits.ARITHMETIC_NOISE
+    bias = np.asarray(np.abs(exact, dtype=noise.dtype))
+    bias *= limits.ARITHMETIC_BIAS * 2.0 ** -(format.mantissa_bits + 1)
+    return {"noise": noise, "bias": bias}
+
+
 @np.errstate(all="ignore")
-def row_noise(exact: Array, sides: Sequence[Actual]) -> Array:
+def _row_noise(exact: Array, sides: Sequence[Actual]) -> Array:
     """Half a step of the coarser side's format, at the size of the terms behind each element.
 
     Small elements are often sums of larger ones, so that size is the row's largest. But an outlier
@@ -26,7 +39,9 @@ def row_noise(exact: Array, sides: Sequence[Actual]) -> Array:
     if not exact.size:
         return np.zeros(())
     table = exact.reshape(-1, exact.shape[-1] if exact.ndim else 1)
-    usual_in_column, noise = _usual_sizes(table.T), np.empty(table.shape, exact.dtype)
+    fits_float32 = min(map(_bits, sides)) <= 32 and 1e-20 < np.ptp(exact) < 1e20
+    noise = np.empty(table.shape, np.float32 if fits_float32 else np.float64)
+    usual_in_column = _usual_sizes(table.T)
     grids = [
         (x.format, np.broadcast_to(x.descale, exact.shape).reshape(table.shape))
         for x in sides

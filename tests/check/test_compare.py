@@ -172,3 +172,24 @@ def test_a_passing_comparison_takes_few_bytes_for_each_element(rng):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 28 * exact.size
+
+
+def test_scalars_beside_a_vector_are_its_elements():
+    assert compare((1.0, 2.0, 3.0), np.array([1.0, 2.0, 3.0])).ok
+    assert not compare(np.array([1.0, 2.0]), [torch.tensor(1.0), torch.tensor(2.5)]).ok
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.softmax(-1),
+        lambda x: (1.3 * x).exp(),
+        lambda x: x @ x.T,
+        torch.nn.functional.gelu,
+        lambda x: torch.nn.functional.layer_norm(x, x.shape[-1:]),
+    ],
+)
+def test_float32_arithmetic_passes_against_float64(function, rng):
+    x = torch.tensor(3 * rng.standard_normal((64, 128), np.float32))
+    compare(function(x), function(x.double())).check()
+    assert not compare(function(x) * 1.00002, function(x.double())).ok

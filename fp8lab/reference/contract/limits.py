@@ -42,6 +42,9 @@ LEAST_BLOCK = 2.0**-14
 OUTLIER = 8
 # The median is taken over about this many elements.
 USUAL_SAMPLE = 64
+# A few steps of arithmetic have this many times the noise of one rounding. A row's statistic, or a
+# GPU's fast exp or rsqrt, moves all of the row by up to the second number of roundings.
+ARITHMETIC_NOISE, ARITHMETIC_BIAS = 4, 64
 # The lowest values of a row are taken for a mask if they are this far below zero. -1e4 is in use.
 LEAST_MASK = 9e3
 

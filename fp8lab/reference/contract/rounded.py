@@ -9,10 +9,9 @@ import numpy as np
 
 from ..numerics.arrays import Array
 from ..numerics.formats import Format, as_format
-from .limits import REPLAYS
+from .limits import ARITHMETIC_BIAS, ARITHMETIC_NOISE, REPLAYS
 
-_FLOAT32 = 2.0**-22  # of the row's rms: small elements are often differences of larger ones
-_SHARED = 2.0**-18  # a row's float32 statistic, or a GPU's fast rsqrt or exp, moves all of it
+_FLOAT32, _SHARED = ARITHMETIC_NOISE * 2.0**-24, ARITHMETIC_BIAS * 2.0**-24
 
 
 def as_formats(via: Any) -> list[Format]:
@@ -27,7 +26,8 @@ def budget(y: Array, via: Sequence[Format]) -> tuple[Array, Array]:
     """The noise and the bias of `y`.
 
     A rounding may happen at any scale, for instance before a weight is applied, so its error is
-    taken relative to the value and not to the format's grid at `y`.
+    taken relative to the value and not to the format's grid at `y`. The row's rms counts too,
+    as small elements are often differences of larger ones.
     """
     size = np.where(np.isfinite(y), np.abs(y), 0)
     largest = size.max(initial=0) or 1

@@ -129,7 +129,8 @@ class Search:
                 if not trials[name].ok:
                     break
             else:
-                yield fault, trials
+                if not _is_refuted(self.lead, trials[self._lead_name]):
+                    yield fault, trials
 
     def _is_promising(self, convention: Fault, distance: float | None) -> bool:
         """Try it on single slices, as a call's whole result is costly to compute again."""
@@ -232,7 +233,7 @@ class Search:
             return False  # where only NaN fails, the fault must give the very same NaN
         if not trial.nearly_passes(replay):
             return False
-        if judge is self.lead and any(_refutes(judge, trial, piece) for piece in trial.slices):
+        if judge is self.lead and _is_refuted(judge, trial):
             return False
         if not judge.ok:
             return True
@@ -243,6 +244,10 @@ class Search:
 
     def _is_all_nan(self) -> bool:
         return not self.lead.failing and bool(np.isnan(self.lead.actual).all())
+
+
+def _is_refuted(judge: Judge, trial: Judge) -> bool:
+    return any(_refutes(judge, trial, piece) for piece in trial.slices)
 
 
 def _refutes(judge: Judge, trial: Judge, piece: Slice) -> bool:

@@ -188,3 +188,15 @@ def test_a_sum_that_overflows_float16_is_found():
     (case,) = (case for case in cases if case.spec["pattern"] == "large_v")
     (finding,) = case.run(kernel).findings
     assert (finding.kind, "float16" in finding.cause) == ("accumulator", True)
+
+
+def test_a_convention_that_fits_one_case_alone_is_not_claimed():
+    """On rising logits, a cast of the inputs to e4m3fnuz happens to look like a missing softcap."""
+
+    def kernel(q, k, v, softcap):
+        q, k, v = (x.float().transpose(1, 2) for x in (q, k, v))
+        return ((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v).transpose(1, 2).bfloat16()
+
+    skip = ("backward", "gqa", "causal", "window", "packed", "softmax_scale")
+    limits = {"skip": skip, "max_length": 130, "dims": 32, "device": "cpu", "softcap": 30.0}
+    assert sweep(reference.attention, kernel, **limits).findings[0].kind == "unexplained"

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ...diff import Finding
 from ...reference.contract.cases import Spec, SweepLimits
 from ...reference.numerics.working import status
 from .. import folders
@@ -84,10 +85,7 @@ def sweep(
     notes = [f"not swept: {name}, as impl has no keyword {key}" for name, key in skipped.items()]
     failed = [pair for pair in done if pair[1].findings]
     if failed:
-        case, report = failed[-1]
-        if _is_symptom(report) or (len(failed) > 1 and not _holds_again(case, report, impl)):
-            case, report = failed[0]
-        case, report = _shrunk(case, report, impl, bounds, show)
+        case, report = _shrunk(*_most_telling(failed, impl), impl, bounds, show)
         path = _saved(case, impl, out_dir, notes)
     else:
         telling = [pair for pair in done if pair[1].ok] or done
@@ -104,27 +102,40 @@ def sweep(
 def _until_explained(
     cases: Sequence[Case], impl: Callable[..., Any], show: Callable[[str], None]
 ) -> Iterator[tuple[Case, Report]]:
-    """After a failure with no named cause, a few more cases may name it."""
-    deadline = np.inf
+    """After a failure with no named cause, a few more cases may name it. After one with a pliable
+    cause, a second failure may refute it."""
+    deadline, failures = np.inf, 0
     for at, case in enumerate(cases):
         show(f"sweep {at + 1}/{len(cases)}: {case}")
         report = case.run(impl)
         yield case, report
         if report.findings:
-            deadline = min(deadline, time.monotonic() + _NAMING_TIME)
-        if time.monotonic() > deadline or (
-            report.findings and report.findings[0].kind not in _SYMPTOMS
-        ):
+            deadline, failures = min(deadline, time.monotonic() + _NAMING_TIME), failures + 1
+            first = report.findings[0]
+            if first.kind not in _SYMPTOMS and (failures > 1 or not _is_pliable(first)):
+                return
+        if time.monotonic() > deadline:
             return
 
 
-def _is_symptom(report: Report) -> bool:
-    return report.findings[0].kind in (*_SYMPTOMS, "exception")
+def _is_pliable(finding: Finding) -> bool:
+    """A convention or a fitted factor can imitate many other faults on a single case."""
+    return finding.fix is not None or "factor" in finding.params
 
 
-def _holds_again(case: Case, report: Report, impl: Callable[..., Any]) -> bool:
-    """A cause that earlier failures did not show must show again on other values."""
-    return _is_same(replace(case, seed=case.seed + _OTHER_SEED).run(impl), report)
+def _most_telling(
+    failed: Sequence[tuple[Case, Report]], impl: Callable[..., Any]
+) -> tuple[Case, Report]:
+    """The first failure that names a cause, unless the other cases leave that cause in doubt."""
+    kinds = [report.findings[0].kind for _, report in failed]
+    at = next((i for i, kind in enumerate(kinds) if kind not in (*_SYMPTOMS, "exception")), 0)
+    case, report = failed[at]
+    if _is_pliable(report.findings[0]) and "unexplained" in kinds:
+        return failed[kinds.index("unexplained")]
+    # A cause that earlier failures did not show must show again on other values.
+    if at and not _is_same(replace(case, seed=case.seed + _OTHER_SEED).run(impl), report):
+        return failed[0]
+    return case, report
 
 
 def _nearness(report: Report) -> float:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..check.arrays import compare_each
+from ..check.precision import as_precision
 from . import names, output
 from .descales import is_fp8, joined
 from .dumps import Dump, axes_of, is_tensor, read_dumps
@@ -51,7 +52,8 @@ def run(options: Namespace) -> int:
     for dump, rest in zip(dumps, left, strict=True):
         if rest:
             notes.append(f"not compared, as only {dump.path} has them: {names.listed(rest)}")
-    report = compare_each(actual, expected, axes_of(options, dumps, expected))
+    precision = as_precision(options.precision)
+    report = compare_each(actual, expected, axes_of(options, dumps, expected), precision)
     if report.ok and (doubt := _doubt(pairs, left, differing)):
         report = replace(report, verdict="inconclusive", notes=(doubt,))
     return output.finish(report, notes, options, paths)

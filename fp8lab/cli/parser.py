@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     top.add_argument("--version", action="version", version=f"fp8lab {__version__}")
     commands = top.add_subparsers(dest="command", required=True)
 
-    about = "check fp8lab's attention kernel on real activations, then a copy with a planted fault"
+    about = "check fp8lab's attention kernel on real activations, then with planted faults"
     add = _command(commands, "demo", "demo", about).add_argument
     about = "where to write the images (default: %(default)s)"
     add("--out-dir", type=_path, default=Path("fp8lab-report", "demo"), help=about)
@@ -68,6 +68,7 @@ def _diff(command: argparse.ArgumentParser) -> None:
     add("expected", type=_path, help="what they should be")
     add("--atol", type=float, help="allow this absolute error, in place of the dtype's rounding")
     add("--rtol", type=float, help="allow this relative error, in place of the dtype's rounding")
+    add("--precision", metavar="FORMAT", help="allow a few roundings to this format, such as e4m3")
     _files(command)
     _outputs(command, report=True)
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from fp8lab import compare, compare_kernel, expect, reference, vis_close
+from fp8lab.cli import main
 from fp8lab.reference import Expected
 
 from .kernels import BF16, E4M3, attention_reference, cast, opaque, qkv, randn, restored
@@ -128,3 +129,10 @@ def test_bad_input():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+def test_the_command_takes_the_precision_that_it_asks_for():
+    np.save("actual.npy", fp8_linear(X, W).float().numpy())
+    np.save("expected.npy", F.linear(X.float(), W.float()).numpy())
+    command = ["diff", "actual.npy", "expected.npy", "--no-images"]
+    assert (main(command), main([*command, "--precision", "e4m3"])) == (1, 0)

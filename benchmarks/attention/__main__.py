@@ -51,7 +51,7 @@ def contenders(case, recipes):
         for step, entry in ours(name, case, tensors).items():
             check(entry, wanted, MOST_ERROR)
             entries[name, step] = entry
-        if max(case.lengths) <= 2048:
+        if max(case.lengths) <= 2048 and case.causal:
             check_last_head(case, tensors, results_of(entries[name, "both"]), name)
     others = {name: partial(ours, name) for name in recipes if name not in OWN}
     for name, peer in (others | PEERS).items():

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 import torch
 
 from ...reference.numerics.quantized import Quantized
-from ...reference.ops.attention.options import Options, attention_options, check_given, check_slopes
+from ...reference.ops.attention.options import attention_options, check_given, check_slopes
 from ...reference.ops.attention.recipes import Recipe, as_recipe
-from ...reference.ops.attention.shapes import AttentionShape, attention_shape
+from ...reference.ops.attention.shapes import attention_shape
 from ..device import check_float_tensor
 from . import ops
-from .call import Call, Tensors
+from .call import Call, Tensors, flat
 from .inputs import as_seed, checked_inputs, draw_dropout_seed, params_on, scaled_inputs
 from .scheme import FORMAT_OF
 
 _LARGEST_DIM = 256
-_known_options = lru_cache(1024, typed=True)(attention_options)
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_IMMUTABLE = frozenset((type(None), bool, int, float, str, torch.dtype, Recipe))
+_MOST_KNOWN_CALLS = 4096
+_known_calls: dict[Any, tuple[Call, str]] = {}
 
 
 def attention(
@@ -64,7 +65,7 @@ def attention(
     time it is seen. `check_seqlens=False` skips that: wrong offsets then give wrong values, but no
     access out of bounds.
     """
-    call, tensors = checked_call(
+    prepared = _prepared(
         {"q": q, "k": k, "v": v},
         causal=causal, softmax_scale=softmax_scale, window=window, cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k, layout=layout, causal_align=causal_align, softcap=softcap,
@@ -73,7 +74,7 @@ def attention(
         fp8_params=fp8_params, out_dtype=out_dtype, return_amax=return_amax,
         check_seqlens=check_seqlens,
     )  # fmt: skip
-    found = ops.forward(call, tensors)
+    found = ops.forward(*prepared)
     results: list[Any] = [_result(found.out, found.descale)]
     results += [found.lse] if return_lse else []
     results += [found.amax_s, found.amax_o] if return_amax else []
@@ -105,9 +106,41 @@ def attention_backward(
         device = tensors.first.device
         tensors = tensors._replace(lse=_on(device, lse, "lse"), delta=_on(device, delta, "delta"))
         check_given(call.shape, call.options, out, lse, delta)
-        found = ops.backward(call, tensors)
+        found = ops.backward(call, *flat(tensors))
     grads = [_result(found[i], found[i + 3]) for i in range(3)]
     return (*grads, *found[6:]) if call.return_amax else tuple(grads)
+
+
+def _prepared(given: dict[str, Any], /, **options: Any) -> tuple[Call, str, list[torch.Tensor]]:
+    """`checked_call`, with its tensors `flat`. A training loop makes the same call at every step,
+    so one that has no tensors but q, k and v is checked only once."""
+    inputs = list(given.values())
+    key = None if torch.compiler.is_compiling() else _key_of(inputs, options)
+    if key is not None and (known := _known_calls.get(key)):
+        return *known, inputs
+    call, checked = checked_call(given, **options)
+    names, tensors = flat(checked)
+    if key is not None and list(map(id, tensors)) == list(map(id, inputs)):
+        if len(_known_calls) >= _MOST_KNOWN_CALLS:
+            _known_calls.clear()
+        _known_calls[key] = call, names
+    return call, names, tensors
+
+
+def _key_of(inputs: list[Any], options: dict[str, Any]) -> tuple[Any, ...] | None:
+    """All that the checks depend on, or None unless the arguments are plain tensors and values."""
+    window = options["window"]
+    values = (
+        *(options | {"window": None}).values(),
+        *(window if type(window) is tuple else [window]),
+    )
+    types = tuple(map(type, values))
+    if not _IMMUTABLE.issuperset(types) or any(type(x) is not torch.Tensor for x in inputs):
+        return None
+    kind = "cuda" if inputs[0].is_cuda else "cpu"
+    autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    forms = [(x.shape, x.dtype, x.device, x.requires_grad) for x in inputs]
+    return values, types, type(window), autocast, torch.is_grad_enabled(), *forms
 
 
 def checked_call(
@@ -131,7 +164,7 @@ def checked_call(
     copies, device, dtype = checked_inputs(given)
     q, k, v = copies["q"], copies["k"], copies["v"]
     shape = attention_shape(q, k, v, copies.get("dout"), cu_seqlens_q, cu_seqlens_k, layout)
-    options = _options(shape, shared)
+    options = attention_options(shape, **shared)
     for name, dim in (("q", shape.dim), ("v", shape.v_dim)):
         if dim > _LARGEST_DIM:
             raise ValueError(f"{name} must have a head dim of at most {_LARGEST_DIM}, got {dim}")
@@ -163,16 +196,6 @@ def checked_call(
         check_seqlens=bool(check_seqlens),
     )  # fmt: skip
     return call, Tensors(inputs, params, offsets[0], offsets[1], slopes, seed)
-
-
-def _options(shape: AttentionShape, shared: dict[str, Any]) -> Options:
-    """A training loop gives the same ones at every step, so they are checked once."""
-    if torch.compiler.is_compiling() or shared.get("window") is not None:  # it may be a list
-        return attention_options(shape, **shared)
-    try:
-        return _known_options(shape, **shared)
-    except TypeError:  # an argument has no hash
-        return attention_options(shape, **shared)
 
 
 def _on(device: torch.device, x: torch.Tensor | None, name: str) -> torch.Tensor | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,6 +51,29 @@ class Tensors(NamedTuple):
     def first(self) -> Tensor:
         """Any input, for its device."""
         return next(iter(self.inputs.values())).data
+
+
+_SINGLE = Tensors._fields[2:]  # those that are one tensor or None
+
+
+def flat(tensors: Tensors) -> tuple[str, list[Tensor]]:
+    """Names and a list, as autograd and the custom ops take tensors."""
+    named = {name: x for name, x in zip(_SINGLE, tensors[2:], strict=True) if x is not None}
+    for use, (data, descale) in tensors.inputs.items():
+        named[f"input.{use}"] = data
+        if descale is not None:
+            named[f"descale.{use}"] = descale
+    named.update({f"param.{name}": x for name, x in tensors.params.items()})
+    return " ".join(named.keys()), list(named.values())
+
+
+def from_flat(names: str, tensors: Sequence[Tensor]) -> Tensors:
+    kinds: dict[str, dict[str, Tensor]] = {"": {}, "input": {}, "descale": {}, "param": {}}
+    for path, x in zip(names.split(), tensors, strict=True):
+        kind, _, name = path.rpartition(".")
+        kinds[kind][name] = x
+    inputs = {use: Scaled(x, kinds["descale"].get(use)) for use, x in kinds["input"].items()}
+    return Tensors(inputs, kinds["param"], **kinds[""])
 
 
 class Forward(NamedTuple):

@@ -25,6 +25,7 @@ from .scheme import PER_HEAD, TRITON_DTYPES, bits_of, is_mx
 
 _SIZES = ["count", "sequences", "padded", "group", "dim", "slots", "sharing"]
 _MOST_WAITING = tl.constexpr(128)  # programs that may have to wait for one another
+_FEW_PROGRAMS = 1024
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def _cast_kernel(
 ) -> None:
     """A sequence has `slots` amaxes or `given` descales, each for `sharing` heads.
 
-    The step "both" reads memory once, where "amax" and then "cast" read it twice. It needs a dense
+    The step "both" does in one launch what "amax" and then "cast" do in two. It needs a dense
     batch with a scale for each sequence and head, and has a word of `amax` for each program.
 
     Hazard: the ptxas of Triton 3.6 (CUDA 12.8) gives wrong bytes when the result of an FP8 cast is
@@ -201,6 +202,8 @@ def _launch(
         waiting = tiles // shape.sequences
         room = 1 if is_simulated() or torch.version.hip else processor_count(plan.device)
         at_once = slots == heads and not shape.packed and waiting <= min(room, _MOST_WAITING.value)
+        # The waiting costs more than a second read saves, but less than a launch or a rotation.
+        at_once &= tiles * heads <= _FEW_PROGRAMS or change.balance is not None
         steps = ["both"] if at_once else ["amax", "cast"]
         amax = x.new_zeros(
             tiles * heads if at_once else shape.sequences * slots or 1, dtype=torch.int32

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from ..device import launching_on
 from ..hopper import support
 from ..launching import planned
 from ..offsets import device_offsets
 from . import passes
-from .call import Backward, Call, Forward, Tensors
+from .call import Backward, Call, Forward, Tensors, flat, from_flat
 from .chunks import chunks_for
 from .plan import Plan
 
@@ -18,18 +20,19 @@ from .plan import Plan
 _TOLERANCE = 0.02
 
 
-def forward(call: Call, tensors: Tensors) -> Forward:
+def forward(call: Call, names: str, tensors: Sequence[Tensor]) -> Forward:
     if not call.shape.packed:
-        return _run(passes.forward, call, tensors)
-    tensors = _with_device_offsets(call, tensors)
-    results = _run(passes.forward, call, tensors)
-    return results._replace(cu_seqlens_q=tensors.cu_seqlens_q, cu_seqlens_k=tensors.cu_seqlens_k)
+        return _run(passes.forward, call, names, *tensors)
+    moved = _with_device_offsets(call, from_flat(names, tensors))
+    names, tensors = flat(moved)
+    results = _run(passes.forward, call, names, *tensors)
+    return results._replace(cu_seqlens_q=moved.cu_seqlens_q, cu_seqlens_k=moved.cu_seqlens_k)
 
 
-def backward(call: Call, tensors: Tensors) -> Backward:
-    if call.shape.packed and tensors.saved is None:
-        tensors = _with_device_offsets(call, tensors)
-    return _run(passes.backward, call, tensors)
+def backward(call: Call, names: str, tensors: Sequence[Tensor]) -> Backward:
+    if call.shape.packed and "saved" not in names:  # or the forward has moved them
+        names, tensors = flat(_with_device_offsets(call, from_flat(names, tensors)))
+    return _run(passes.backward, call, names, *tensors)
 
 
 def _with_device_offsets(call: Call, tensors: Tensors) -> Tensors:
@@ -45,7 +48,8 @@ def _with_device_offsets(call: Call, tensors: Tensors) -> Tensors:
 
 
 @planned
-def _run(step: Callable[[Plan, Tensors, bool], Any], call: Call, tensors: Tensors) -> Any:
+def _run(step: Callable[[Plan, Tensors, bool], Any], call: Call, names: str, *given: Tensor) -> Any:
+    tensors = from_flat(names, given)
     device = tensors.first.device
     portable_plan, plan = Plan(call, device), Plan(call, device, retile=True)
     with launching_on(device, "fp8lab.kernels.attention"):

@@ -7,7 +7,9 @@ takes only lists and plain values, so a call is packed into those here, and nowh
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,40 +19,38 @@ from ...reference.ops.attention.options import Options
 from ...reference.ops.attention.recipes import from_text
 from ...reference.ops.attention.shapes import AttentionShape
 from . import dispatch, passes
-from .call import Backward, Call, Forward, Scaled, Tensors
+from .call import Backward, Call, Forward, Tensors, from_flat
 from .plan import Plan, saves_out
 
 _SCHEMA = (
     "(Tensor[] tensors, str names, SymInt[] sizes, float[] numbers, bool[] switches, str words, "
     "ScalarType dtype) -> Tensor[]"
 )
-_SINGLE = Tensors._fields[2:]  # those that are one tensor or None
+_PLAIN = frozenset((Tensor, torch.nn.Parameter))
 _ABSENT = (0,) * 5  # an op cannot return None, so it returns this shape, which no result has
 
 
-def forward(call: Call, tensors: Tensors) -> Forward:
+def forward(call: Call, names: str, tensors: list[Tensor]) -> Forward:
     if _is_traced(tensors):
-        return Forward(*_present(_forward_op(*_pack(call, tensors))))
-    if not call.training:
-        with torch.no_grad():
-            return dispatch.forward(call, tensors)
-    leaves = {name: x for name, x in _named(tensors).items() if x.requires_grad}
-    return Forward(*_Attention.apply(call, tensors, tuple(leaves), *leaves.values()))
+        return Forward(*_present(_forward_op(*_pack(call, names, tensors))))
+    if call.training:
+        return Forward(*_Attention.apply(call, names, *tensors))
+    return dispatch.forward(call, names, tensors)
 
 
-def backward(call: Call, tensors: Tensors) -> Backward:
+def backward(call: Call, names: str, tensors: list[Tensor]) -> Backward:
     if _is_traced(tensors) or torch.is_grad_enabled():  # the op refuses a second derivative
-        return Backward(*_present(_backward_op(*_pack(call, tensors))))
-    return dispatch.backward(call, tensors)
+        return Backward(*_present(_backward_op(*_pack(call, names, tensors))))
+    return dispatch.backward(call, names, tensors)
 
 
-def _is_traced(tensors: Tensors) -> bool:
+def _is_traced(tensors: list[Tensor]) -> bool:
     return (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
-        or any(type(x.data) not in (Tensor, torch.nn.Parameter) for x in tensors.inputs.values())
+        or not _PLAIN.issuperset(map(type, tensors))
     )
 
 
@@ -62,32 +62,12 @@ def _present(results: Sequence[Tensor]) -> list[Any]:
     return [x if x.ndim < len(_ABSENT) else None for x in results]
 
 
-def _named(tensors: Tensors) -> dict[str, Tensor]:
-    named = {name: x for name, x in zip(_SINGLE, tensors[2:], strict=True) if x is not None}
-    for use, (data, descale) in tensors.inputs.items():
-        named[f"input.{use}"] = data
-        if descale is not None:
-            named[f"descale.{use}"] = descale
-    for name, x in tensors.params.items():
-        named[f"param.{name}"] = x
-    return named
-
-
-def _from_named(named: dict[str, Tensor]) -> Tensors:
-    kinds: dict[str, dict[str, Tensor]] = {"": {}, "input": {}, "descale": {}, "param": {}}
-    for path, x in named.items():
-        kind, _, name = path.rpartition(".")
-        kinds[kind][name] = x
-    inputs = {use: Scaled(x, kinds["descale"].get(use)) for use, x in kinds["input"].items()}
-    return Tensors(inputs, kinds["param"], **kinds[""])
-
-
-def _pack(call: Call, tensors: Tensors) -> tuple[Any, ...]:
-    s, o, named = call.shape, call.options, _named(tensors)
+def _pack(call: Call, names: str, tensors: list[Tensor]) -> tuple[Any, ...]:
+    s, o = call.shape, call.options
     formats = ",".join([f"{use}:{format}" for use, format in call.formats])
     return (
-        list(named.values()),
-        " ".join(named.keys()),
+        tensors,
+        names,
         [s.sequences, s.q_tokens, s.k_tokens, s.heads, s.kv_heads, s.dim, s.v_dim, o.left, o.right],
         [o.softmax_scale, o.softcap, o.dropout_p, o.empty_lse],
         [call.training, call.return_amax, call.return_codes, call.check_seqlens],
@@ -96,7 +76,7 @@ def _pack(call: Call, tensors: Tensors) -> tuple[Any, ...]:
     )
 
 
-def _unpack(*packed: Any) -> tuple[Call, Tensors]:
+def _unpack(*packed: Any) -> tuple[Call, str, list[Tensor]]:
     tensors, names, (*counts, left, right), numbers, switches, words, dtype = packed
     layout, align, lse_base, lse_layout, formats, recipe = words.split(" ", 5)
     scale, softcap, dropout_p, empty_lse = numbers
@@ -105,7 +85,7 @@ def _unpack(*packed: Any) -> tuple[Call, Tensors]:
     )
     formats = tuple(tuple(pair.split(":")) for pair in formats.split(","))
     call = Call(AttentionShape(layout, *counts), options, recipe, dtype, formats, *switches)
-    return call, _from_named(dict(zip(names.split(), tensors, strict=True)))
+    return call, names, tensors
 
 
 def _new_forward(plan: Plan, tensors: Tensors) -> Forward:
@@ -123,7 +103,8 @@ def _define(name: str, run: Any, allocate: Any) -> Any:
         return _filled(run(*_unpack(*packed)))
 
     def allocated(*packed: Any) -> list[Tensor]:
-        call, tensors = _unpack(*packed)
+        call, names, given = _unpack(*packed)
+        tensors = from_flat(names, given)
         return _filled(allocate(Plan(call, tensors.first.device), tensors))
 
     op = torch.library.custom_op(f"fp8lab::{name}", launched, mutates_args=(), schema=_SCHEMA)
@@ -135,59 +116,78 @@ _forward_op = _define("attention", dispatch.forward, _new_forward)
 _backward_op = _define("attention_backward", dispatch.backward, passes.new_backward)
 
 
-def _save(ctx: Any, call: Call, tensors: Tensors, results: Forward) -> None:
-    params, recipe = tensors.params, from_text(call.recipe)
-    kept = _named(
-        Tensors(
-            {} if saves_out(recipe, call.dtype) else {"out": Scaled(results.out)},
-            {name: x for name, x in params.items() if name not in BACKWARD_AMAXES},
-            results.cu_seqlens_q, results.cu_seqlens_k, tensors.alibi_slopes, tensors.dropout_seed,
-            saved=results.saved,
-        )
-    )  # fmt: skip
-    ctx.save_for_backward(*kept.values())
+class _Link(NamedTuple):
+    """How a forward call leads to its backward."""
+
+    call: Call
+    names: str  # of the backward's tensors: dout, then what is kept
+    kept: tuple[int, ...]  # positions among the forward's results, followed by its tensors
+    gradients: tuple[int | None, ...]  # for each of the forward's tensors, a position in `Backward`
+
+
+def _link(call: Call, names: str, dtypes: tuple[torch.dtype, ...]) -> _Link:
+    """cuDNN's four backward amaxes come back as the gradients of their placeholders."""
+    given = names.split()
+    position = {name: len(Forward._fields) + i for i, name in enumerate(given)}
+    floats = [use for use, format in call.formats if format == "float"]
+    sources = {f"input.{use}": f"d{use}" for use in floats}
+    sources |= {f"param.{name}": name for name in BACKWARD_AMAXES}
+    kept = {
+        name: at
+        for name, at in position.items()
+        if name not in sources and name.startswith(("param.", "alibi", "dropout"))
+    }
+    if "param.descale_dO" in kept:
+        kept["descale.dout"] = kept["param.descale_dO"]
+    for name in ("saved", *(("cu_seqlens_q", "cu_seqlens_k") if call.shape.packed else ())):
+        kept[name] = Forward._fields.index(name)
+    if not saves_out(from_text(call.recipe), call.dtype):
+        kept["input.out"] = Forward._fields.index("out")
+    backward_call = replace(
+        call,
+        dtype=dtypes[given.index(f"input.{floats[0]}")] if floats else call.dtype,
+        formats=(*call.formats, ("dout", "float")),
+        return_amax=any(f"param.{name}" in given for name in BACKWARD_AMAXES),
+        return_codes=False,
+    )
+    gradients = [Backward._fields.index(sources[x]) if x in sources else None for x in given]
+    return _Link(backward_call, " ".join(["input.dout", *kept]), (*kept.values(),), (*gradients,))
+
+
+_known_link = lru_cache(1024)(_link)  # not for a tracer, whose sizes have no hash
+
+
+def _save(ctx: Any, link: _Link, results: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+    both = (*results, *tensors)
+    ctx.save_for_backward(*[both[i] for i in link.kept])
+    ctx.mark_non_differentiable(*[x for x in results[1:] if x is not None])
     ctx.set_materialize_grads(False)
-    ctx.kept_names, ctx.floats = list(kept), [use for use, kind in call.formats if kind == "float"]
-    ctx.call = Call(
-        call.shape, call.options, call.recipe,
-        tensors.inputs[ctx.floats[0]].data.dtype if ctx.floats else call.dtype,
-        (*call.formats, ("dout", "float")), training=False,
-        return_amax=not params.keys().isdisjoint(BACKWARD_AMAXES), return_codes=False,
-        check_seqlens=False,
-    )  # fmt: skip
+    ctx.link = link
 
 
 def _gradients(ctx: Any, dout: Tensor | None) -> list[Tensor | None]:
-    """Those of the tensors in `ctx.names`. cuDNN's four backward amaxes come back as the gradients
-    of their placeholders."""
-    found = {}
-    if dout is not None:
-        tensors = _from_named(dict(zip(ctx.kept_names, ctx.saved_tensors, strict=True)))
-        tensors.inputs["dout"] = Scaled(dout, tensors.params.get("descale_dO"))
-        results = backward(ctx.call, tensors)
-        found = {f"input.{use}": getattr(results, f"d{use}") for use in ctx.floats}
-        if ctx.call.return_amax:
-            found |= {f"param.{name}": getattr(results, name) for name in BACKWARD_AMAXES}
-    return [found.get(name) for name in ctx.names]
+    call, names, _, gradients = ctx.link
+    if dout is None:
+        return [None] * len(gradients)
+    results = backward(call, names, [dout, *ctx.saved_tensors])
+    return [None if i is None else results[i] for i in gradients]
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, tensors: Tensors, names: Any, *leaves: Tensor) -> Any:
-        results, ctx.names = dispatch.forward(call, tensors), names
-        _save(ctx, call, tensors, results)
-        ctx.mark_non_differentiable(*[x for x in results[1:] if x is not None])
+    def forward(ctx: Any, call: Call, names: str, *tensors: Tensor) -> Any:
+        results = dispatch.forward(call, names, tensors)
+        _save(ctx, _known_link(call, names, (*[x.dtype for x in tensors],)), results, tensors)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, *others: None) -> Any:
-        return None, None, None, *_gradients(ctx, dout)
+        return None, None, *_gradients(ctx, dout)
 
 
 def _save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    _save(ctx, *_unpack(*inputs), Forward(*_present(output)))
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.names = inputs[1].split()
+    call, names, tensors = _unpack(*inputs)
+    _save(ctx, _link(call, names, tuple(x.dtype for x in tensors)), output, tensors)
 
 
 _forward_op.register_autograd(

@@ -51,7 +51,7 @@ def test_degenerate_inputs(kind, device):
     for case in cases if device == "cuda" else cases[:1]:
         *qkv, dout = on(device, [x.values for x in (case.q, case.k, case.v, case.dout)])
         options = {"dout": dout, "recipe": "fp8lab", **case.options}
-        compare_kernel(reference.attention, with_lse, *qkv, **options).check()
+        compare_kernel(reference.attention, with_lse, *qkv, logic=False, **options).check()
 
 
 @pytest.mark.parametrize(

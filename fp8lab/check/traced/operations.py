@@ -29,6 +29,8 @@ from .real_run import run_for_real
 
 Call = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
+_SUMS = 8  # times the error of a few float32 steps, which makes it about that of 18 bits
+
 
 def compare_kernel(
     expected: Any,
@@ -132,6 +134,8 @@ def _is_float(x: Any) -> bool:
 
 
 def _with_row_noise(x: Expected) -> Array:
-    """An operation cannot be sampled, so this stands in for the float32 error of its sums."""
+    """An operation cannot be sampled, so this stands in for the float32 error of its sums. A row
+    whose terms cancel errs as much as the others do."""
     assert x.noise is not None
-    return np.hypot(x.noise, 4 * budget_of(x.exact, ())[0])
+    noise = _SUMS * budget_of(x.exact, ())[0]
+    return np.hypot(x.noise, np.maximum(noise, np.median(noise) if noise.size else 0))

@@ -11,6 +11,7 @@ from fp8lab import compare, compare_kernel, kernels, reference
 from fp8lab.kernels.attn.scheme import retiled
 from fp8lab.reference import CUDNN, FP8LAB, FP8LAB_128, MXFP8, InputCast, Rounding
 
+from .. import oracles
 from ..problems import gaussian, wide_range
 from ..sound import inputs as sound_inputs
 from .running import RECIPES, assert_same, checked, on, run, share_emulated, with_lse
@@ -150,12 +151,24 @@ def test_recipes_of_ones_own(recipe, device):
     assert share_emulated(actual["out"], expected["out"]) > 0.95
 
 
+@pytest.mark.parametrize("dim", [64, 24, 33])
+def test_fp8lab_train_has_accurate_gradients_when_keys_and_values_have_a_mean(dim, device):
+    q, k, v, dout = gaussian(100, 130, dim=dim)[0]
+    tensors = on(device, (q, k + 3, v + 3, dout))
+    (actual, expected), true = checked(tensors, "fp8lab_train"), oracles.with_gradients(*tensors)
+    default = run(*tensors)
+    for name in ("dq", "dk"):
+        assert share_emulated(actual[name], expected[name]) > 0.95, name
+        assert (actual[name] - true[name]).norm() < 0.08 * true[name].norm(), name
+    assert (default["dq"] - true["dq"]).norm() > 0.15 * true["dq"].norm()
+
+
 def test_fa3_has_a_forward_alone(device):
     q, k, v, _ = on(device, gaussian(70, 130, heads=4, kv_heads=2)[0])
     out = kernels.attention(q, k, v, recipe="fa3")
-    expected = reference.attention(q, k, v, recipe="fa3")
-    compare(out, expected).check()
-    assert share_emulated(out, expected["out"]) > 0.95
+    compare(out, reference.attention(q, k, v, recipe="fa3")).check()
+    in_order = replace(reference.FA3, keys_backward=False, key_tiles=())  # as our kernels walk
+    assert share_emulated(out, reference.attention(q, k, v, recipe=in_order)["out"]) > 0.95
     with pytest.raises(ValueError, match="recipe 'fa3' has no backward pass"):
         kernels.attention(q.requires_grad_(), k, v, recipe="fa3")
 

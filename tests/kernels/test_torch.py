@@ -73,6 +73,23 @@ def test_compiled_delayed_scaling_equals_eager(compiled, device):
         assert torch.equal(modules[0].scale, modules[1].scale)
 
 
+def test_a_second_derivative_is_refused(device):
+    q = on(device, gaussian(9, 9, heads=1)[0])[0].requires_grad_()
+    (dq,) = torch.autograd.grad(kernels.attention(q, q, q).square().sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        dq.sum().backward()
+
+
+def test_a_call_that_was_checked_before_is_not_mistaken_for_another(device):
+    q = on(device, gaussian(9, 9, heads=1)[0], torch.float32)[0]
+    assert not kernels.attention(q, q, q, window=(2, 0)).requires_grad
+    assert kernels.attention(q.clone().requires_grad_(), q, q, window=(2, 0)).requires_grad
+    with torch.autocast(device, torch.bfloat16):
+        assert kernels.attention(q, q, q, window=(2, 0)).dtype == torch.bfloat16
+    with pytest.raises(ValueError, match="window must be"):
+        kernels.attention(q, q, q, window=(2.0, 0))
+
+
 def test_checkpointing_redraws_the_same_dropout(device):
     tensors = on(device, gaussian(20, 20, heads=1)[0])
     results = []

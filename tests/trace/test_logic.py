@@ -171,3 +171,14 @@ def test_a_clamp_on_one_side_may_be_the_casts_own_saturation_on_the_other():
 
     report = compare_kernel(lambda x: (x * 300).clamp(-448, 448).to(E4M3), run, randn(256))
     assert (report.verdict, report.logic) == ("noise", "same")
+
+
+def test_a_large_operation_is_not_even_started_unless_insisted_on():
+    calls = []
+
+    def kernel(a, b):
+        calls.append(a)
+        return a @ b.T
+
+    report = compare_kernel(reference.scaled_matmul, kernel, *randn(2, 1100, 16).float())
+    assert (report.verdict, report.logic, len(calls)) == ("noise", "not run", 1)

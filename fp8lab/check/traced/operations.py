@@ -27,6 +27,10 @@ from .logic import NotCompared, Truth, compare_logic
 from .real import with_harms
 from .real_run import run_for_real
 
+# An operation's budget needs nothing from the traced run, so one that is sure to be too slow is not
+# even started.
+_MOST_ELEMENTS = 1 << 20
+
 Call = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 _SUMS = 8  # times the error of a few float32 steps, which makes it about that of 18 bits
@@ -115,6 +119,10 @@ def _with_logic(
     try:
         if not wanted:
             raise NotCompared("all the outputs are quantized")
+        if not insist and sum(x.exact.size for x in wanted.values()) > _MOST_ELEMENTS:
+            raise NotCompared(
+                "the outputs are large (use smaller inputs, or insist with logic=True)"
+            )
         logic = compare_logic(program, Truth(budget, described, moved), insist)
         if not logic.same:
             return logic.failure(report.not_checked)

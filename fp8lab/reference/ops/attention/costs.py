@@ -16,7 +16,7 @@ from .problem import Problem
 from .ranges import Ranges
 from .recipes import GENERIC, OUTPUTS, RECIPES, Recipe, as_recipe
 
-_SIDE_VARIANTS = ("fp8lab_128", "rocm_main")  # left out unless they are asked for
+_SIDE_VARIANTS = ("fp8lab_128", "fp8lab_fast", "rocm_main")  # left out unless they are asked for
 
 
 class Cost(NamedTuple):

@@ -13,7 +13,7 @@ def test_the_total_is_the_error_against_float64_and_the_sites_make_it_up():
     tensors, _ = gaussian(128, 128, dim=64)
     exact = oracles.with_gradients(*tensors, causal=True)
     costs = recipe_costs(*tensors, causal=True)
-    assert list(costs) == ["fp8lab", "fa3", "rocm", "cudnn", "mxfp8", "cudnn_mxfp8"]
+    assert list(costs) == ["fp8lab", "fp8lab_train", "fa3", "rocm", "cudnn", "mxfp8", "cudnn_mxfp8"]
     assert list(costs["fa3"]) == ["out"]
     for recipe in costs.keys() - {"fa3"}:
         emulated = reference.attention(*tensors, causal=True, recipe=recipe)

@@ -101,7 +101,7 @@ def equivalents(problem: Problem, right: Mapping[str, Expected]) -> Iterator[Fau
             run = _Reading(replace(problem, inputs=inputs, recipe=other, made={}), problem, right)
             message = f"ties in the inputs' cast fall as with cast={cast!r}, which is right too"
             yield Fault("rounding_mode", message, run, fix="")
-    if recipe.name == ROCM.name and is_inexact:
+    if is_inexact and recipe.inputs and replace(recipe.inputs, format=E4M3FNUZ) == ROCM.inputs:
         other_problem = replace(problem, made={}).changed(_CastInBfloat16, recipe=recipe)
         message = "the inputs are scaled in bf16, as ROCm's cast_to_fp8 does with a bf16 tensor"
         yield Fault("rounding_mode", message, _Reading(other_problem, problem, right), fix="")

@@ -96,8 +96,11 @@ def machine_code(kernel, folder):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def slow(*case):
-    return pytest.param(*case, marks=pytest.mark.long)
+def slow(*case, marks=()):
+    return pytest.param(*case, marks=[pytest.mark.long, *marks])
+
+
+SPILLS_MORE = [pytest.mark.xfail(support.RELEASE == "3.9", reason="dK/dV spills 40 to 44 words")]
 
 
 @pytest.mark.skipif(support.RELEASE not in support.RELEASES["attention"], reason="not used")
@@ -107,8 +110,8 @@ def slow(*case):
         ("fp8lab", 128, {"out_dtype": torch.float32}, "forward dq dkdv"),  # the most shared memory
         ("fp8lab_train", 128, {}, "forward delta dkdv stored_dq"),
         ("cudnn", 64, {}, "forward amax stats dkdv stored_dq"),
-        slow("mxfp8", 128, {}, "forward dq dkdv"),
-        slow("fp8lab_128", 128, {}, "forward dq dkdv"),
+        slow("mxfp8", 128, {}, "forward dq dkdv", marks=SPILLS_MORE),
+        slow("fp8lab_128", 128, {}, "forward dq dkdv", marks=SPILLS_MORE),
         slow("cudnn", 128, {}, "forward amax stats dkdv stored_dq"),
         slow("rocm", 64, FEATURES, "forward stats dkdv stored_dq"),
     ],

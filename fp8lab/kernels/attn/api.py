@@ -51,7 +51,7 @@ def attention(
     return_amax: bool = False,
     check_seqlens: bool = True,
 ) -> Any:
-    """Differentiable FP8 attention under a recipe.
+    """Differentiable FP8 attention under a recipe, which says what is cast and at which scales.
 
     The arguments are those of `reference.attention`. Each of q, k and v is a bf16, fp16 or float32
     tensor with any strides, which is quantized here, or is FP8 or `Quantized` already and gets no
@@ -104,11 +104,14 @@ def attention_backward(
     with torch.no_grad():
         call, tensors = checked_call(given, **options)
         device = tensors.first.device
-        tensors = tensors._replace(lse=_on(device, lse, "lse"), delta=_on(device, delta, "delta"))
+        tensors = tensors._replace(
+            lse=_checked_on(device, lse, "lse"), delta=_checked_on(device, delta, "delta")
+        )
         check_given(call.shape, call.options, out, lse, delta)
         found = ops.backward(call, *flat(tensors))
-    grads = [_result(found[i], found[i + 3]) for i in range(3)]
-    return (*grads, *found[6:]) if call.return_amax else tuple(grads)
+    values, descales, amaxes = found[:3], found[3:6], found[6:]
+    grads = tuple(map(_result, values, descales))
+    return (*grads, *amaxes) if call.return_amax else grads
 
 
 def _prepared(given: dict[str, Any], /, **options: Any) -> tuple[Call, str, list[torch.Tensor]]:
@@ -159,11 +162,12 @@ def checked_call(
     check_seqlens: bool = True,
     **shared: Any,
 ) -> tuple[Call, Tensors]:
-    """The `shared` keywords make the `Options`, which the reference has too."""
+    """Check the arguments, and split them into constants and tensors. `shared` has the options
+    that the reference takes too."""
     recipe = as_recipe(recipe)
-    copies, device, dtype = checked_inputs(given)
-    q, k, v = copies["q"], copies["k"], copies["v"]
-    shape = attention_shape(q, k, v, copies.get("dout"), cu_seqlens_q, cu_seqlens_k, layout)
+    by_use, device, dtype = checked_inputs(given)
+    q, k, v = by_use["q"], by_use["k"], by_use["v"]
+    shape = attention_shape(q, k, v, by_use.get("dout"), cu_seqlens_q, cu_seqlens_k, layout)
     options = attention_options(shape, **shared)
     for name, dim in (("q", shape.dim), ("v", shape.v_dim)):
         if dim > _LARGEST_DIM:
@@ -172,8 +176,8 @@ def checked_call(
         raise TypeError(f"out_dtype must be bfloat16, float16 or float32, got {out_dtype!r}")
 
     params = params_on(device, fp8_params, recipe)
-    inputs, formats = scaled_inputs(copies, shape, params, cu_seqlens_q, cu_seqlens_k)
-    slopes = _on(device, alibi_slopes, "alibi_slopes")
+    inputs, formats = scaled_inputs(by_use, shape, params, cu_seqlens_q, cu_seqlens_k)
+    slopes = _checked_on(device, alibi_slopes, "alibi_slopes")
     if slopes is not None:
         check_slopes(slopes, shape)
         if slopes.requires_grad and torch.is_grad_enabled():
@@ -188,7 +192,10 @@ def checked_call(
         for x in (cu_seqlens_q, cu_seqlens_k)
     ]
 
-    leaves = [x for pair in inputs.values() for x in pair if x is not None] + list(params.values())
+    leaves = [
+        x for codes_and_descale in inputs.values() for x in codes_and_descale if x is not None
+    ]
+    leaves += params.values()
     call = Call(
         shape, options, recipe.text, out_dtype or dtype or torch.bfloat16, formats,
         training=torch.is_grad_enabled() and any(x.requires_grad for x in leaves),
@@ -198,7 +205,7 @@ def checked_call(
     return call, Tensors(inputs, params, offsets[0], offsets[1], slopes, seed)
 
 
-def _on(device: torch.device, x: torch.Tensor | None, name: str) -> torch.Tensor | None:
+def _checked_on(device: torch.device, x: torch.Tensor | None, name: str) -> torch.Tensor | None:
     """Check an optional float tensor that must be on q's device."""
     if x is not None:
         check_float_tensor(x, name)

@@ -1,14 +1,14 @@
 """`attention` under the `rocm` recipe and ROCm's conventions.
 
 The output is float32, and the causal mask bottom-right. The LSE is (batch, head, seq), or
-(token, head) if packed, and 0 where a row sees no key. Every run gives the same bits, which meets
-either value of `deterministic`. With `return_attn_probs` the result is `(out, lse, S_dmask)`.
+(token, head) if packed, and 0 where a row sees no key. `deterministic` changes nothing, as every run
+gives the same bits. With `return_attn_probs` the result is `(out, lse, S_dmask)`.
 """
 
 from __future__ import annotations
 
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +17,17 @@ from ..attn.inputs import draw_dropout_seed
 from ..device import check_float_tensor, may_wait
 from ..offsets import read_offsets
 from .probabilities import signed_probabilities
+
+
+class _Options(NamedTuple):
+    """ROCm's options, by the names that `attention` has for them."""
+
+    dropout_p: float
+    softmax_scale: float | None
+    causal: bool
+    window: tuple[int, int]
+    softcap: float
+    alibi_slopes: torch.Tensor | None
 
 
 def flash_attn_fp8_func(
@@ -35,8 +46,8 @@ def flash_attn_fp8_func(
     dropout_seed: Any = None,
 ) -> Any:
     """q, k and v are (batch, seq, head, dim), in 16 or 32 bits."""
-    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    return _run((q, k, v), {}, None, tail, return_attn_probs, dropout_seed)
+    options = _Options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _run((q, k, v), options, return_attn_probs, dropout_seed, packing={}, longest=None)
 
 
 def flash_attn_varlen_fp8_func(
@@ -67,14 +78,14 @@ def flash_attn_varlen_fp8_func(
     _check_longest(max_seqlen_q, cu_seqlens_q, q, "_q")
     _check_longest(max_seqlen_k, cu_seqlens_k, k, "_k")
     packing = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    options = _Options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     longest = max_seqlen_q, max_seqlen_k
-    return _run((q, k, v), packing, longest, tail, return_attn_probs, dropout_seed)
+    return _run((q, k, v), options, return_attn_probs, dropout_seed, packing, longest)
 
 
 def flash_attn_qkvpacked_fp8_func(qkv: torch.Tensor, *tail: Any, **options: Any) -> Any:
     """qkv is (batch, seq, 3, head, dim). The rest is as for `flash_attn_fp8_func`."""
-    return flash_attn_fp8_func(*_unpacked(qkv, "batch, seq"), *tail, **options)
+    return flash_attn_fp8_func(*_unpacked(qkv, "batch", "seq"), *tail, **options)
 
 
 def flash_attn_varlen_qkvpacked_fp8_func(
@@ -90,16 +101,15 @@ def flash_attn_varlen_qkvpacked_fp8_func(
 
 def _run(
     inputs: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
-    packing: dict[str, Any],
-    longest: tuple[int, int] | None,
-    tail: tuple[Any, ...],
+    given: _Options,
     return_attn_probs: bool,
     seed: Any,
+    packing: dict[str, Any],
+    longest: tuple[int, int] | None,
 ) -> Any:
     for name, x in zip("qkv", inputs, strict=True):
         check_float_tensor(x, name)
-    names = "dropout_p", "softmax_scale", "causal", "window", "softcap", "alibi_slopes"
-    (q, k, v), options = inputs, dict(zip(names, tail, strict=True))
+    (q, k, v), options = inputs, dict(zip(given._fields, given, strict=True))
     if options["dropout_p"] and seed is None:
         seed = draw_dropout_seed(q.device)
     out, lse = attention(
@@ -111,20 +121,22 @@ def _run(
     return out, lse, signed_probabilities(q, k, packing, longest, seed, **options)
 
 
-def _unpacked(qkv: torch.Tensor, rows: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _unpacked(qkv: torch.Tensor, *leading: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     check_float_tensor(qkv, "qkv")
-    if qkv.ndim != rows.count(",") + 4 or qkv.shape[-3] != 3:
-        raise ValueError(f"qkv must have shape ({rows}, 3, head, dim), got {tuple(qkv.shape)}")
+    axes = (*leading, "3", "head", "dim")
+    if qkv.ndim != len(axes) or qkv.shape[-3] != 3:
+        raise ValueError(f"qkv must have shape ({', '.join(axes)}), got {tuple(qkv.shape)}")
     q, k, v = qkv.unbind(-3)
     return q, k, v
 
 
-def _check_longest(max_seqlen: Any, cu_seqlens: Any, x: torch.Tensor, ending: str) -> None:
-    name = f"cu_seqlens{ending}"
+def _check_longest(max_seqlen: Any, cu_seqlens: Any, x: torch.Tensor, suffix: str) -> None:
+    name = f"cu_seqlens{suffix}"
+    # Under torch.compile or in a CUDA graph, the offsets cannot be read, and are not checked.
     offsets = read_offsets(cu_seqlens, len(x), name) if may_wait(x.device) else (0, 0)
-    least = max(offsets[i + 1] - offsets[i] for i in range(len(offsets) - 1))
-    if not isinstance(max_seqlen, Integral | torch.Tensor) or int(max_seqlen) < least:
+    longest = max(offsets[i + 1] - offsets[i] for i in range(len(offsets) - 1))
+    if not isinstance(max_seqlen, Integral | torch.Tensor) or int(max_seqlen) < longest:
         raise ValueError(
-            f"max_seqlen{ending} must be an integer of at least the longest sequence's {least}, "
+            f"max_seqlen{suffix} must be an integer of at least the longest sequence's {longest}, "
             f"got {max_seqlen!r}"
         )

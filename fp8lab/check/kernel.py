@@ -102,9 +102,14 @@ def compare_kernel(
     expected = run_ref(inputs, options, dout)
     expected = expected if operation else copy_of(expected)  # the kernel may write the same buffer
 
-    # An operation describes many kernels, so only its gradients are always asked for.
+    # An operation describes many kernels, so only the gradients that impl returns are asked for.
+    # Autograd leaves out only those of inputs that are quantized already.
     of_operation = named(expected, None, "ref's result") if operation else {}
-    optional = [name for name, x in of_operation.items() if not getattr(x, "gradient_of", None)]
+    optional = [
+        name
+        for name, x in of_operation.items()
+        if grad == "autograd" or not getattr(x, "gradient_of", None)
+    ]
 
     def run_impl(inputs: Sequence[Any], options: Mapping[str, Any], dout: Any) -> Any:
         return run_kernel(impl, inputs, options, dout, grad, outputs, expected, operation)

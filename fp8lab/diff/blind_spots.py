@@ -51,6 +51,7 @@ def zeros_pass(judge: Judge) -> bool:
     return True
 
 
+@np.errstate(all="ignore")
 def passing_zeros(name: str, judge: Judge) -> str | None:
     """A note on whole rows or channels of zeros that passed, though the reference has values."""
     mask = None

@@ -1,8 +1,8 @@
 """`attention` under the `rocm` recipe and ROCm's conventions.
 
 The output is float32, and the causal mask bottom-right. The LSE is (batch, head, seq), or
-(token, head) if packed, and 0 where a row sees no key. `deterministic` changes nothing, as every run
-gives the same bits. With `return_attn_probs` the result is `(out, lse, S_dmask)`.
+(token, head) if packed, and 0 where a row sees no key. `deterministic` changes nothing, as every
+run gives the same bits. With `return_attn_probs` the result is `(out, lse, S_dmask)`.
 """
 
 from __future__ import annotations
@@ -109,7 +109,7 @@ def _run(
 ) -> Any:
     for name, x in zip("qkv", inputs, strict=True):
         check_float_tensor(x, name)
-    (q, k, v), options = inputs, dict(zip(given._fields, given, strict=True))
+    (q, k, v), options = inputs, given._asdict()
     if options["dropout_p"] and seed is None:
         seed = draw_dropout_seed(q.device)
     out, lse = attention(

@@ -21,8 +21,8 @@ from .storage import as_stored, trusted_descales
 Pairs = dict[str, tuple[Actual, Expected]]
 
 _PLAIN_HINT = (
-    "expected is a plain array, so only one rounding to its dtype was allowed for. If the kernel "
-    "rounds more often, compare with expect(ref, *inputs), or use compare_kernel(ref, ...)"
+    "expected is a plain array, so little more than one rounding to its dtype was allowed for. If "
+    "the kernel rounds more, compare with expect(ref, *inputs) or use compare_kernel(ref, ...)"
 )
 
 

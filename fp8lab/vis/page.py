@@ -115,7 +115,9 @@ def document(
 
 def _tensor_row(result: TensorResult, anchor: str | None) -> list[str]:
     name, expected = escape(result.name), result.expected
-    shape = ", ".join(f"{axis} {n}" for axis, n in zip(expected.axes, expected.shape, strict=True))
+    shape = ", ".join(
+        f"{axis} ({n})" for axis, n in zip(expected.axes, expected.shape, strict=True)
+    )
     return [
         f'<a href="#{anchor}">{name}</a>' if anchor else name,
         "ok" if result.ok else "<b>fails</b>",

@@ -29,7 +29,7 @@ def with_harms(outcome: Outcome, harms: Sequence[Harm]) -> Outcome:
     findings = []
     for harm in harms:
         result = outcome.tensors[harm.outputs[0]]
-        where, place = locate(result.failing | result.ok, result.expected)
+        where, place = locate(result.affected | result.ok, result.expected)
         params = {"file": harm.site.file, "line": harm.site.line, "format": harm.site.format}
         findings.append(Finding(harm.kind, harm.outputs, where, place, harm.text, params=params))
     return Outcome("fault", tuple(findings), outcome.tensors, ())

@@ -146,14 +146,14 @@ def from_text(text: str) -> Recipe:
     return built(json.loads(text))
 
 
-_PER_HEAD = (-1, 1, -1)
+PER_HEAD = (-1, 1, -1)  # the block of an input that has one scale for each sequence and head
 _ANY_P = Rounding(scale=256, headroom=2)
 _ANY_DS = Rounding(admits=(E5M2,), headroom=2)  # twice the amax, as delayed scaling leaves
 GENERIC = Recipe("generic", None, _ANY_P, _ANY_P, _ANY_DS, _ANY_DS, admits_rounded_sum=True)
 
 FP8LAB = Recipe(
     "fp8lab",
-    inputs=InputCast(E4M3, _PER_HEAD, "pow2"),
+    inputs=InputCast(E4M3, PER_HEAD, "pow2"),
     p_forward=Rounding(scale=256),
     p_backward=Rounding(block=(64, -1)),
     ds_for_dq=Rounding(block=(1, 128)),
@@ -181,7 +181,7 @@ FP8LAB_TRAIN = replace(
 _ROCM_TILE = Rounding(E4M3FNUZ, amax_floor=1e-9, any_tiling=True)
 ROCM = Recipe(
     "rocm",
-    inputs=InputCast(E4M3FNUZ, _PER_HEAD, amax_floor=1e-9),
+    inputs=InputCast(E4M3FNUZ, PER_HEAD, amax_floor=1e-9),
     p_forward=replace(_ROCM_TILE, block=(64, 64)),
     p_backward=replace(_ROCM_TILE, block=(32, 128)),
     ds_for_dq=replace(_ROCM_TILE, block=(128, 32)),
@@ -212,7 +212,7 @@ CUDNN = Recipe(
 FA3 = replace(
     CUDNN,
     name="fa3",
-    inputs=InputCast(E4M3, _PER_HEAD, per_kv_head=True),
+    inputs=InputCast(E4M3, PER_HEAD, per_kv_head=True),
     casts=(),
     key_tile=128,
     o_format=BF16,

@@ -17,13 +17,12 @@ from ....numerics.rounding import InputCast, Rounding
 from ..emulate import Emulation
 from ..problem import FORWARD, GRADIENTS, Problem
 from ..ranges import Ranges
-from ..recipes import GENERIC
+from ..recipes import GENERIC, PER_HEAD
 from . import addresses, gradients, masks, softmax
 from .conventions import conventions, equivalents, has_right_lse
 from .rerun import Changed, strip_at
 from .temperature import fitted_scores
 
-_PER_HEAD = (-1, 1, -1)
 _LONG = 512  # with fewer keys, a sum that is never promoted is within noise
 
 
@@ -133,7 +132,7 @@ class AttentionFaults(Catalogue):
         problem = self.problem
         if problem.operands["k"].format:
             return problem
-        return problem.changed(recipe=problem.recipe.with_inputs(InputCast(block=_PER_HEAD)))
+        return problem.changed(recipe=problem.recipe.with_inputs(InputCast(block=PER_HEAD)))
 
     def _descales(self, name: str, place: Place) -> dict[str, float]:
         """The descales of the inputs behind a slice, by description."""
@@ -164,7 +163,7 @@ class _FastAccumulator(Changed):
     emulated bit for bit."""
 
     def preview(self, sample: Sample) -> Array:
-        cast = self.base.recipe.inputs or InputCast(block=_PER_HEAD, rule="pow2")
+        cast = self.base.recipe.inputs or InputCast(block=PER_HEAD, rule="pow2")
         fast = self.base.changed(recipe=replace(GENERIC, inputs=cast, fast_accumulator=True))
         strip, key = strip_at(fast, sample), fast.locate(sample.name, sample.place)[0]
         if strip is None or sample.name != "out":

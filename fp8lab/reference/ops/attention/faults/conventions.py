@@ -19,38 +19,38 @@ from ....numerics.rounding import InputCast
 from ....numerics.scaling import CASTS
 from ..operands import Operand
 from ..problem import FORWARD, Problem
-from ..recipes import CUDNN_MXFP8, FP8LAB, GENERIC, MXFP8, RECIPES, ROCM, Recipe
+from ..recipes import CUDNN_MXFP8, FP8LAB, GENERIC, MXFP8, PER_HEAD, RECIPES, ROCM, Recipe
 from ..solve import solve
 from .masks import other_corner
 from .rerun import sampled_values
 from .softmax import other_base
 
 _RIGHT_LSE = 0.002
-_PER_HEAD, _PER_ROW = (-1, 1, -1), (1, 1, -1)
+_PER_ROW = (1, 1, -1)
 # What a kernel may do to its inputs, with the recipe for that, and how to write the recipe.
 # "cudnn" is left out: its sums may shrink so far that it would excuse a real gain.
 _CASTS = {
     "casts its inputs to e4m3 as fp8lab's own does": (FP8LAB, '"fp8lab"'),
     "does not cast its inputs": (GENERIC, '"generic"'),
     "casts its inputs to e4m3 with power-of-two scales": (
-        GENERIC.with_inputs(InputCast(block=_PER_HEAD, rule="pow2")),
-        f'GENERIC.with_inputs(InputCast(block={_PER_HEAD}, rule="pow2"))',
+        GENERIC.with_inputs(InputCast(block=PER_HEAD, rule="pow2")),
+        f'GENERIC.with_inputs(InputCast(block={PER_HEAD}, rule="pow2"))',
     ),
     "casts its inputs to e4m3 with one scale for each tensor": (
         GENERIC.with_inputs(InputCast()),
         "GENERIC.with_inputs(InputCast())",
     ),
     "casts its inputs to e4m3 with one scale for each sequence and head": (
-        GENERIC.with_inputs(InputCast(block=_PER_HEAD)),
-        f"GENERIC.with_inputs(InputCast(block={_PER_HEAD}))",
+        GENERIC.with_inputs(InputCast(block=PER_HEAD)),
+        f"GENERIC.with_inputs(InputCast(block={PER_HEAD}))",
     ),
     "casts its inputs to e4m3 with one scale for each token and head": (
         GENERIC.with_inputs(InputCast(block=_PER_ROW)),
         f"GENERIC.with_inputs(InputCast(block={_PER_ROW}))",
     ),
     "casts its inputs to e5m2 with one scale for each sequence and head": (
-        GENERIC.with_inputs(InputCast(E5M2, _PER_HEAD)),
-        f'GENERIC.with_inputs(InputCast("e5m2", {_PER_HEAD}))',
+        GENERIC.with_inputs(InputCast(E5M2, PER_HEAD)),
+        f'GENERIC.with_inputs(InputCast("e5m2", {PER_HEAD}))',
     ),
     "casts its inputs to e4m3fnuz as ROCm's does": (ROCM, '"rocm"'),
     "casts its inputs to MXFP8 in 32x32 blocks": (MXFP8, '"mxfp8"'),

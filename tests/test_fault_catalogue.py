@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-from benchmarks.faults import edits, oracles
+from benchmarks.faults import edits
 from benchmarks.faults.catalogue import FAULTS, SOUND
 from benchmarks.faults.problems import make_problem
-from benchmarks.faults.running import as_float64, call, input_scaling, run
+from benchmarks.faults.running import as_float64, call, run, truth_of
 
 OPERATIONS = {"attention", "scaled_matmul", "grouped_matmul", "quantize"}
 KINDS = {
@@ -56,7 +56,7 @@ def test_sound_entries_are_near_float64(name):
     entry = ENTRIES[name]
     problem = make_problem(entry, 0)
     results = as_float64(call(entry, entry.impl, problem, 0))
-    truth = oracles.truth(entry.operation, problem, input_scaling(entry))
+    truth = truth_of(entry, problem)
     narrow = entry.operation in ("attention", "quantize") or "out_format" in problem.keywords
     for tensor, exact in truth.dequantized.items():
         finite = np.isfinite(exact)

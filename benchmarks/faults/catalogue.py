@@ -5,30 +5,12 @@ equally right. They are model-labelled, from the fault itself and not from any r
 Legitimate differences, such as a top-left mask, are among the faults: they too need naming.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
+from pkgutil import iter_modules
 
-from . import attention, labels, launch, matmul, quantize
-
-
-@dataclass(frozen=True)
-class Entry:
-    """`impl` is called as `fp8lab.reference.<operation>` is, and both get `options`.
-
-    `unsupported` names the features that it lacks, `triton` says that it takes torch tensors, and
-    `twin` is the same implementation without the fault.
-    """
-
-    name: str
-    operation: str
-    impl: Callable
-    kinds: tuple[str, ...]
-    options: dict
-    unsupported: tuple[str, ...] = ()
-    triton: bool = False
-    twin: Callable | None = None
-
+from . import attention, labels, launch, matmul, operations, quantize
+from .entry import Entry
 
 _NUMPY = {
     "attention": attention.attention,
@@ -95,12 +77,18 @@ def _policy(name, **policy):
     return Entry(f"attention/sound_{name}", "attention", impl, (), {}, ("window",))
 
 
+_OTHERS = [
+    entry
+    for module in iter_modules(operations.__path__, f"{operations.__name__}.")
+    for entry in import_module(module.name).ENTRIES
+]
+
 FAULTS = tuple(
     make(operation, fault, tuple(kinds.split()))
     for make, table in ((_numpy_fault, labels.NUMPY), (_triton, labels.TRITON))
     for operation, faults in table.items()
     for fault, kinds in faults.items()
-)
+) + tuple(entry for entry in _OTHERS if entry.twin)
 
 SOUND = (
     _sound("attention", "one_split"),
@@ -127,4 +115,5 @@ SOUND = (
     _sound("quantize", "mx_rceil", _MX),
     _sound("quantize", "mx_floor", _MX | {"rule": "mx_floor"}),
     *map(_triton, _TRITON_LACKS),
+    *(entry for entry in _OTHERS if not entry.twin),
 )

@@ -191,4 +191,5 @@ _MAKERS = {
 
 def make_problem(entry, seed, longer=0):
     """A problem that uses no feature that `entry` lacks. `longer` is added to its lengths."""
-    return _MAKERS[entry.operation](np.random.default_rng(seed), seed, entry, longer)
+    make = entry.problem or _MAKERS[entry.operation]
+    return make(np.random.default_rng(seed), seed, entry, longer)

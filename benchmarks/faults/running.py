@@ -117,10 +117,16 @@ def input_scaling(entry):
     return entry.impl.keywords.get("scaling", "head")
 
 
+def truth_of(entry, problem):
+    if entry.truth:
+        return entry.truth(problem)
+    return oracles.truth(entry.operation, problem, input_scaling(entry))
+
+
 def _check(entry, problem, results):
     """fp8lab's verdict, first kind and text, and the CPU time of reference and comparison."""
     keywords = dict(problem.keywords)
-    if entry.operation == "attention":
+    if entry.operation == "attention" and "recipe" not in keywords:
         cast = reference.InputCast("e4m3", block=_INPUT_BLOCKS[input_scaling(entry)], rule="amax")
         keywords["recipe"] = reference.GENERIC.with_inputs(cast)
     start = time.process_time()
@@ -152,7 +158,8 @@ def _differs(entry, results, twin, truth):
             np.array_equal(scales.values(a), scales.values(b)) and (a.descale == b.descale).all()
         )
     results, twin = as_float64(results), as_float64(twin)
-    if a.itemsize == 1 and np.mean(results["out"] != twin["out"]) > 0.1:
+    is_fp8 = not isinstance(a, reference.Quantized) and a.itemsize == 1
+    if is_fp8 and np.mean(results["out"] != twin["out"]) > 0.1:
         return True
     return bool(rules.exceeds_noise(results, twin, truth.dequantized))
 
@@ -161,8 +168,9 @@ def run(entry, seed, longer=0):
     """A `Run`. fp8lab judges a fault only if it counts, and a race is repeated until it does."""
     scaling = input_scaling(entry)
     key = repr((entry.operation, entry.options, entry.unsupported, entry.triton, scaling, longer))
+    key += repr(entry.problem)
     problem = _remembered(seed, key, lambda: make_problem(entry, seed, longer))
-    truth = _remembered(seed, (key, 0), lambda: oracles.truth(entry.operation, problem, scaling))
+    truth = _remembered(seed, (key, 0), lambda: truth_of(entry, problem))
     restart_races(seed)
     results, counts, slowdown = call(entry, entry.impl, problem, seed), True, None
     if entry.twin:

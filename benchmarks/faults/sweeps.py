@@ -21,6 +21,7 @@ def swept(entry, seed=0, **limits):
         limits["grad"] = "returned"
     if entry.operation.endswith("matmul"):
         limits["also"] = "swizzled"
+    limits |= entry.limits
     start = time.perf_counter()
     simulated = entry.triton and not has_gpu()
     with tempfile.TemporaryDirectory() as folder, fp8lab.simulate() if simulated else nullcontext():

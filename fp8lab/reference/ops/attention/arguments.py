@@ -13,8 +13,16 @@ from ...numerics.arrays import Array, as_floats, as_offsets, dtype_name, is_cupy
 from ...numerics.quantized import Quantized
 from .cudnn import read_descales, with_descales
 from .dropout import as_seed
-from .operands import copies_of, read_input
-from .options import attention_options, check_given, check_slopes
+from .operands import Operand, copies_of, read_input
+from .options import (
+    LSE_AXES,
+    Options,
+    attention_options,
+    check_given,
+    check_score_terms,
+    check_slopes,
+    padded_shape,
+)
 from .problem import Key, Problem
 from .recipes import Recipe, as_recipe
 from .shapes import AttentionShape, attention_shape
@@ -29,6 +37,10 @@ def attention_problem(
     cu_seqlens_k: Any = None,
     layout: str | None = None,
     alibi_slopes: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    sinks: Any = None,
+    dlse: Any = None,
     dropout_seed: Any = None,
     dropout_mask: Any = None,
     recipe: Recipe | str = "generic",
@@ -68,6 +80,11 @@ def attention_problem(
         int(np.diff(offsets_q or (0, shape.q_tokens)).max()),
         int(np.diff(offsets_k or (0, shape.k_tokens)).max()),
     )
+    check_score_terms(shape, mask, bias, sinks)
+    fp8 = {name for name, x in inputs.items() if isinstance(x, Quantized) or recipe.cast_of(name)}
+    of_output = tensors["q" if isinstance(v, Quantized) else "v"]
+    half = hasattr(of_output, "dtype") and dtype_name(of_output) == "float16"
+    recipe = recipe.for_dtypes(half, fp8 >= {"q", "k"} or fp8 >= {"dout", "v"})
     return Problem(
         inputs=inputs,
         given=given,
@@ -78,10 +95,14 @@ def attention_problem(
         slopes=None if alibi_slopes is None else _read_slopes(alibi_slopes, shape),
         dropout=_read_dropout(options.dropout_p, dropout_seed, dropout_mask, shape, longest),
         recipe=with_descales(recipe, descales).for_dim(shape.dim),
-        half=hasattr(tensors["v"], "dtype") and dtype_name(tensors["v"]) == "float16",
+        half=half,
         return_amax=bool(return_amax),
         like=like,
         sampled=_sampled_units(sample_heads, shape, offsets_q, offsets_k, return_amax),
+        mask=None if mask is None else _covering(np.array(on_host(mask)), "mask", longest),
+        bias=None if bias is None else _covering(_read_logits(bias, "bias"), "bias", longest),
+        sinks=None if sinks is None else _read_logits(sinks, "sinks"),
+        dlse=None if dlse is None else _read_dlse(dlse, shape, options, "dout" in inputs),
     )
 
 
@@ -113,6 +134,40 @@ def _read_given(x: Any, name: str, descales: Mapping[str, float]) -> Array | Qua
     if name != "lse":
         return read_input(x, name, descales.get(name))
     return np.array(as_floats(x, name))  # anything may stand in a row that sees no key
+
+
+def _read_logits(x: Any, name: str) -> Array:
+    values = np.array(as_floats(x, name))
+    wrong = ~(values < np.inf)
+    if wrong.any():
+        raise ValueError(
+            f"{name} must be finite or -inf, got {np.count_nonzero(wrong)} NaN or +inf, "
+            f"the first at {tuple(np.argwhere(wrong)[0].tolist())}"
+        )
+    return values
+
+
+def _covering(x: Array, name: str, longest: tuple[int, int]) -> Array:
+    if any(
+        size != 1 and size < n for size, n in zip(padded_shape(x.shape)[2:], longest, strict=True)
+    ):
+        raise ValueError(
+            f"{name} must cover the longest sequence's (queries, keys) = {longest}, got {x.shape}"
+        )
+    return x
+
+
+def _read_dlse(dlse: Any, shape: AttentionShape, options: Options, has_dout: bool) -> Array:
+    if not has_dout:
+        raise ValueError("dlse needs dout, which may be zeros, got dout=None")
+    if not options.lse_includes_sinks:
+        raise ValueError("dlse needs an LSE that includes the sinks, got lse_includes_sinks=False")
+    values, wanted = Operand.of(read_input(dlse, "dlse")).values, LSE_AXES[options.lse_layout]
+    if values.shape != shape.of("lse", wanted):
+        raise ValueError(
+            f"dlse must have the LSE's shape {shape.of('lse', wanted)}, got {values.shape}"
+        )
+    return values
 
 
 def _read_slopes(alibi_slopes: Any, shape: AttentionShape) -> Array:

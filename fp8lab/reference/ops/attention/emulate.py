@@ -9,12 +9,13 @@ import numpy as np
 from ...cores.tensor_core import accumulate
 from ...numerics.arrays import Array
 from ...numerics.casts import round_to
+from ...numerics.formats import FP16
 from ...numerics.rounding import InputCast, Rounding
 from .exact import Strip, row_dot, strips, through_cap, weighted_mean
 from .operands import Operand
-from .problem import GRADIENTS, Key, Problem
+from .problem import FORWARD, Key, Problem
 from .ranges import Ranges
-from .recipes import ROUNDINGS
+from .recipes import OUTPUTS, ROUNDINGS
 
 # The tensor core in S and dP, the casts of P and of dS, the tensor core in the sums over tokens,
 # and the rounding of the results, also of O on its way to delta.
@@ -35,18 +36,18 @@ class Emulation:
         self.block_scaled = any(part and part.rule.startswith("mx_") for part in parts)
 
     def results(self) -> dict[str, Array]:
-        """In the user's layout, with a natural LSE that is 0 where a row sees no key."""
+        """In the user's layout, with a natural LSE that is -inf where a row sees no key."""
         problem = self.problem
         results = {name: problem.zeros(name) for name in problem.results}
         if not problem.given:
-            self._run(results, ("out", "lse"), {})
+            self._run(results, FORWARD, {})
         if "dq" in results:
             handed = {name: Operand.of(x).values for name, x in problem.given.items()} or results
             forward = {"lse": problem.view("lse", handed["lse"])}
             if "delta" not in handed:
                 forward["out"] = self._for_delta(handed["out"])
-            self._run(results, GRADIENTS, forward)
-        for name in results.keys() - {"lse"}:
+            self._run(results, tuple(x for x in results if x not in FORWARD), forward)
+        for name in results.keys() & OUTPUTS:
             if "output" in self.sites and (cast := self.recipe.cast_of(name)):
                 problem.view(name, results[name])[:] = self._stored(name, results[name], cast)
         return results
@@ -65,7 +66,7 @@ class Emulation:
     ) -> None:
         for key in self.keys:
             unit = self.problem.unit(key)
-            totals = unit.zeros()
+            totals = unit.before_strips()
             of_unit = {name: x[self.problem.index(name, key)] for name, x in forward.items()}
             for strip in strips(unit, self.recipe):
                 if forward:
@@ -79,8 +80,8 @@ class Emulation:
     def forward(self, strip: Strip, key: Key) -> dict[str, Array]:
         s, _ = strip.logits(self._dot(strip.operand("q"), strip.operand("k"), "scores"))
         v, rounding = strip.operand("v_for_out"), self.recipe.p_forward
-        top, total = np.full_like(strip.row_max, _BELOW_ANY_LOGIT), np.zeros_like(strip.row_max)
-        out = np.zeros_like(strip.out)
+        top = np.full_like(strip.row_max, max(strip.first_maximum, _BELOW_ANY_LOGIT))
+        out, total = np.zeros_like(strip.out), np.zeros_like(top)
         tile = self._tile(rounding, 1)
         for start in range(0, s.shape[1], tile)[:: -1 if self.recipe.keys_backward else 1]:
             keys = slice(start, start + tile)
@@ -89,22 +90,26 @@ class Emulation:
             total = total * rescale + u.sum(1, keepdims=True)
             u = u if strip.kept is None else u * strip.kept[:, keys]
             out = self._sum(out * rescale, self._cast(rounding, "u", u, strip, key), v[keys])
-        return {"out": out * strip.dropout_gain / total, "lse": top + np.log(total)}
+        total, lse = strip.denominator(top, total)
+        return {"out": out * strip.dropout_gain / total, "lse": lse}
 
     def _backward(
         self, strip: Strip, key: Key, forward: dict[str, Array], totals: dict[str, Array]
     ) -> None:
         recipe, given, operand = self.recipe, strip.unit.given, strip.operand
         s, tanh = strip.logits(self._dot(operand("q"), operand("k"), "scores"))
-        p = np.exp(s - (strip.row_max if given else forward["lse"]))
+        log_total = strip.row_max if given else strip.log_total(forward["lse"])
+        p, p_sink = np.exp(s - log_total), strip.sink_term(log_total)
         dp = strip.dropped(self._dot(operand("dout"), operand("v"), "scores"))
         if "delta" in given:
             delta = strip.delta
         elif recipe.consistent_delta:
-            delta = weighted_mean(p, dp)
+            delta = weighted_mean(p, dp, p_sink)
         else:
             delta = row_dot(strip["dout_for_delta"], forward["out"])
-        ds, scale = through_cap(p, tanh) * (dp - delta), strip.unit.options.softmax_scale
+        dp_minus_delta, scale = dp - (delta - strip.dlse), strip.unit.options.softmax_scale
+        strip.add(totals, strip.term_gradients(p, dp_minus_delta, p_sink, delta))
+        ds = through_cap(p, tanh) * dp_minus_delta
         for result, rounding, name, x, use, factor in (
             ("dq", recipe.ds_for_dq, "ds", ds, "k_for_dq", scale),
             ("dk", recipe.ds_for_dk, "ds", ds, "q_for_dk", scale),
@@ -131,7 +136,8 @@ class Emulation:
         factor = self.ranges.ds_scale if name == "ds" else 1.0
         amax = self.ranges.amax(rounding, name, x, strip, key)
         descale = np.broadcast_to(rounding.descale(amax * factor) / factor, x.shape)
-        return Operand(round_to(x / descale, rounding.format) * descale, descale, rounding.format)
+        format = rounding.format if rounding.format.bits <= 8 else None
+        return Operand(round_to(x / descale, rounding.format) * descale, descale, format)
 
     def _sum(self, total: Array, a: Operand, b: Operand, skipped: int = 0) -> Array:
         """`total + a @ b`."""
@@ -147,7 +153,12 @@ class Emulation:
         modelled = site in self.sites and not self.block_scaled
         left, right = (a.codes(), b.codes()) if modelled else (None, None)
         if not (left and right and a.format and b.format):
-            return a.values @ b.values.T + (0 if start is None else start)
+            first, second = a.values, b.values
+            if self.recipe.operand_format and site in self.sites:  # P or dS is rounded already
+                format = FP16 if self.problem.half else self.recipe.operand_format
+                first = round_to(first, format) if site == "scores" else first
+                second = round_to(second, format)
+            return first @ second.T + (0 if start is None else start)
         a_codes, b_codes = (np.pad(x, ((0, 0), (skipped, 0))) for x in (left[0], right[0]))
         descale = left[1] * right[1].T
         acc = None if start is None else start / descale

@@ -8,24 +8,27 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
 from ...contract.expected import Expected
 from ...contract.limits import ELEMENT_LIMIT
 from ...cores.errors import FastSum, dot_error, fast_sum
-from ...cores.tensor_core import TensorCore
 from ...numerics.arrays import Array, on_host
+from ...numerics.formats import BF16, Format
 from ...numerics.rounding import Rounding
-from .exact import Strip, Unit, row_dot, through_cap, weighted_mean
+from .exact import HIDING_BIAS, Strip, Unit, row_dot, through_cap, weighted_mean
 from .problem import Key, Problem
 from .ranges import Ranges
+from .recipes import FLOAT32_SUMS, Recipe
 
 # A sound kernel's results may be this much too small or too large as a whole. The accumulator's cut
 # toward zero takes up to 0.4% of a promoted sum, and rounding to nearest favours one side a little.
 DRIFT = 0.005
 _FLOAT32 = 2.0**-22  # a few roundings of float32 arithmetic
 _TANH_ERROR = 2.0**-12  # the relative deviation of a GPU's fast tanh
+_LEAST_P = 2.0**-120  # float32 may flush a smaller exponential to zero
 
 
 class Amaxes:
@@ -54,6 +57,10 @@ class Noise:
         self.problem, self.recipe, self.key = problem, problem.recipe, key
         self.ranges, self.amaxes, self.model = ranges, amaxes, problem.recipe.accumulator
         self.variance, self.bias = unit.zeros(), unit.zeros()
+        if unit.sinks is not None:  # for the queries that no strip holds
+            sizes = replace(unit, dlse=None if unit.dlse is None else np.abs(unit.dlse))
+            for name, x in sizes.before_strips().items():
+                self.bias[name] += 2 * _FLOAT32 * np.where(np.isfinite(x), np.abs(x), 0)
         self.signed_bias = unit.zeros() if self.recipe.fast_accumulator else {}
         self.over_queries: dict[str, FastSum] = {}
         # Equal rows round alike, so their errors add up in full.
@@ -76,11 +83,15 @@ class Noise:
 
     def add(self, strip: Strip) -> None:
         # Errors in the scores move P itself; its cast moves only the operand of P·V.
-        s_error = score_error(strip, self.model)
+        s_error = score_error(strip, self.recipe)
         raised = np.exp(np.minimum(strip.log_u + 3 * s_error - np.log(strip.total), math.log(3)))
         v_score = ((raised - strip.p) / 3) ** 2
         finite_top = np.where(np.isfinite(strip.row_max), strip.row_max, 0)
+        if strip.bias is not None:
+            finite_top = np.maximum(finite_top, -HIDING_BIAS)
         float32 = _FLOAT32 * (1 + np.abs(finite_top) + np.log(strip.total))
+        if strip.bias is not None:
+            self._hidden_rows(strip)
         if strip.unit.given:
             v_lse, v_delta = (2 * float32) ** 2, np.zeros_like(float32)
         else:
@@ -91,12 +102,32 @@ class Noise:
         if strip.unit.backward and strip.unit.consistent_delta:
             # The forward's roundings do not reach this delta. Those of the scores move its weights.
             v_moved = v_score * self.equal_keys[strip.keys]
-            total = np.maximum(strip.p.sum(1, keepdims=True), 1e-100)
-            v_delta = row_dot(v_moved, strip.dp_minus_delta**2) / total**2
-            v_delta += (4 * _FLOAT32 * weighted_mean(strip.p, np.abs(strip.dp))) ** 2
+            total = np.maximum(strip.p.sum(1, keepdims=True) + strip.p_sink, 1e-100)
+            v_delta = row_dot(v_moved, (strip.dp - strip.delta) ** 2) / total**2
+            v_delta += (4 * _FLOAT32 * weighted_mean(strip.p, np.abs(strip.dp), strip.p_sink)) ** 2
             self._backward(strip, v_score, v_lse, v_delta)
         elif strip.unit.backward:
             self._backward(strip, v_score, v_lse, v_delta + self._stored_variance(strip))
+
+    def _hidden_rows(self, strip: Strip) -> None:
+        """Where a finite bias hides every key of a row, float32 loses the scores in it. Sound
+        kernels then give any mean of V, or zeros, and their backward's P need not sum to 1."""
+        top = np.maximum(strip.top_score, strip.sink)
+        hidden = (top <= -HIDING_BIAS) & (top > -np.inf)
+        if not hidden.any():
+            return
+        if strip.unit.backward:
+            used = hidden & (strip["dout"].any(1, keepdims=True) | (strip.dlse != 0))
+            if used.any():
+                raise ValueError(
+                    f"dout must be zero in a row whose keys are all hidden by a finite bias, as "
+                    f"sound kernels' gradients differ there; query "
+                    f"{strip.rows.start + int(used.argmax())} of a sequence is such a row. Set "
+                    "dout to zero in padded rows, as a loss does, or hide keys by -inf or mask="
+                )
+        if not strip.unit.given:
+            largest = np.abs(strip.v).max(0) * strip.dropout_gain
+            strip.add(self.bias, {"out": hidden * (largest + np.abs(strip.out))})
 
     def _forward(
         self, strip: Strip, s_error: Array, v_score: Array, float32: Array
@@ -109,9 +140,12 @@ class Noise:
         v_moved = v_score * repeats
 
         v_out = strip.dropped(v_cast, 2) @ v**2
-        v_lse = v_moved.sum(1, keepdims=True) + float32**2
+        v_lse = v_moved.sum(1, keepdims=True)
+        if recipe.operand_format:  # all keys share the rounding of q
+            shared = row_dot(strip.q**2, (p @ strip.k) ** 2) * strip.unit.options.softmax_scale**2
+            v_lse += shared * _relative_variance(recipe.operand_format)
         out_bias = strip.dropped(lost) @ np.abs(v)
-        lse_bias = 2 * (row_dot(p, s_error) + float32)
+        lse_bias = 2 * row_dot(p, s_error)
         if recipe.admits_rounded_sum:
             v_out = np.maximum(v_out, _scatter(v_cast, strip))
             v_lse += row_dot(v_cast, strip.u < 1)
@@ -120,14 +154,16 @@ class Noise:
             lse_bias += all_lost
         v_sum, signed_bias = self._over_keys(strip.dropped(p), strip.dropped(p), v)
         v_out += _scatter(v_moved, strip) + v_sum
-        strip.add(self.variance, {"out": v_out, "lse": v_lse})
-        strip.add(self.bias, {"out": out_bias, "lse": lse_bias})
+        share = strip.lse_share
+        strip.add(self.variance, {"out": v_out, "lse": v_lse / share**2 + float32**2})
+        strip.add(self.bias, {"out": out_bias, "lse": lse_bias / share + 2 * float32})
+        v_lse, lse_bias = v_lse + float32**2, lse_bias + 2 * float32
         strip.add(self.signed_bias, {"out": signed_bias} if self.signed_bias else {})
         if not strip.unit.backward:
             return v_lse + lse_bias**2, np.zeros_like(v_lse)
 
         # Delta comes from the kernel's own O. Its error is shared by a whole row of dS.
-        g2, dout = strip.dp_minus_delta**2, strip["dout_for_delta"]
+        g2, dout = (strip.dp - strip.delta) ** 2, strip["dout_for_delta"]
         v_delta = row_dot(v_cast, strip.dp**2)
         if recipe.admits_rounded_sum:
             v_delta = np.maximum(v_delta, row_dot(v_cast, g2))
@@ -155,7 +191,7 @@ class Noise:
         equal_keys = self.equal_keys[strip.keys]
         equal_queries = self.equal_queries[strip.rows, strip.head, None]
 
-        dp_error = dot_error(strip["dout"], strip["v"], strip.undropped_dp, self.model)
+        dp_error = product_error(strip["dout"], strip["v"], strip.undropped_dp, recipe)
         v_dp = strip.dropped(dp_error) ** 2
         v_delta = v_delta + row_dot(p, v_dp)
         # An element's own error before the cast, and its part of the errors of its row.
@@ -184,24 +220,51 @@ class Noise:
         bias["dv"] = strip.dropped(lost).T @ np.abs(dout)
         strip.add(self.variance, variance)
         strip.add(self.bias, bias)
+        if "dsinks" in self.variance:
+            v_own = (v_lse + _relative_variance(BF16)) * (strip.delta - strip.dlse) ** 2
+            v_rows = strip.p_sink**2 * (v_delta + v_own) * equal_queries
+            lost = _LEAST_P * (1 + np.abs(strip.delta - strip.dlse))
+            strip.add(self.variance, {"dsinks": v_rows.sum(0, keepdims=True)})
+            strip.add(self.bias, {"dsinks": lost.sum(0, keepdims=True)})
+        if "dbias" in self.variance:
+            self._dbias(strip, p**2 * v_dp + v_score * strip.dp_minus_delta**2, v_lse, v_delta)
         if self.over_queries:
             self.over_queries["dk"].add(scale * strip.ds.T, q, strip.keys)
             self.over_queries["dv"].add(strip.dropped(p).T, dout, strip.keys)
+
+    def _dbias(self, strip: Strip, v_own: Array, v_lse: Array, v_delta: Array) -> None:
+        """dbias is taken before dS is cast, but each term may be stored in 16 bits and summed
+        later. `v_own` is each term's own variance; the other two are shared by a row."""
+        p, terms = strip.p, strip.p * strip.dp_minus_delta
+        queries, _, keys = np.shape(strip.unit.bias)
+        v_own = v_own + terms**2 * _relative_variance(BF16)
+        least = _LEAST_P * (1 + np.abs(strip.dp_minus_delta)) + self.problem.o_format.smallest_step
+        lost = np.where(np.abs(terms) < least * 2**10, least, 0) * (p > 0)
+        if keys == 1:
+            v_own = v_own * self.equal_keys[strip.keys]
+            p, terms, v_own = (x.sum(1, keepdims=True) for x in (p, terms, v_own))
+        variance = v_own + p**2 * v_delta + terms**2 * v_lse
+        if queries == 1:
+            variance *= self.equal_queries[strip.rows, strip.head, None]
+        strip.add(self.variance, {"dbias": strip.summed_like_bias(variance)})
+        strip.add(self.bias, {"dbias": strip.summed_like_bias(lost)})
 
     def _ds_factor_variance(self, strip: Strip, v_score: Array) -> Array:
         tanh, options = strip.tanh, strip.unit.options
         if tanh is None:
             return v_score
-        error = dot_error(strip.q, strip.k, strip.dots, self.model) * options.softmax_scale
+        error = product_error(strip.q, strip.k, strip.dots, self.recipe) * options.softmax_scale
         of_tanh = error / options.softcap * (1 - tanh**2) + _TANH_ERROR * np.abs(tanh)
         return through_cap(np.sqrt(v_score), tanh) ** 2 + (2 * strip.p * tanh * of_tanh) ** 2
 
     def _cast(
         self, cast: Rounding, name: str, size: Array, largest: Array, strip: Strip
     ) -> tuple[Array, Array]:
-        """The variance of casting values of this size, and what may flush to zero or be clipped."""
+        """The variance of casting values of this size, and what may flush to zero or be clipped.
+        A rounding of the matmul's other operand errs in the same proportion, so it is included."""
         half = self.ranges.step(cast, name, largest, strip, self.key) / 2
-        variance = size**2 * (4.0**-cast.mantissa_bits / 12) + np.minimum(size, half) ** 2
+        relative = _relative_variance(cast) + _relative_variance(self.recipe.operand_format)
+        variance = size**2 * relative + np.minimum(size, half) ** 2
         lost, limit = size * (size <= half), self.ranges.limit(cast, name)
         if limit < np.inf and size.max() > limit:
             lost = lost + np.maximum(size - limit, 0)
@@ -210,25 +273,41 @@ class Noise:
     def _over_keys(self, a: Array, size: Array, b: Array) -> tuple[Array, Array]:
         """The variance and the signed bias that the accumulator gives `a @ b`. For a promoted sum
         this matters only if it is long, so that the errors of the casts average out."""
-        variance = (2.0 ** (1 - self.model.fraction_bits) * (size @ np.abs(b))) ** 2
+        model = self.model if self.recipe.p_forward.format.bits <= 8 else FLOAT32_SUMS
+        variance = (2.0 ** (1 - model.fraction_bits) * (size @ np.abs(b))) ** 2
         if not self.recipe.fast_accumulator:
             return variance, np.zeros_like(variance)
         fast_variance, signed_bias = fast_sum(a, b, self.model)
         return variance + fast_variance, signed_bias
 
 
-def score_error(strip: Strip, model: TensorCore) -> Array:
+def product_error(a: Array, b: Array, dots: Array, recipe: Recipe) -> Array:
+    """The deviation of `dots = a @ b.T`: the tensor core's, and that of rounding both operands."""
+    error = dot_error(a, b, dots, recipe.accumulator)
+    if recipe.operand_format is None:
+        return error
+    return np.sqrt(error**2 + 2 * _relative_variance(recipe.operand_format) * (a**2 @ b.T**2))
+
+
+def score_error(strip: Strip, recipe: Recipe) -> Array:
     """The deviation of the logits."""
     options = strip.unit.options
-    error = options.softmax_scale * dot_error(strip.q, strip.k, strip.dots, model)
-    if strip.tanh is None:
-        return error
-    of_tanh = _TANH_ERROR * np.abs(strip.tanh) + _FLOAT32
-    return error * (1 - strip.tanh**2) + options.softcap * of_tanh
+    error = options.softmax_scale * product_error(strip.q, strip.k, strip.dots, recipe)
+    if strip.tanh is not None:
+        of_tanh = _TANH_ERROR * np.abs(strip.tanh) + _FLOAT32
+        error = error * (1 - strip.tanh**2) + options.softcap * of_tanh
+    if strip.bias is not None:  # the sum with it is rounded to float32
+        error += _FLOAT32 * np.minimum(np.abs(strip.bias), HIDING_BIAS)
+    return error
 
 
 def drift(name: str, exact: Array) -> Array:
     return np.zeros_like(exact) if name == "lse" else DRIFT * np.abs(exact)
+
+
+def _relative_variance(rounding: Rounding | Format | None) -> float:
+    """That of one rounding, over the square of the value."""
+    return 4.0**-rounding.mantissa_bits / 12 if rounding else 0.0
 
 
 def _scatter(weights: Array, strip: Strip) -> Array:

@@ -12,7 +12,7 @@ from ...contract.operation import Operation, Output
 from .arguments import attention_problem
 from .cases import AttentionCases, BackwardCases
 from .faults.catalogue import AttentionFaults
-from .problem import Problem
+from .problem import BIAS_AXES, SINK_AXES, Problem
 from .recipes import Recipe
 from .solve import solve
 
@@ -32,12 +32,17 @@ def attention(
     causal_align: str = "bottom_right",
     softcap: float | None = None,
     alibi_slopes: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    sinks: Any = None,
     dropout_p: float = 0.0,
     dropout_seed: Any = None,
     dropout_mask: Any = None,
     lse_base: str | int = "e",
     lse_layout: str | None = None,
     empty_lse: float = -math.inf,
+    lse_includes_sinks: bool = True,
+    dlse: Any = None,
     recipe: Recipe | str = "generic",
     fp8_params: Mapping[str, Any] | None = None,
     return_amax: bool = False,
@@ -56,6 +61,11 @@ def attention(
     (batch, head, seq) or (head, token), or has its heads last with `lse_layout` "bsh" or "th". A
     row that sees no key has an output of 0 and an LSE of `empty_lse`. `fp8_params` holds cuDNN's
     scales, and `return_amax` adds its amaxes to the result.
+
+    `mask` is True where a query sees a key, and `bias` is added to the scores after the softcap.
+    Both broadcast to (batch, head, query, key). `sinks` has a logit for each head, which joins the
+    softmax's denominator and, unless `lse_includes_sinks` is False, the LSE. With `dout`, the
+    result has `dbias` and `dsinks` too. `dlse` is the gradient that arrives at the LSE.
 
     `sample_heads` judges only that many pairs of a sequence and a KV head. If `like` or q is a CuPy
     array, the bulk of the work is done on its GPU.
@@ -91,6 +101,10 @@ def _cost(q: Any = None, k: Any = None, *_: Any) -> int:
 
 # The axes are those of the default layout. Each call's results have their own.
 _GRADIENTS = {f"d{name}": Output(LAYOUT_AXES["bshd"], gradient_of=name) for name in "qkv"}
+_OF_TERMS = {
+    "dbias": Output(BIAS_AXES, gradient_of="bias"),
+    "dsinks": Output(SINK_AXES, gradient_of="sinks"),
+}
 _FORWARD = {"out": Output(LAYOUT_AXES["bshd"]), "lse": Output(("batch", "head", "seq"))}
 _SHARED: dict[str, Any] = {"reference_only": ("sample_heads",), "cost": _cost}
 _SHARED["aliases"] = {
@@ -110,7 +124,7 @@ _SHARED["aliases"] = {
 }
 
 ATTENTION = Operation.in_one_pass(
-    attention, outputs=_FORWARD | _GRADIENTS, cases=AttentionCases(), **_SHARED
+    attention, outputs=_FORWARD | _GRADIENTS | _OF_TERMS, cases=AttentionCases(), **_SHARED
 )
 ATTENTION_BACKWARD = Operation.in_one_pass(
     attention_backward, outputs=_GRADIENTS, cases=BackwardCases(attention), **_SHARED

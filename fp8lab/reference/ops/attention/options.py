@@ -6,7 +6,7 @@ import math
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from ...numerics.arrays import check_choice
+from ...numerics.arrays import check_choice, dtype_name
 from .shapes import AttentionShape
 
 CAUSAL_ALIGNS = ("bottom_right", "top_left")
@@ -32,6 +32,7 @@ class Options(NamedTuple):
     lse_base: str
     lse_layout: str
     empty_lse: float
+    lse_includes_sinks: bool = True
 
     @property
     def lse_unit(self) -> float:
@@ -50,10 +51,12 @@ def attention_options(
     lse_base: Any = "e",
     lse_layout: str | None = None,
     empty_lse: Any = -math.inf,
+    lse_includes_sinks: Any = True,
 ) -> Options:
     """Check the keywords that the reference and the kernels share, and fill in their defaults."""
-    if causal not in (False, True):
-        raise ValueError(f"causal must be True or False, got {causal!r}")
+    for name, switch in (("causal", causal), ("lse_includes_sinks", lse_includes_sinks)):
+        if switch not in (False, True):
+            raise ValueError(f"{name} must be True or False, got {switch!r}")
     check_choice(causal_align, CAUSAL_ALIGNS, "causal_align")
     check_choice(lse_base, ("e", "2", 2), "lse_base")
     layouts = ("ht", "th") if shape.packed else ("bhs", "bsh")
@@ -71,6 +74,7 @@ def attention_options(
         str(lse_base),
         lse_layout or layouts[0],
         float(empty_lse),
+        bool(lse_includes_sinks),
     )
 
 
@@ -87,6 +91,44 @@ def check_slopes(slopes: Any, shape: AttentionShape) -> None:
             f"alibi_slopes must have shape ({shape.heads},) or ({shape.sequences}, {shape.heads}), "
             f"got {tuple(slopes.shape)}"
         )
+
+
+def check_score_terms(shape: AttentionShape, mask: Any, bias: Any, sinks: Any) -> None:
+    """The dtypes and shapes of `mask`, `bias` and `sinks`, each of which may be None.
+
+    In a packed batch, queries and keys count from the start of their sequence. Whether a mask or a
+    bias covers the longest sequence is left to the caller, as that takes reading `cu_seqlens`.
+    """
+    full = (shape.sequences, shape.heads, shape.q_tokens, shape.k_tokens)
+    for name, x in (("mask", mask), ("bias", bias), ("sinks", sinks)):
+        if x is None:
+            continue
+        if not hasattr(x, "dtype"):
+            raise TypeError(f"{name} must be an array or None, got {type(x).__name__}")
+        dtype, sizes = dtype_name(x), tuple(x.shape)
+        if name == "mask" and dtype != "bool":
+            raise TypeError(
+                f"mask must be boolean, True where a query sees a key, got {dtype}. "
+                "Values that are added to the scores go in bias="
+            )
+        if name != "mask" and dtype not in ("float16", "bfloat16", "float32", "float64"):
+            hint = ". A boolean one goes in mask=" * (name == "bias" and dtype == "bool")
+            raise TypeError(f"{name} must hold floats of 16 bits or more, got {dtype}{hint}")
+        if name == "sinks":
+            if sizes != (shape.heads,):
+                raise ValueError(f"sinks must have shape (heads,) = ({shape.heads},), got {sizes}")
+            continue
+        pairs = list(zip(padded_shape(sizes), full, strict=False))[: 2 if shape.packed else 4]
+        if len(sizes) > 4 or any(size != 1 and size != wanted for size, wanted in pairs):
+            wanted = f"({full[0]}, {full[1]}, longest, longest)" if shape.packed else full
+            raise ValueError(
+                f"{name} must broadcast to (batch, head, query, key) = {wanted}, got {sizes}"
+            )
+
+
+def padded_shape(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of a mask or a bias, with all of the axes (batch, head, query, key)."""
+    return (1,) * (4 - len(sizes)) + tuple(sizes)
 
 
 def check_given(shape: AttentionShape, options: Options, out: Any, lse: Any, delta: Any) -> None:

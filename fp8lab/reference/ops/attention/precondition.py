@@ -33,11 +33,12 @@ class Centring(NamedTuple):
     v: bool
 
     @classmethod
-    def of(cls, options: Options, delta_is_given: bool) -> Centring:
+    def of(cls, options: Options, ds_sums_differ: bool) -> Centring:
         """A softcap sees K's mean, and dropout V's. The backward's two also need each row of dS to
-        sum to zero, which a caller's delta does not promise."""
+        sum to zero, which it does not with sinks or a gradient of the LSE, and which a caller's
+        delta does not promise. With any of these, pass `ds_sums_differ`."""
         k = not options.softcap
-        return cls(k, k and not delta_is_given, not options.dropout_p and not delta_is_given)
+        return cls(k, k and not ds_sums_differ, not options.dropout_p and not ds_sums_differ)
 
 
 def rotation_size(dim: int) -> int:

@@ -20,15 +20,18 @@ from ...numerics.working import parallel_map
 from .dropout import kept
 from .exact import Unit
 from .operands import SECOND_COPIES, Operand, as_bshd, cast_input, cast_part
-from .options import LSE_AXES, Options
+from .options import LSE_AXES, Options, padded_shape
 from .precondition import Centring, preconditioned
-from .recipes import Recipe
+from .recipes import OUTPUTS, Recipe
 from .shapes import KEY_SIDE, LAYOUT_AXES, AttentionShape
 
 Key = tuple[int, int]  # a unit's sequence and KV head
 Source = tuple[str, InputCast | None]  # an input, and its cast
 FORWARD = ("out", "lse")
 GRADIENTS = ("dq", "dk", "dv")
+SUMMED = ("dbias", "dsinks")  # the gradients to which several units may add
+BIAS_AXES = ("batch", "head", "query", "key")
+SINK_AXES = ("sink",)
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Problem:
     `inputs` has q, k, v, dout and any second copies. `given` has the forward's results, for a
     backward pass alone. `dropout` is a seed or a mask. `half` says that the output is float16. With
     `casts_per_unit`, inputs are cast only for the units that are asked for, and are not kept.
+    `mask`, `bias`, `sinks` and `dlse` have the shapes in which the caller gave them.
     """
 
     inputs: Mapping[str, Array | Quantized]
@@ -54,6 +58,10 @@ class Problem:
     like: Any = None  # a CuPy array, on whose GPU the units are solved
     sampled: tuple[Key, ...] | None = None  # the units to judge, if not all
     casts_per_unit: bool = False
+    mask: Array | None = None
+    bias: Array | None = None
+    sinks: Array | None = None
+    dlse: Array | None = None
     # Inputs after each cast that has been asked for. Changed copies of the problem share it.
     made: dict[Source, Operand] = field(default_factory=dict)
 
@@ -75,7 +83,8 @@ class Problem:
     @property
     def results(self) -> tuple[str, ...]:
         forward = () if self.given else FORWARD
-        return forward + GRADIENTS if "dout" in self.inputs else forward
+        summed = tuple(name for name in SUMMED if getattr(self, name[1:]) is not None)
+        return forward + GRADIENTS + summed if "dout" in self.inputs else forward
 
     @property
     def has_float_inputs(self) -> bool:
@@ -123,7 +132,7 @@ class Problem:
         operands = {use: parts[source] for use, source in self._sources.items()}
         (queries, keys), heads = self.lengths(key[0]), self.index("q", key)[2]
 
-        def mask(head: int, rows: slice, columns: slice) -> Array:
+        def dropout(head: int, rows: slice, columns: slice) -> Array:
             at, like = (key[0], range(self.shape.heads)[heads][head]), operands["q"].values
             if isinstance(self.dropout, int):
                 return kept(self.dropout, self.options.dropout_p, *at, rows, columns, like)
@@ -137,18 +146,24 @@ class Problem:
             self.options,
             keys - queries if self.options.causal_align == "bottom_right" else 0,
             None if self.slopes is None else self.slopes[key[0], heads],
-            None if self.dropout is None else mask,
+            None if self.dropout is None else dropout,
             self.limit("out") if self.rounds_out else np.inf,
             self.recipe.consistent_delta and "delta" not in self.given,
+            mask=None if self.mask is None else self._of_scores(self.mask, key),
+            bias=None if self.bias is None else self._of_scores(self.bias, key),
+            sinks=None if self.sinks is None else self.sinks[heads],
+            dlse=None if self.dlse is None else self._natural_dlse(key),
         )
 
     def limit(self, name: str) -> float:
         """Where a result's cast saturates, if the caller has fixed its scale."""
-        cast = None if name == "lse" else self.recipe.cast_of(name)
+        cast = self.recipe.cast_of(name) if name in OUTPUTS else None
         return cast.element.max * cast.descale if cast and cast.descale else np.inf
 
     def index(self, name: str, key: Key) -> tuple[int, slice, slice]:
         """Where a unit lies in a (batch, token, head, dim) view of a tensor."""
+        if name in SUMMED:
+            return self._part(self.view(name, getattr(self, name[1:])).shape, key)
         (sequence, kv_head), heads = key, self._heads(name)
         return *self._rows(name, sequence), slice(kv_head * heads, (kv_head + 1) * heads)
 
@@ -158,29 +173,56 @@ class Problem:
         return (place["sequence" if self.shape.packed else "batch"], kv_head), head
 
     def axes(self, name: str) -> tuple[str, ...]:
+        if name in SUMMED:
+            return SINK_AXES if name == "dsinks" else BIAS_AXES[4 - np.ndim(self.bias) :]
         if name == "lse":
             return LSE_AXES[self.options.lse_layout]
         return LAYOUT_AXES[self.shape.layout]
 
     def segments(self, name: str) -> Segments | None:
         offsets = self._offsets(name)
-        return Segments("token", offsets) if offsets else None
+        return Segments("token", offsets) if offsets and name not in SUMMED else None
 
     def zeros(self, name: str, dtype: type = np.float64) -> Array:
         """Room for a result, in the user's layout."""
+        if name in SUMMED:
+            return np.zeros(getattr(self, name[1:]).shape, dtype)
         return np.zeros(self.shape.of(name, self.axes(name)), dtype, like=self.operands["q"].values)
 
     def view(self, name: str, x: Array) -> Array:
-        """A tensor in the user's layout as (batch, token, head, dim)."""
+        """A tensor in the user's layout as (batch, token, head, dim). A bias has keys for dim."""
+        if name in SUMMED:
+            return x.reshape(1, 1, -1, 1) if name == "dsinks" else _queries_first(x)
         if name not in ("lse", "delta"):
             return as_bshd(x, self.shape.layout)
         x = x if self.axes("lse")[-1] == "head" else x.swapaxes(-1, -2)
         return as_bshd(x[..., None], "thd" if self.shape.packed else "bshd")
 
     def store(self, name: str, key: Key, result: Array, values: Array | bool) -> None:
-        """Write one unit's part of a result."""
+        """Write one unit's part of a result, or add it to what other units have given."""
         part = self.view(name, result)[self.index(name, key)]
-        part[...] = values if isinstance(values, bool) else values[: len(part)]
+        if isinstance(values, bool):
+            part[...] = values
+        elif name in SUMMED:
+            rows, _, columns = np.minimum(part.shape, values.shape)
+            part[:rows, :, :columns] += values[:rows, :, :columns]
+        else:
+            part[...] = values[: len(part)]
+
+    def _part(self, sizes: tuple[int, ...], key: Key) -> tuple[int, slice, slice]:
+        """Where a unit lies in a (batch, query, head, key) tensor whose axes may be broadcast."""
+        heads = self.index("q", key)[2] if sizes[2] > 1 else slice(None)
+        return key[0] if sizes[0] > 1 else 0, slice(None), heads
+
+    def _of_scores(self, x: Array, key: Key) -> Array:
+        """A unit's part of a mask or a bias, as (query, head, key)."""
+        x, (queries, keys) = _queries_first(x), self.lengths(key[0])
+        return x[self._part(x.shape, key)][: max(queries, 1), :, : max(keys, 1)]
+
+    def _natural_dlse(self, key: Key) -> Array:
+        assert self.dlse is not None
+        part = self.view("lse", self.dlse)[self.index("lse", key)]
+        return part * self.options.lse_unit
 
     @cached_property
     def _given(self) -> dict[str, Array]:
@@ -207,7 +249,8 @@ class Problem:
     def _before_casts(self) -> dict[str, Any]:
         """The inputs, and under "USE_for_cast" what preconditioning makes of them."""
         arrays: dict[str, Any] = dict(self.inputs)
-        centring = Centring.of(self.options, "delta" in self.given)
+        sums_differ = "delta" in self.given or self.sinks is not None or self.dlse is not None
+        centring = Centring.of(self.options, sums_differ)
         for sequence in range(self.shape.sequences if self._preconditions else 0):
             qkv = (self.view(name, arrays[name])[self._rows(name, sequence)] for name in "qkv")
             for use, x in preconditioned(*qkv, centring=centring).items():
@@ -247,6 +290,10 @@ class Problem:
         if offsets:
             return 0, slice(offsets[sequence], offsets[sequence + 1])
         return sequence, slice(0, self.shape.k_tokens if of_keys(name) else self.shape.q_tokens)
+
+
+def _queries_first(x: Array) -> Array:
+    return x.reshape(padded_shape(x.shape)).swapaxes(1, 2)
 
 
 def of_keys(name: str) -> bool:

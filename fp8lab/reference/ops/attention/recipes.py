@@ -9,7 +9,7 @@ from typing import Any
 
 from ...cores.tensor_core import HOPPER, TensorCore
 from ...numerics.arrays import check_choice
-from ...numerics.formats import BF16, E4M3, E4M3FNUZ, E5M2, FP32, Format, as_format
+from ...numerics.formats import BF16, E4M3, E4M3FNUZ, E5M2, FP16, FP32, Format, as_format
 from ...numerics.rounding import InputCast, Rounding
 
 # Each place where a tensor may be cast, and the one whose cast it has unless it has its own.
@@ -40,8 +40,9 @@ class Recipe:
     rounded P. With `consistent_delta`, delta is the mean of the backward's own dP under its own P,
     and O is not used. `preconditions` centres, balances and rotates float inputs before their
     casts. With `keys_backward`, the forward walks its tiles from the last to the first.
-    `key_tiles` pairs head dims with the tile that they have unless `key_tile` is changed. `text`
-    is all of this as JSON.
+    `key_tiles` pairs head dims with the tile that they have unless `key_tile` is changed. With
+    an `operand_format`, q, k, v and dout may each be scaled and rounded to it on their way into a
+    matmul. `text` is all of this as JSON.
     """
 
     name: str
@@ -64,6 +65,7 @@ class Recipe:
     preconditions: bool = False
     keys_backward: bool = False
     key_tiles: tuple[tuple[int, int], ...] = ()
+    operand_format: Format | None = None
     # Made here, as torch.compile can read an attribute but cannot trace the making of it.
     text: str = field(init=False, repr=False, compare=False)
 
@@ -94,6 +96,16 @@ class Recipe:
         """This recipe with the `key_tile` of that head dim."""
         tile = dict(self.key_tiles).get(dim) if self.key_tile == Recipe.key_tile else None
         return replace(self, key_tile=tile) if tile else self
+
+    def for_dtypes(self, half: bool, fp8_matmuls: bool) -> Recipe:
+        """What a 16-bit recipe means for one call. With `half`, P and dS may have float16's range.
+        Without `fp8_matmuls`, no matmul has two FP8 operands, so every sum is kept in float32."""
+        if self.operand_format is None:
+            return self
+        changes: dict[str, Any] = {} if fp8_matmuls else {"accumulator": FLOAT32_SUMS}
+        if half:
+            changes |= {name: _IN_FP16 for name in ROUNDINGS if getattr(self, name) == _IN_BF16}
+        return replace(self, **changes)
 
     def with_inputs(self, inputs: InputCast | None) -> Recipe:
         """This recipe, for a kernel that casts all its inputs in another way."""
@@ -150,6 +162,15 @@ PER_HEAD = (-1, 1, -1)  # the block of an input that has one scale for each sequ
 _ANY_P = Rounding(scale=256, headroom=2)
 _ANY_DS = Rounding(admits=(E5M2,), headroom=2)  # twice the amax, as delayed scaling leaves
 GENERIC = Recipe("generic", None, _ANY_P, _ANY_P, _ANY_DS, _ANY_DS, admits_rounded_sum=True)
+
+# Nothing is cast to FP8 that does not arrive so. The headroom lets values under 1e-31 be lost, as
+# float32 flushes an exponential to zero before bf16 would.
+_IN_BF16 = Rounding(BF16, scale=1, headroom=2.0**30)
+_IN_FP16 = Rounding(FP16, scale=1, admits=(BF16,))
+FLOAT32_SUMS = TensorCore("float32", products=16, fraction_bits=23, sum_bits=23)
+BF16_RECIPE = replace(
+    GENERIC, name="bf16", operand_format=BF16, **dict.fromkeys(ROUNDINGS, _IN_BF16)
+)
 
 FP8LAB = Recipe(
     "fp8lab",
@@ -239,7 +260,7 @@ CUDNN_MXFP8 = Recipe(
     delta_from_uncast_dout=True,
 ).with_casts(**dict.fromkeys(("v_for_out", "q_for_dk", "k_for_dq", "dout_for_dv"), _MX_TOKENS))
 
-_OURS = GENERIC, FP8LAB, FP8LAB_128, FP8LAB_FAST, FP8LAB_TRAIN
+_OURS = GENERIC, FP8LAB, FP8LAB_128, FP8LAB_FAST, FP8LAB_TRAIN, BF16_RECIPE
 _PRESETS = *_OURS, FA3, ROCM, ROCM_MAIN, CUDNN, MXFP8, CUDNN_MXFP8
 RECIPES = {recipe.name: recipe for recipe in _PRESETS}
 

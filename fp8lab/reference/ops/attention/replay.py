@@ -19,8 +19,9 @@ from ...numerics.casts import round_to
 from ...numerics.rounding import Rounding
 from .exact import Strip, row_dot, strips, through_cap
 from .noise import DRIFT, score_error
-from .problem import GRADIENTS, Key, Problem
+from .problem import FORWARD, SUMMED, Key, Problem
 from .ranges import Ranges
+from .recipes import Recipe
 
 _TILE = 32
 _LEAST_LOG = -60  # under this, float32 products would be subnormal, which is slow
@@ -35,13 +36,13 @@ class Replays:
         self._problem, self._key, self._ranges = problem, key, ranges
 
     def of(self, name: str) -> Array:
-        return (self._backward if name in GRADIENTS else self._forward)[name]
+        return (self._forward if name in FORWARD else self._backward)[name]
 
     @cached_property
     def _forward(self) -> dict[str, Array]:
         if self._problem.given:
             return {}
-        return self._drawn(("out", "lse"), _Kernels.forward)
+        return self._drawn(FORWARD, _Kernels.forward)
 
     @cached_property
     def _backward(self) -> dict[str, Array]:
@@ -50,7 +51,7 @@ class Replays:
             return kernels.backward(draw, {name: x[draw][rows] for name, x in forward.items()})
 
         forward = self._forward
-        return self._drawn(GRADIENTS, errors)
+        return self._drawn(tuple(x for x in self._problem.results if x not in FORWARD), errors)
 
     def _drawn(
         self, names: tuple[str, ...], errors: Callable[[_Kernels, int], dict[str, Array]]
@@ -75,8 +76,9 @@ class _Kernels:
         self.problem, self.recipe = problem, problem.recipe
         self.key, self.ranges, self.strip = key, ranges, strip
         model = self.recipe.accumulator
-        self.log_u, self.s_error = _single(strip.log_u), _single(score_error(strip, model))
-        self.log_u[self.log_u < _LEAST_LOG] = -np.inf
+        self.log_u = _single(np.where(strip.log_u < _LEAST_LOG, -np.inf, strip.log_u))
+        # The roundings of the operands are not drawn as noise, but made.
+        self.s_error = _single(score_error(strip, _without_operand_format(self.recipe)))
         uses = _FOR_GRADIENTS if strip.unit.backward else ("v_for_out",)
         self.operands = {use: _normalised(strip[use]) for use in uses}
         self.tops = strip.u == 1
@@ -93,28 +95,47 @@ class _Kernels:
     def backward(self, draw: int, forward: dict[str, Array]) -> dict[str, Array]:
         """`forward` has that pass's errors in this draw, unless its results were given."""
         recipe, strip = self.recipe, self.strip
-        p = self._log_u(draw)
+        p, p_sink = self._log_u(draw, 1), strip.p_sink
         if forward:
-            p -= _single(forward["lse"] + np.log(strip.total))
+            lse_error = forward["lse"] * strip.lse_share
+            p -= _single(lse_error + np.log(strip.total))
+            p_sink = p_sink * np.exp(-lse_error)
         np.exp(p, out=p)
         ds = self.dp_error * self._by_key(draw)[1]
         ds += self.dp_minus_delta
-        ds -= _single(self._delta_error(forward.get("out"), draw) / self.dp_size)
+        if recipe.operand_format:
+            dp = self._rounded("dout", draw, 1) @ self._rounded("v", draw, 1).T
+            ds += _single(strip.dropped(dp - strip.undropped_dp) / self.dp_size)
+        delta_error = self._delta_error(forward.get("out"), draw)
+        ds -= _single(delta_error / self.dp_size)
+        of_terms = {}
+        if set(strip.unit.results) & set(SUMMED):
+            dp_minus_delta, delta = ds * np.float64(self.dp_size), strip.delta + delta_error
+            found = strip.term_gradients(p, dp_minus_delta, p_sink, delta)
+            of_terms = {name: x - strip.results[name] for name, x in found.items()}
         ds *= through_cap(p, self.tanh)
         for_dq = for_dk = self._cast(recipe.ds_for_dq, "ds", ds, draw, 3) - self.ds
         if recipe.ds_for_dk != recipe.ds_for_dq:
             for_dk = self._cast(recipe.ds_for_dk, "ds", ds, draw, 3) - self.ds
         for_dv = strip.masked(self._cast(recipe.p_backward, "p", strip.masked(p), draw, 4) - self.p)
         scale = strip.unit.options.softmax_scale * self.dp_size
-        return {
+        errors = {
             "dq": self._times(for_dq, "k_for_dq", scale),
             "dk": self._times(for_dk.T, "q_for_dk", scale),
             "dv": self._times(for_dv.T, "dout_for_dv", strip.dropout_gain),
         }
+        if recipe.operand_format:
+            k, q, dout = (self._rounded(use, draw, 1) - strip[use] for use in _FOR_GRADIENTS)
+            ds = strip.ds * strip.unit.options.softmax_scale
+            errors["dq"] += ds @ k
+            errors["dk"] += ds.T @ q
+            errors["dv"] += strip.dropped(strip.p).T @ dout
+        return errors | of_terms
 
     def forward(self, draw: int) -> dict[str, Array]:
-        strip, cast, log_u = self.strip, self.recipe.p_forward, self._log_u(draw)
-        top = log_u.max(1, keepdims=True)
+        strip, cast, log_u = self.strip, self.recipe.p_forward, self._log_u(draw, 0)
+        top = np.maximum(log_u.max(1, keepdims=True), strip.first_maximum - strip.row_max)
+        top = _single(np.where(strip.empty, 0, top))
         log_u -= top
         u = np.exp(log_u, out=log_u)
         # Most kernels scale a row's largest P to a value that FP8 holds exactly.
@@ -128,17 +149,30 @@ class _Kernels:
         # The denominator gets a scale of its own, so that one draw stands both for kernels that
         # sum the rounded P, where the two errors partly cancel, and for those that do not.
         total = (rounded_u(5) if self.recipe.admits_rounded_sum else u).sum(1, keepdims=True)
+        total, lse = strip.denominator(strip.row_max + top, total.astype(np.float64))
         out = self._times(strip.masked(rounded_u(0)), "v_for_out", strip.dropout_gain) / total
-        return {"out": out - strip.out, "lse": top + np.log(total / strip.total)}
+        if self.recipe.operand_format:
+            out += strip.dropped(strip.p) @ (self._rounded("v_for_out", draw, 0) - strip.v)
+        with np.errstate(invalid="ignore"):
+            return {"out": out - strip.out, "lse": np.where(strip.empty, 0, lse - strip.lse)}
 
     def _by_key(self, draw: int) -> Array:
         """Queries that share a large component share the accumulator's error on each key too."""
         return np.asarray(_key_errors(draw, len(self.strip.k)), like=self.strip.k)
 
-    def _log_u(self, draw: int) -> Array:
-        log_u = self.s_error * self._by_key(draw)[0]
+    def _log_u(self, draw: int, backward: int) -> Array:
+        strip, log_u = self.strip, self.s_error * self._by_key(draw)[0]
         log_u += self.log_u
+        if self.recipe.operand_format:
+            dots = self._rounded("q", draw, backward) @ self._rounded("k", draw, backward).T
+            log_u += through_cap((dots - strip.dots) * strip.unit.options.softmax_scale, strip.tanh)
         return log_u
+
+    def _rounded(self, use: str, draw: int, backward: int) -> Array:
+        """An operand that was scaled and rounded to `operand_format`. Each pass has its scales."""
+        assert self.recipe.operand_format
+        scale = 2.0 ** _spaced(draw + REPLAYS * backward, "qkvd".index(use[0]))
+        return round_to(self.strip[use] * scale, self.recipe.operand_format) / scale
 
     def _times(self, x: Array, use: str, factor: float) -> Array:
         values, unit = self.operands[use]
@@ -175,6 +209,11 @@ class _Kernels:
             amax = _single(self.ranges.amax(*where) / unit)  # it is held exactly
             np.copyto(rounded, x, where=np.abs(x) == amax)
         return rounded
+
+
+@lru_cache(16)
+def _without_operand_format(recipe: Recipe) -> Recipe:
+    return replace(recipe, operand_format=None)
 
 
 def _single(x: Array) -> Array:

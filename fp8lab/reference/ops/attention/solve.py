@@ -15,14 +15,19 @@ from ...numerics.arrays import Array, on_host
 from ...numerics.working import parallel_map, prefetched, with_progress
 from .cudnn import BACKWARD_AMAXES, FORWARD_AMAXES
 from .emulate import Emulation
-from .exact import strips
+from .exact import HIDING_BIAS, strips
 from .noise import Amaxes, Noise, drift
-from .problem import GRADIENTS, Key, Problem
+from .problem import FORWARD, SUMMED, Key, Problem
 from .ranges import Ranges
+from .recipes import OUTPUTS
 from .replay import Replays
 
 _REPLAY_CACHE_BYTES = 1 << 28
 _PROGRESS = "the reference, {} heads (sample_heads= checks fewer)"
+_HIDDEN_ROWS = (
+    "in rows whose keys are all hidden by a finite bias, sound kernels differ, so out was held "
+    "only to V's range there, and the LSE was not judged"
+)
 
 
 def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected]:
@@ -38,6 +43,10 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
     def store(key: Key, parts: tuple[dict[str, Array], ...], name: str) -> None:
         values, variances, biases, signed = parts
         base, limit = _base_factor(problem, name), problem.limit(name)
+        if name in SUMMED:  # their deviations and drift are taken once all units are in
+            for result, part in ((exact, values), (noise, variances), (bias, biases)):
+                problem.store(name, key, result[name], part[name])
+            return
         deviation, bound = np.sqrt(variances[name]), biases[name] + drift(name, values[name])
         problem.store(name, key, exact[name], np.clip(values[name], -limit, limit))
         problem.store(name, key, noise[name], deviation * base)
@@ -58,11 +67,20 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
         solved = prefetched(solved, size)
     for key, parts in zip(with_progress(keys, _PROGRESS), solved, strict=True):
         parallel_map(partial(store, key, parts), names, size)
-    _finish_lse(problem, keys, exact)
+    for name in set(names) & set(SUMMED):
+        noise[name], bias[name] = np.sqrt(noise[name]), bias[name] + drift(name, exact[name])
+        if only is not None:
+            valid[name][...] = True
+            for key in set(problem.unit_keys()) - set(keys):
+                problem.store(name, key, valid[name], False)
+    hidden = _hidden_rows(problem, exact)
+    if hidden is not None:
+        valid["lse"] = valid.get("lse", True) & ~hidden
+    _finish_lse(problem, exact)
 
     @cache
     def emulated() -> dict[str, Array]:
-        return _finish_lse(problem, keys, Emulation(problem, keys, ranges).results())
+        return _finish_lse(problem, Emulation(problem, keys, ranges).results())
 
     unit_bytes = (
         8 * REPLAYS * sum(x.size for x in exact.values()) // len(problem.unit_keys() or [0])
@@ -72,10 +90,23 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
     )
 
     def replay_slice(name: str, place: Place) -> Array:
+        if name in SUMMED:
+            return replay_sum(name, place)
         key, head = problem.locate(name, place)
         rows = problem.lengths(key[0])[name in ("dk", "dv")]  # a fault may have added keys
         errors = replay_unit(key).of(name)[:, :rows, head]
         return errors[..., 0] * _base_factor(problem, name) if name == "lse" else errors
+
+    def replay_sum(name: str, place: Place) -> Array:
+        index = results[name].index(place)
+        wanted = problem.zeros(name, bool)
+        wanted[index] = True
+        errors = np.zeros((REPLAYS, *wanted.shape))
+        for key in keys:
+            if problem.view(name, wanted)[problem.index(name, key)].any():
+                for draw, part in enumerate(replay_unit(key).of(name)):
+                    problem.store(name, key, errors[draw, ...], part)
+        return errors[(slice(None), *index)]
 
     def expected(name: str) -> Expected:
         return Expected(
@@ -92,8 +123,9 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
             signed_bias=signed_bias.get(name),
             replay_limit=_replay_limit(problem, name),
             name=name,
-            gradient_of=name[1:] if name in GRADIENTS else None,
+            gradient_of=None if name in FORWARD else name[1:],
             coverage=_coverage(problem),
+            caveat=_HIDDEN_ROWS if hidden is not None and name == "out" else None,
             copy=False,
         )
 
@@ -112,7 +144,7 @@ def _solve_unit(
 ) -> tuple[dict[str, Array], ...]:
     with nullcontext() if problem.like is None else problem.like.device:
         unit = problem.unit(key, offloaded=True)
-        exact, noise = unit.zeros(), Noise(problem, unit, key, ranges, amaxes)
+        exact, noise = unit.before_strips(), Noise(problem, unit, key, ranges, amaxes)
         for strip in strips(unit, problem.recipe, low=True):
             strip.add(exact, strip.results)
             noise.add(strip)
@@ -125,14 +157,19 @@ def _base_factor(problem: Problem, name: str) -> float:
     return problem.options.lse_unit if name == "lse" else 1.0
 
 
-def _finish_lse(problem: Problem, keys: list[Key], results: dict[str, Array]) -> dict[str, Array]:
+def _hidden_rows(problem: Problem, results: dict[str, Array]) -> Array | None:
+    """Marks, in the LSE, the rows whose keys are all hidden by a finite bias, if there are any."""
+    if problem.bias is None or "lse" not in results:
+        return None
+    hidden = np.isfinite(results["lse"]) & (results["lse"] <= -HIDING_BIAS)
+    return hidden if hidden.any() else None
+
+
+def _finish_lse(problem: Problem, results: dict[str, Array]) -> dict[str, Array]:
     """Bring the LSE to the caller's base, and fill in the rows that see no key."""
     if "lse" in results:
         results["lse"] *= problem.options.lse_unit
-        for key in keys:
-            rows = problem.view("lse", results["lse"])[problem.index("lse", key)]
-            seeing = problem.unit(key).live_rows
-            rows[: seeing.start] = rows[seeing.stop :] = problem.options.empty_lse
+        results["lse"][results["lse"] == -np.inf] = problem.options.empty_lse
     return results
 
 
@@ -165,6 +202,8 @@ def _coverage(problem: Problem) -> str | None:
 def _replay_limit(problem: Problem, name: str) -> float:
     """n errors of one sign are sqrt(n) times as large as independent ones, and one error is at most
     sqrt(12) deviations. Through delta, a gradient also sums over V's channels."""
+    if name in SUMMED:
+        return math.inf
     shape = problem.shape
     longest = max(problem.all_lengths(0) + problem.all_lengths(1), default=0)
     return (
@@ -173,5 +212,5 @@ def _replay_limit(problem: Problem, name: str) -> float:
 
 
 def _storage(problem: Problem, name: str) -> Storage | None:
-    cast = None if name == "lse" else problem.recipe.cast_of(name)
+    cast = problem.recipe.cast_of(name) if name in OUTPUTS else None
     return Storage(cast.element, cast.descale) if cast else None

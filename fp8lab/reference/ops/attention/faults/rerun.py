@@ -92,7 +92,11 @@ def with_keys(unit: Unit, values: Callable[[str, Array], Array]) -> Unit:
     made = {
         use: Operand.of(values(use, x.values)) for use, x in unit.operands.items() if of_keys(use)
     }
-    return replace(unit, operands={**unit.operands, **made})
+    terms, added = {}, len(made["k"].values) - unit.sizes[2]
+    for name, fill in (("mask", True), ("bias", 0)):  # they let any further keys through
+        if (x := getattr(unit, name)) is not None and x.shape[2] > 1 and added > 0:
+            terms[name] = np.pad(x, ((0, 0), (0, 0), (0, added)), constant_values=fill)
+    return replace(unit, operands={**unit.operands, **made}, **terms)
 
 
 def strip_at(problem: Problem, sample: Sample) -> Strip | None:
@@ -116,7 +120,10 @@ def sampled_values(problem: Problem, sample: Sample) -> Array:
     values = np.full(sample.index[0].shape, options.empty_lse if is_lse else 0.0)
     if strip := strip_at(problem, sample):
         found = strip.results[sample.name]
-        found = found * options.lse_unit if is_lse else found[:, sample.columns]
+        if is_lse:
+            found = np.where(found == -np.inf, options.empty_lse, found * options.lse_unit)
+        else:
+            found = found[:, sample.columns]
         values[strip.rows.start - sample.rows.start :][: len(found)] = found
     return values
 

@@ -1,10 +1,11 @@
-"""What the pytest plugin and a failing check tell each other. It imports neither."""
+"""What the pytest plugin, the simulator and a check tell each other. It imports none of them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass
@@ -24,3 +25,5 @@ class Test:
 
 
 test: Test | None = None
+# The `TensorCore` of each simulate() block that is open, in any thread.
+simulated_models: list[Any] = []

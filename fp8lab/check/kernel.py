@@ -10,9 +10,11 @@ from typing import Any
 from ..interop.arrays import arrays_in, copy_of
 from ..reference.contract.expected import Expected
 from ..reference.contract.operation import operation_of
+from ..reference.cores.models import TensorCore, as_core
 from ..reference.numerics.arrays import check_choice
 from ..reference.numerics.formats import Format
 from .arrays import compare
+from .core import core_of, core_option
 from .naming import named
 from .offload import gpu_array
 from .precision import as_precision
@@ -33,6 +35,7 @@ def compare_kernel(
     outputs: Sequence[str | None] | None = None,
     precision: Format | str | None = None,
     logic: bool | None = None,
+    core: TensorCore | str | None = None,
     **options: Any,
 ) -> Report:
     """Judge `impl` against `ref`: two callables, or two results.
@@ -47,6 +50,7 @@ def compare_kernel(
     a bug. `logic=None` does that if it takes only seconds, True insists, and False accepts a
     deliberate approximation. `precision` is the narrowest format that the kernel may round to. By
     default it may use any that shows in the inputs, the results, the reference or its own code.
+    `core` is the tensor core to allow for: by default that of the inputs' GPU, or else Hopper's.
 
     With an `Operation` and no inputs, this is `sweep`; `options` may hold its limits.
     """
@@ -59,10 +63,12 @@ def compare_kernel(
             "ref and impl must both be callables or both be results, "
             f"got {type(ref).__name__} and {type(impl).__name__}"
         )
+    if core is not None and callable(impl) and "core" in parameters_of(impl):
+        options["core"], core = core, None  # it is the kernel's own argument
     for_ref = {name: x for name, x in (("dout", dout), ("recipe", recipe)) if x is not None}
     if not callable(ref):
         unused = ["inputs"] * bool(inputs) + ["grad"] * (grad != "autograd") + [*for_ref, *options]
-        if unused := unused + ["logic"] * bool(logic):
+        if unused := unused + ["logic"] * bool(logic) + ["core"] * bool(core):
             raise TypeError(f"ref and impl are results, so nothing would use {', '.join(unused)}")
         return compare(labelled(impl, outputs), ref, precision=narrowest)
     operation = operation_of(ref)
@@ -73,13 +79,17 @@ def compare_kernel(
     in_torch = _has_tensors((inputs, options))
     if logic and not in_torch:
         raise TypeError("inputs must have torch tensors for logic=True")
+    if core and not ("core" in operation.reference_only if operation else in_torch):
+        raise TypeError("core must be left out, as this reference's budget does not depend on it")
     if operation and not inputs:
         if dout is not None:
             raise TypeError("dout must be left out when inputs are: sweep makes its own")
-        return sweep(ref, impl, grad=grad, recipe=recipe, outputs=outputs, **options)
+        return sweep(ref, impl, grad=grad, recipe=recipe, core=core, outputs=outputs, **options)
     if grad == "returned" and dout is None:
         raise ValueError("dout must be given with grad='returned', got None")
 
+    core = core or (getattr(ref, "keywords", {}).get("core") if operation else None)
+    model = as_core(core, default=core_of((inputs, options)))
     if in_torch and not operation:
         from .traced import calls, torch_reference
         from .traced.arguments import Arguments
@@ -87,9 +97,10 @@ def compare_kernel(
         for_ref.pop("dout", None)
         reference = calls.Reference(ref, Arguments.of(ref, inputs, options, dout), for_ref)
         kernel = calls.Kernel(impl, reference, grad, outputs)
-        return _warned(torch_reference.compare_kernel(kernel, narrowest, logic), outputs)
+        return _warned(torch_reference.compare_kernel(kernel, narrowest, logic, model), outputs)
     if operation:
         for_ref |= {name: options.pop(name) for name in operation.reference_only if name in options}
+        for_ref |= {"core": model} if core else core_option(operation, model)
         like = gpu_array(operation, inputs)
         if like is not None and "like" not in getattr(ref, "keywords", ()):
             ref = partial(ref, like=like)
@@ -126,7 +137,7 @@ def compare_kernel(
     default = parameters_of(operation).get("recipe")
     recast = default is not None and "recipe" in {*for_ref, *getattr(ref, "keywords", ())}
     uncast = partial(run_ref, recipe=default.default) if default and recast else run_ref
-    report = operations.compare_kernel(expected, uncast, recast, run_impl, arguments, logic)
+    report = operations.compare_kernel(expected, uncast, recast, run_impl, arguments, logic, model)
     return _warned(report, outputs, optional)
 
 
@@ -135,6 +146,7 @@ def expect(
     *inputs: Any,
     dout: Any = None,
     precision: Format | str | None = None,
+    core: TensorCore | str | None = None,
     **options: Any,
 ) -> Mapping[str, Expected]:
     """What a kernel should give for these inputs, with a budget, for `compare` and `vis_close`.
@@ -142,6 +154,7 @@ def expect(
     `ref` is plain torch code. The budget is sampled by running it with roundings injected, down to
     `precision`, or by default to the narrowest format in its inputs, its casts and its results.
     With `dout`, the gradients follow the outputs. The samples are seeded, so a verdict repeats.
+    `core` is as in `compare_kernel`.
     """
     narrowest = as_precision(precision)
     if not callable(ref) or operation_of(ref):
@@ -153,7 +166,7 @@ def expect(
     from .traced.arguments import Arguments
 
     reference = calls.Reference(ref, Arguments.of(ref, inputs, options, dout), {})
-    return torch_reference.expect(reference, narrowest)
+    return torch_reference.expect(reference, narrowest, as_core(core, core_of((inputs, options))))
 
 
 def _warned(

@@ -3,7 +3,8 @@
 from .contract.expected import Expected, Segments, Storage, Variant
 from .contract.fault import Fault
 from .contract.operation import BUILT_IN, Operation, Output
-from .cores.tensor_core import ADA, BLACKWELL, HOPPER, TensorCore, tensor_core_dot
+from .cores.models import ADA, AMPERE, BLACKWELL, BLACKWELL_MMA, CDNA3, HOPPER, TensorCore
+from .cores.tensor_core import tensor_core_dot
 from .numerics.casts import code_distance, decode, encode
 from .numerics.delayed import DelayedScaling
 from .numerics.formats import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, FP16, Format
@@ -38,8 +39,11 @@ for _operation in (attention, attention_backward, scaled_matmul, grouped_matmul,
 
 __all__ = [
     "ADA",
+    "AMPERE",
     "BF16",
     "BLACKWELL",
+    "BLACKWELL_MMA",
+    "CDNA3",
     "CUDNN",
     "CUDNN_MXFP8",
     "E2M1",

@@ -1,10 +1,12 @@
-"""Answer a wrapper's questions about the device as an H100 would, so that it runs unedited."""
+"""Answer a wrapper's questions about the device as the simulated GPU would, so that it runs
+unedited."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -13,46 +15,75 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from ..running import simulated_models
 from .language import restoring
 
-_NAME, _CAPABILITY, _PROCESSORS, _SHARED_MEMORY = "NVIDIA H100 (simulated)", (9, 0), 132, 232_448
-_PROPERTIES = SimpleNamespace(
-    name=_NAME,
-    major=_CAPABILITY[0],
-    minor=_CAPABILITY[1],
-    multi_processor_count=_PROCESSORS,
-    total_memory=80 << 30,
-    L2_cache_size=50 << 20,
-    warp_size=32,
-    regs_per_multiprocessor=65_536,
-    max_threads_per_multi_processor=2048,
-    shared_memory_per_block=49_152,
-    shared_memory_per_block_optin=_SHARED_MEMORY,
-    shared_memory_per_multiprocessor=233_472,
-    gcnArchName=_NAME,
-)
-# For functions of torch.cuda whose first argument, if any, is a device.
-_ANSWERS = {
-    "current_device": 0,
-    "current_stream": SimpleNamespace(cuda_stream=0, synchronize=lambda: None),
-    "get_device_capability": _CAPABILITY,
-    "get_device_name": _NAME,
-    "get_device_properties": _PROPERTIES,
-    "is_current_stream_capturing": False,
-    "set_device": None,
-    "synchronize": None,
+
+@dataclass(frozen=True)
+class _Gpu:
+    """`shared_memory` is the most that one block may ask for, in bytes."""
+
+    name: str
+    target: GPUTarget
+    capability: tuple[int, int]
+    processors: int
+    shared_memory: int
+
+    @property
+    def properties(self) -> SimpleNamespace:
+        return SimpleNamespace(
+            name=self.name,
+            major=self.capability[0],
+            minor=self.capability[1],
+            multi_processor_count=self.processors,
+            total_memory=80 << 30,
+            L2_cache_size=50 << 20,
+            warp_size=self.target.warp_size,
+            regs_per_multiprocessor=65_536,
+            max_threads_per_multi_processor=2048,
+            shared_memory_per_block=49_152,
+            shared_memory_per_block_optin=self.shared_memory,
+            shared_memory_per_multiprocessor=self.shared_memory + 1024,
+            gcnArchName=self.target.arch if self.target.backend == "hip" else self.name,
+        )
+
+
+_GPUS = {
+    "sm_80": _Gpu("NVIDIA A100 (simulated)", GPUTarget("cuda", 80, 32), (8, 0), 108, 166_912),
+    "sm_89": _Gpu("NVIDIA L40S (simulated)", GPUTarget("cuda", 89, 32), (8, 9), 142, 101_376),
+    "sm_90": _Gpu("NVIDIA H100 (simulated)", GPUTarget("cuda", 90, 32), (9, 0), 132, 232_448),
+    "sm_100": _Gpu("NVIDIA B200 (simulated)", GPUTarget("cuda", 100, 32), (10, 0), 148, 232_448),
+    "gfx942": _Gpu("AMD MI300X (simulated)", GPUTarget("hip", "gfx942", 64), (9, 4), 304, 65_536),
 }
+
+
+def simulated_gpu() -> _Gpu:
+    return _GPUS[simulated_models[-1].target if simulated_models else "sm_90"]
+
+
+# For functions of torch.cuda whose first argument, if any, is a device.
+_ANSWERS: dict[str, Callable[[], Any]] = {
+    "current_device": lambda: 0,
+    "current_stream": lambda: _STREAM,
+    "get_device_capability": lambda: simulated_gpu().capability,
+    "get_device_name": lambda: simulated_gpu().name,
+    "get_device_properties": lambda: simulated_gpu().properties,
+    "is_current_stream_capturing": lambda: False,
+    "set_device": lambda: None,
+    "synchronize": lambda: None,
+}
+_STREAM = SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
 _DRIVER = SimpleNamespace(
-    get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    get_current_target=lambda: simulated_gpu().target,
     get_current_device=lambda: 0,
     get_current_stream=lambda device=None: 0,
     get_active_torch_device=lambda: torch.device("cpu"),
     utils=SimpleNamespace(
         get_device_properties=lambda device: {
-            "multiprocessor_count": _PROCESSORS,
-            "max_shared_mem": _SHARED_MEMORY,
+            "multiprocessor_count": simulated_gpu().processors,
+            "max_shared_mem": simulated_gpu().shared_memory,
             "max_num_regs": 65_536,
-            "warpSize": 32,
+            "warpSize": simulated_gpu().target.warp_size,
         }
     ),
 )
@@ -76,10 +107,12 @@ def answering() -> Iterator[None]:
         yield
 
 
-def _answered(original: Callable[..., Any], answer: Any, has_gpu: bool) -> Callable[..., Any]:
+def _answered(
+    original: Callable[..., Any], answer: Callable[[], Any], has_gpu: bool
+) -> Callable[..., Any]:
     def ask(*args: Any, **kwargs: Any) -> Any:
         if _asked_by_a_wrapper() and (not has_gpu or _is_cpu(*args, *kwargs.values())):
-            return answer
+            return answer()
         return original(*args, **kwargs)
 
     return ask

@@ -10,6 +10,7 @@ import torch
 
 from ..reference.contract import limits
 from ..reference.contract.expected import Expected, Storage
+from ..reference.cores.models import HOPPER, TensorCore
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.formats import BF16, TF32, Format
 from ..reference.numerics.working import with_progress
@@ -31,7 +32,12 @@ _OF_ROW, _OF_TYPICAL_ROW = 0.25, 0.01
 _TILE_ELEMENTS = 2048
 
 
-def level_for(formats: Collection[Format], has_matmul: bool, own: Collection[Format]) -> Level:
+def level_for(
+    formats: Collection[Format],
+    has_matmul: bool,
+    own: Collection[Format],
+    core: TensorCore = HOPPER,
+) -> Level:
     """The roundings to allow a kernel that uses `formats`. The reference itself uses `own`."""
 
     def coarsest(found: Iterable[Format]) -> Format | None:
@@ -40,7 +46,7 @@ def level_for(formats: Collection[Format], has_matmul: bool, own: Collection[For
     fp8 = coarsest(x for x in formats if x.bits <= 8 and x.mantissa_bits)
     half = coarsest(x for x in formats if 8 < x.bits < 32) or (BF16 if fp8 else None)
     at_ends = fp8 is not None and not has_matmul and not any(x.bits <= 8 for x in own)
-    return Level(half, fp8, at_ends, casts=True)
+    return Level(half, fp8, at_ends, casts=True, core=core)
 
 
 def flattened(results: Mapping[str, Result]) -> dict[str, Array]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..reference.cores.tensor_core import HOPPER
+from ..reference.cores.models import HOPPER, TensorCore
 from ..reference.numerics.formats import Format
 
 # float32 has 23 bits of mantissa. Rounding to fewer also covers the few units in the last place
@@ -25,12 +25,14 @@ class Level:
     fp8: so may the operands of matmuls to this one, and a tensor core may sum their products.
     at_ends: the inputs and the results may be rounded to `fp8` too.
     casts: whether the function's own casts round.
+    core: the tensor core that sums FP8 products.
     """
 
     half: Format | None = None
     fp8: Format | None = None
     at_ends: bool = False
     casts: bool = False
+    core: TensorCore = HOPPER
 
     @property
     def narrowest(self) -> Format | None:
@@ -118,9 +120,9 @@ class Dither:
         """
         depth = a.shape[-1]
         spread = a.norm(dim=-1, keepdim=True) * b.norm(dim=-2, keepdim=True) / depth**0.5
-        unit = (sums**2 / 3 + spread**2 / 2).sqrt() * 2.0**-HOPPER.fraction_bits
+        unit = (sums**2 / 3 + spread**2 / 2).sqrt() * self.level.core.unit
         outward = sums / (sums.abs() + spread).clamp_min(torch.finfo(sums.dtype).tiny)
-        excess = a.sign() @ b.sign() + outward * depth / HOPPER.products
+        excess = a.sign() @ b.sign() + outward * depth / self.level.core.products
         drift = excess * float(self._rng.random()) / 4
         error = unit * (self._gaussian(sums) * (depth / 6) ** 0.5 - drift)
         return sums + error.nan_to_num(0, 0, 0)

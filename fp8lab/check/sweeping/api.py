@@ -64,7 +64,8 @@ def sweep(
     input_format, quantized: attention's inputs lose nothing in an amax cast to this format, or
         come as `Quantized`. Matmul's always do.
     seed, count, repeats: the random cases that follow the planned ones, and the runs of each.
-    grad, outputs, recipe: as in `compare_kernel`. Any other keyword is an option of every case.
+    grad, outputs, recipe, core: as in `compare_kernel`. Any other keyword is an option of every
+        case.
     """
     if not callable(impl):
         raise TypeError(f"impl must be callable, got {type(impl).__name__}")

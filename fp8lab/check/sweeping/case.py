@@ -20,6 +20,7 @@ from ...reference.contract.operation import BUILT_IN, Operation, operation_of
 from ...reference.numerics.formats import as_format
 from ...reference.numerics.quantized import Quantized
 from ..arrays import compare
+from ..core import core_of, core_option
 from ..naming import named, named_like
 from ..report import Report
 from ..running import run_kernel
@@ -95,8 +96,10 @@ class Case:
     def run(self, impl: Callable[..., Any]) -> Report:
         """Run the kernel `repeats` times, and judge each result that is new. An exception from it
         is a finding."""
-        inputs, options, dout = self.reference.copied(self._split_arguments())
-        for_ref = {**self.for_ref} if dout is None else {**self.for_ref, "dout": dout}
+        arguments = self._split_arguments()
+        inputs, options, dout = self.reference.copied(arguments)
+        for_ref = {**core_option(self.reference, core_of(arguments)), **self.for_ref}
+        for_ref |= {} if dout is None else {"dout": dout}
         expected = self.reference(*inputs, **(options | for_ref))
         runs = _Runs(self, impl, expected)
         try:

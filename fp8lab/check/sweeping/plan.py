@@ -35,6 +35,7 @@ def plan(
     grad: str = "autograd",
     outputs: Sequence[str | None] | None = None,
     recipe: Any = None,
+    core: Any = None,
     **options: Any,
 ) -> tuple[list[Case], SweepLimits]:
     for_ref = {} if recipe is None else {"recipe": recipe}
@@ -45,6 +46,8 @@ def plan(
             f"ref must be one of fp8lab's references ({', '.join(BUILT_IN)}), an Operation, or a "
             f"partial of one with keywords, got {ref!r}. For a plain function, give inputs"
         )
+    if core is not None:
+        (for_ref if "core" in ref.reference_only else options)["core"] = core
     cases = ref.sweep_cases
     max_length = cases.max_length if max_length is None else max_length
     dims = (int(dims),) if isinstance(dims, Integral) else dims

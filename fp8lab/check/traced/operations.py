@@ -13,6 +13,7 @@ import torch
 from ...reference.contract import limits
 from ...reference.contract.expected import Expected
 from ...reference.contract.rounded import budget as budget_of
+from ...reference.cores.models import TensorCore
 from ...reference.numerics.arrays import Array
 from ...reference.numerics.formats import FP64
 from ...trace.budgets import Budget
@@ -43,6 +44,7 @@ def compare_kernel(
     run_impl: Callable[..., Any],
     arguments: Arguments,
     logic: bool | None,
+    core: TensorCore,
 ) -> Report:
     """`expected` is the operation's result. The two functions take inputs, options and `dout`.
     `recast` says that `expected` has casts of the inputs in it, which `run_ref` leaves out."""
@@ -55,7 +57,7 @@ def compare_kernel(
         return named_like(run_impl(*arguments.split(given)), wanted, "actual")
 
     with ExitStack() as simulating:
-        report = compare(run_for_real(kernel, arguments, simulating)[0], wanted)
+        report = compare(run_for_real(kernel, arguments, simulating, core)[0], wanted)
         explained = report.findings and all(x.kind != "unexplained" for x in report.findings)
         if logic is False or (explained and not logic):
             return report

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from ...interop.arrays import copy_of
+from ...reference.cores.models import ANY, HOPPER, TensorCore
 from ...trace.program import seeded, simulator, tensors_of
 from .arguments import Arguments
 
@@ -15,12 +16,16 @@ T = TypeVar("T")
 
 
 def run_for_real(
-    call: Callable[[Mapping[str, Any]], T], arguments: Arguments, simulating: ExitStack
+    call: Callable[[Mapping[str, Any]], T],
+    arguments: Arguments,
+    simulating: ExitStack,
+    core: TensorCore,
 ) -> tuple[T, str]:
     """The result, and where it was computed, in words.
 
     A Triton kernel fails on CPU tensors, and so may its wrapper's questions about the GPU. It is
-    then run again inside `simulate()`, which stays open in `simulating` for the runs to come.
+    then run again inside `simulate()` of this `core`, which stays open in `simulating` for the runs
+    to come.
     """
     on_gpu = any(x.device.type != "cpu" for x in tensors_of(arguments.kept).values())
     try:
@@ -29,6 +34,6 @@ def run_for_real(
     except Exception:
         if on_gpu or "triton" not in sys.modules or simulator().is_simulating():
             raise
-    simulating.enter_context(simulator().simulate())
+    simulating.enter_context(simulator().simulate(HOPPER if core is ANY else core))
     with seeded(arguments.seeds):
         return call(copy_of(arguments.kept)), "in the real run"

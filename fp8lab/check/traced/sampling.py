@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ...reference.contract.expected import Expected
+from ...reference.cores.models import TensorCore
 from ...reference.numerics.arrays import Array
 from ...reference.numerics.formats import TF32, Format
 from ...trace.budgets import SAMPLES, Budget, level_for
@@ -25,7 +26,8 @@ _OTHER_FILL = 1.5
 class Traced:
     """A reference that can be traced, with its run with no rounding. Raises `Untraceable`."""
 
-    def __init__(self, reference: Reference) -> None:
+    def __init__(self, reference: Reference, core: TensorCore) -> None:
+        self.core = core
         if not reference.is_torch:
             raise Untraceable("does not give torch tensors")
         self.program = reference.program
@@ -81,7 +83,7 @@ class Traced:
             formats = {x for x in formats if x.mantissa_bits >= precision.mantissa_bits} | {
                 precision
             }
-        level = level_for(formats, self.plain.facts.has_matmul, self.formats)
+        level = level_for(formats, self.plain.facts.has_matmul, self.formats, self.core)
         budget = Budget(self.plain.results, level).sample(self.program.run)
         names = " and ".join(x.name for x in (level.half, level.fp8) if x) or "float32"
         caveat = f"the budget is sampled from {SAMPLES} runs of the reference, rounded to {names}"

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...diff import diff
 from ...reference.contract.expected import Expected
+from ...reference.cores.models import TensorCore
 from ...reference.numerics.casts import round_to
 from ...reference.numerics.formats import Format
 from ...trace.budgets import Budget, flattened, is_power_of_two
@@ -28,23 +29,25 @@ from .real_run import run_for_real
 from .sampling import Traced
 
 
-def expect(reference: Reference, precision: Format | None) -> dict[str, Expected]:
+def expect(reference: Reference, precision: Format | None, core: TensorCore) -> dict[str, Expected]:
     try:
-        traced = Traced(reference)
+        traced = Traced(reference, core)
         found = traced.sampled(precision)
     except Untraceable as error:
         raise TypeError(f"ref must be torch code that can be traced, but it {error}") from error
     return {name: found[name] for name in traced.plain.results}
 
 
-def compare_kernel(kernel: Kernel, precision: Format | None, logic: bool | None) -> Report:
+def compare_kernel(
+    kernel: Kernel, precision: Format | None, logic: bool | None, core: TensorCore
+) -> Report:
     reference = kernel.reference
     try:
-        traced: Traced | Untraceable = Traced(reference)
+        traced: Traced | Untraceable = Traced(reference, core)
     except Untraceable as error:
         traced = error
     with ExitStack() as simulating:
-        parts, where = run_for_real(kernel, kernel.arguments, simulating)
+        parts, where = run_for_real(kernel, kernel.arguments, simulating, core)
         try:
             if isinstance(traced, Untraceable):
                 raise traced

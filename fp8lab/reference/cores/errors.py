@@ -5,12 +5,22 @@ from __future__ import annotations
 import numpy as np
 
 from ..numerics.arrays import Array
-from .tensor_core import TensorCore
+from .models import TensorCore
 
 _PART = 64  # terms for which the size of the sum is taken to be the same
 # The mean cut, in units of the sum's last bit before that is rounded down to a power of two. Terms
 # that differ lose under half of one; equal terms may each lose all of the rounded unit.
 _MEAN_CUT = 0.75
+
+
+def worst_loss(products: int, model: TensorCore) -> float:
+    """The most that a sum of this many products may lose, as a share of its largest partial sum.
+
+    Each product is cut, and in each step the accumulator and the sum. A few float32 roundings are
+    included, for the descales.
+    """
+    steps = -(-products // model.products)
+    return (products + steps) * 2.0**-model.fraction_bits + (steps + 2) * 2.0**-model.sum_bits
 
 
 def dot_error(a: Array, b: Array, dots: Array, model: TensorCore) -> Array:
@@ -20,7 +30,7 @@ def dot_error(a: Array, b: Array, dots: Array, model: TensorCore) -> Array:
     random if the products' signs are mixed, and in line if they are not.
     """
     n = a.shape[1]
-    return 2.0**-model.fraction_bits * np.sqrt(n / 8 * (a**2 @ b.T**2) + (n / 10 * dots) ** 2)
+    return model.unit * np.sqrt(n / 8 * (a**2 @ b.T**2) + (n / 10 * dots) ** 2)
 
 
 class FastSum:
@@ -44,7 +54,7 @@ class FastSum:
             squares += left**2 @ right**2
             magnitude += np.abs(left) @ np.abs(right)
             size = np.maximum(np.maximum(before, np.abs(total)), np.sqrt(squares))
-            unit = size * 2.0**-self._model.fraction_bits
+            unit = size * self._model.unit
             count = np.count_nonzero(left, axis=1)[:, None]
             of_terms += unit * (np.sign(left) @ np.sign(right))
             of_sum += unit * np.sign(total) * -(-count // self._model.products)

@@ -1,10 +1,10 @@
-"""What an FP8 tensor core computes, bit for bit."""
+"""What a tensor core computes, bit for bit."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from numbers import Integral
 from typing import Any
 
@@ -12,54 +12,28 @@ import numpy as np
 
 from ..numerics.arrays import Array, as_floats
 from ..numerics.casts import as_codes, coded_format, decode
-from ..numerics.formats import FP32, Format
+from ..numerics.formats import E2M1, E4M3, E8M0, Format
+from . import narrow, steps
+from .models import HOPPER, TensorCore, as_model
+from .steps import Terms
+
+__all__ = ["HOPPER", "BlockScales", "TensorCore", "accumulate", "as_model", "tensor_core_dot"]
 
 _TILE = (16, 128)  # outputs at a time: a step's products stay in the cache
-_STEPS_AT_ONCE = 16
 _NAN = np.uint32(0x7FFFFFFF).view(np.float32)  # the only NaN that the GPU gives
+_SCALE_BLOCKS = {E8M0: 32, E4M3: 16}
 
 
 @dataclass(frozen=True)
-class TensorCore:
-    """One step adds `products` exact products to the accumulator.
+class BlockScales:
+    """The scale of each element of a and of b, which the instruction itself applies."""
 
-    With E the largest exponent among them all, each term is cut toward zero to a multiple of
-    `2 ** (E - fraction_bits)`; the exact sum of these is cut to `sum_bits` fraction bits.
-    Products are not normalised: their exponent is the sum of their operands', and zeros take no
-    part. `recorded_on` names the GPU whose recorded outputs confirm the model, if any do.
-    """
+    a: Array
+    b: Array
+    format: Format
 
-    name: str
-    products: int
-    fraction_bits: int
-    sum_bits: int
-    recorded_on: str | None = None
-
-    def __post_init__(self) -> None:
-        for name, most in (("products", 64), ("fraction_bits", 26), ("sum_bits", 23)):
-            if not 1 <= getattr(self, name) <= most:
-                raise ValueError(f"{name} must be from 1 to {most}, got {getattr(self, name)}")
-
-
-HOPPER = TensorCore("hopper", products=32, fraction_bits=13, sum_bits=13, recorded_on="H100, H200")
-ADA = TensorCore("ada", products=16, fraction_bits=13, sum_bits=13)
-BLACKWELL = TensorCore("blackwell", products=32, fraction_bits=25, sum_bits=23)
-_MODELS = {model.name: model for model in (HOPPER, ADA, BLACKWELL)}
-
-
-def as_model(model: TensorCore | str) -> TensorCore:
-    """The model itself, or the one with that name, with a warning if no recording confirms it."""
-    if isinstance(model, TensorCore):
-        return model
-    if isinstance(model, str) and model in _MODELS:
-        if _MODELS[model].recorded_on is None:
-            warnings.warn(
-                f"the {model!r} model follows published descriptions; no recording in fp8lab "
-                f"confirms it (pass reference.{model.upper()} to use it without this warning)",
-                stacklevel=3,
-            )
-        return _MODELS[model]
-    raise ValueError(f"model must be a TensorCore or one of {', '.join(_MODELS)}, got {model!r}")
+    def along(self, part: slice) -> BlockScales:
+        return replace(self, a=self.a[:, part], b=self.b[:, part])
 
 
 def tensor_core_dot(
@@ -70,19 +44,18 @@ def tensor_core_dot(
     acc: Any = None,
     model: TensorCore | str = "hopper",
     promote_every: int | None = None,
+    scales: Sequence[Any] | None = None,
+    scale_format: Format | str = "e8m0",
 ) -> Array:
     """`acc + a @ b.T` in float32 as the tensor core gives it, for codes a (M, K) and b (N, K).
 
     `formats` is the pair of the operands' formats, or one for both. With `promote_every`, the
     tensor core restarts from zero after that many values of K, and the parts are added in float32.
+
+    `scales` is for a core that applies block scales. It is the pair of a's and b's scale codes:
+    e8m0 for each 32 values of K, or for NVFP4, with `scale_format="e4m3"`, for each 16.
     """
-    pair = (formats, formats) if isinstance(formats, Format | str) else tuple(formats)
-    if len(pair) != 2:
-        raise ValueError(f"formats must be one format or a pair, got {formats!r}")
-    a_format, b_format = (coded_format(f, "formats") for f in pair)
-    for format in (a_format, b_format):
-        if format.bits > 8 or format.exponent_bits > 5:
-            raise ValueError(f"formats must be FP8 or narrower element formats, got {format.name}")
+    a_format, b_format = _element_formats(formats)
     a = decode(as_codes(a_codes, a_format, "a_codes"), a_format)
     b = decode(as_codes(b_codes, b_format, "b_codes"), b_format)
     if a.ndim != 2:
@@ -97,7 +70,41 @@ def tensor_core_dot(
         isinstance(promote_every, Integral) and promote_every > 0
     ):
         raise ValueError(f"promote_every must be a positive integer or None, got {promote_every!r}")
-    return accumulate(a, b, (a_format, b_format), as_model(model), acc, promote_every)
+    core, of_scales = as_model(model), coded_format(scale_format, "scale_format")
+    if of_scales != E8M0 and (
+        of_scales != E4M3 or scales is None or {a_format, b_format} != {E2M1}
+    ):
+        raise ValueError(
+            f"scale_format must be e8m0, or e4m3 for scales of e2m1 codes, got {of_scales.name}"
+        )
+    if scales is not None and (not core.block_scales or a_format.bits > 8):
+        raise ValueError(f"scales must be None, as {core.name} applies none to {a_format.name}")
+    block_scales = None if scales is None else _block_scales(scales, of_scales, a, b)
+    core = core.half if a_format.bits == 16 else core
+    return accumulate(a, b, (a_format, b_format), core, acc, promote_every, block_scales)
+
+
+def _element_formats(formats: Sequence[Format | str] | Format | str) -> tuple[Format, Format]:
+    pair = (formats, formats) if isinstance(formats, Format | str) else tuple(formats)
+    if len(pair) != 2:
+        raise ValueError(f"formats must be one format or a pair, got {formats!r}")
+    a, b = (coded_format(f, "formats") for f in pair)
+    if not (a == b and a.bits == 16) and any(x.bits > 8 or x.exponent_bits > 5 for x in (a, b)):
+        raise ValueError(
+            "formats must be FP8 or narrower element formats, or both fp16, or both bf16, "
+            f"got {a.name} and {b.name}"
+        )
+    return a, b
+
+
+def _block_scales(scales: Sequence[Any], format: Format, a: Array, b: Array) -> BlockScales:
+    block, depth = _SCALE_BLOCKS[format], a.shape[1]
+    values = [decode(as_codes(x, format, "scales"), format) for x in scales]
+    shapes, wanted = [x.shape for x in values], [(len(x), -(-depth // block)) for x in (a, b)]
+    if shapes != wanted:
+        raise ValueError(f"scales must be a pair with the shapes {wanted}, got {shapes}")
+    of_a, of_b = (x.repeat(block, 1)[:, :depth] for x in values)
+    return BlockScales(of_a, of_b, format)
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -108,69 +115,57 @@ def accumulate(
     model: TensorCore,
     acc: Array | None = None,
     promote_every: int | None = None,
+    scales: BlockScales | None = None,
 ) -> Array:
     """`tensor_core_dot` on decoded values, with no check of the arguments."""
     out = np.zeros((len(a), len(b)), np.float32) if acc is None else acc.astype(np.float32)
     depth = a.shape[1] if out.size else 0
+    if promote_every is None and model.adds == "afterwards":
+        promote_every, model = model.products, replace(model, adds="together")
     if promote_every is not None:
         for at in range(0, depth, promote_every):
             part = slice(at, at + promote_every)
-            out += accumulate(a[:, part], b[:, part], formats, model)
+            own = scales and scales.along(part)
+            out += accumulate(a[:, part], b[:, part], formats, model, scales=own)
         return np.where(np.isnan(out), _NAN, out)
 
     special = None
-    if not all(np.isfinite(x).all() for x in (a, b, out)):  # NaN and Inf spread as in IEEE 754
-        special = out + np.einsum("mk,nk->mn", a, b, dtype=np.float64)
+    left, right = (a * scales.a.astype(float), b * scales.b.astype(float)) if scales else (a, b)
+    if not all(np.isfinite(x).all() for x in (left, right, out)):  # they spread as in IEEE 754
+        special = out + np.einsum("mk,nk->mn", left, right, dtype=np.float64)
         a, b, out = (np.where(np.isfinite(x), x, 0) for x in (a, b, out))
-    for at in range(0, depth, model.products * _STEPS_AT_ONCE):
-        part = slice(at, at + model.products * _STEPS_AT_ONCE)
-        a_values, a_weights = _by_step(a[:, part], formats[0], model)
-        b_values, b_weights = _by_step(b[:, part], formats[1], model)
-        for row in range(0, len(a), _TILE[0]):
-            for column in range(0, len(b), _TILE[1]):
-                m, n = slice(row, row + _TILE[0]), slice(column, column + _TILE[1])
-                exponents = _top_exponents(a_weights[..., m], b_weights[..., n])
-                out[m, n] = _steps(a_values[..., m], b_values[..., n], exponents, out[m, n], model)
+    is_plain = model.adds == "together" and not scales
+    if depth and is_plain and all(map(narrow.is_narrow, (a, b), formats)):
+        narrow.add_products(out, a, b, formats, model)
+    elif depth:
+        _add_step_by_step(out, a, b, formats, model, scales)
     if special is not None:
         np.copyto(out, special, casting="same_kind", where=np.isinf(special))
         np.copyto(out, _NAN, where=np.isnan(special))
     return out
 
 
-# Each value gets the weight 2 ** (_SPREAD * exponent). A matmul of the weights then shows the
-# largest exponent among a step's products, as there are fewer than 2 ** _SPREAD of them.
-_SPREAD = 7
-
-
-def _by_step(x: Array, format: Format, model: TensorCore) -> tuple[Array, Array]:
-    """The values, and the weights of their exponents, as (step, product, row)."""
-    values = np.zeros((-(-x.shape[1] // model.products) * model.products, len(x)), np.float32)
-    values[: x.shape[1]] = x.T
-    values = values.reshape(-1, model.products, len(x))
-    exponent = np.maximum((values.view(np.int32) >> 23 & 0xFF) - 127, format.min_exponent)
-    fields = (1023 + _SPREAD * exponent) * (values != 0)
-    return values, (fields.astype(np.int64) << 52).view(np.float64)
-
-
-def _top_exponents(a_weights: Array, b_weights: Array) -> Array:
-    total = a_weights.transpose(0, 2, 1) @ b_weights
-    exponent = (total.view(np.int64) >> 52).astype(np.int32) - 1023
-    return np.maximum(exponent // _SPREAD, FP32.min_exponent)
-
-
-def _steps(a: Array, b: Array, exponents: Array, acc: Array, model: TensorCore) -> Array:
-    """Add each step's products to `acc`. This works on the floats' bits, as frexp and ldexp are far
-    slower."""
-    keep = np.int64(-1 << (52 - model.sum_bits))
-    sum_dtype = np.float32 if model.fraction_bits <= 15 else np.float64  # either way it is exact
-    terms = np.empty((model.products, *acc.shape), np.float32)
-    total = acc.astype(np.float64)
-    for a_step, b_step, top in zip(a, b, exponents, strict=True):
-        top = np.maximum(top, (total.view(np.int64) >> 52 & 0x7FF) - 1023)
-        per_unit = ((1023 + model.fraction_bits - top) << 52).view(np.float64)
-        np.einsum("km,kn->kmn", a_step, b_step, out=terms)
-        terms *= np.minimum(per_unit, FP32.max).astype(np.float32)  # larger only with no products
-        np.trunc(terms, out=terms)
-        units = terms.sum(0, dtype=sum_dtype) + np.trunc(total * per_unit)
-        total = ((units / per_unit + 0.0).view(np.int64) & keep).view(np.float64)  # a zero is +0
-    return total.astype(np.float32)
+def _add_step_by_step(
+    out: Array,
+    a: Array,
+    b: Array,
+    formats: tuple[Format, Format],
+    model: TensorCore,
+    scales: BlockScales | None,
+) -> None:
+    left, right = Terms.of(a.T, formats[0]), Terms.of(b.T, formats[1])
+    is_fp4 = scales is not None and formats == (E2M1, E2M1)
+    if scales:
+        of_a, of_b = (Terms.of(np.nan_to_num(x.T), scales.format) for x in (scales.a, scales.b))
+        left, right = (left, right) if is_fp4 else (left.scaled(of_a), right.scaled(of_b))
+    step = steps.cdna3 if model.adds == "cdna3" else steps.aligned
+    depth = steps.FP4_PRODUCTS if is_fp4 else model.products
+    for row, column in product(range(0, len(a), _TILE[0]), range(0, len(b), _TILE[1])):
+        m, n = slice(row, row + _TILE[0]), slice(column, column + _TILE[1])
+        c = out[m, n].astype(np.float64)
+        for k in (slice(at, at + depth) for at in range(0, a.shape[1], depth)):
+            if is_fp4:
+                c = steps.scaled_fp4(left[k, m], right[k, n], of_a[k, m].times(of_b[k, n]), c)
+            else:
+                c = step(left[k, m], right[k, n], c, model)
+        out[m, n] = c

@@ -54,7 +54,7 @@ def test_ada_cuts_its_sum_every_16_products():
     assert tensor_core_dot(*codes, formats="e5m2", model=BLACKWELL).item() == 2 + 2**-12
 
 
-@pytest.mark.parametrize("model", ["ada", "blackwell"])
+@pytest.mark.parametrize("model", ["cdna3", "blackwell"])
 def test_a_model_that_no_recording_confirms_says_so(model):
     with pytest.warns(UserWarning, match="no recording in fp8lab confirms it"):
         tensor_core_dot([[1]], [[1]], formats="e4m3", model=model)
@@ -86,7 +86,7 @@ def test_memory_does_not_grow_with_the_number_of_products():
         ({"a_codes": [1, 2]}, r"a_codes must have shape \(M, K\)"),
         ({"b_codes": [[1, 2]]}, r"b_codes must have shape \(N, 4\), got \(1, 2\)"),
         ({"acc": np.ones((2, 2))}, r"acc must have shape \(2, 3\)"),
-        ({"formats": "bf16"}, "formats must be FP8 or narrower"),
+        ({"formats": ("bf16", "fp16")}, "formats must be FP8 or narrower"),
         ({"formats": ["e4m3"]}, "formats must be one format or a pair"),
         ({"model": "volta"}, "model must be a TensorCore or one of hopper, ada, blackwell"),
         ({"promote_every": 0}, "promote_every must be a positive integer"),

@@ -12,6 +12,7 @@ import numpy as np
 from ...contract.common_values import tile_words, tiles_by_effect, with_ratios
 from ...contract.expected import Expected, Place
 from ...contract.fault import Catalogue, Fault, Sample
+from ...cores.models import MODELS
 from ...numerics.formats import BF16, FP16
 from ...numerics.quantized import Quantized, as_quantized_if_fp8
 from ...numerics.scaling import CASTS
@@ -69,6 +70,7 @@ class MatmulFaults(Catalogue):
             message = "the kernel never promotes its sum to float32"
             run = BitForBit(replace(problem, fast=True))
             yield Fault("accumulator", message, run, {"variety": "fast"}, 'accumulator="fast"')
+        yield from self._other_cores() if problem.has_codes else ()
         for own, other, form in (("gelu", "gelu_tanh", "tanh"), ("gelu_tanh", "gelu", "erf")):
             if problem.epilogue.activation == own:
                 message, fix = f"the kernel computes GELU with {form}", f'activation="{other}"'
@@ -92,6 +94,21 @@ class MatmulFaults(Catalogue):
             if x.format and x.descale.size and not np.ptp(x.descale)
         }
         return with_ratios(descales) | {"out_scale": abs(self.problem.epilogue.out_scale)}
+
+    def _other_cores(self) -> Iterator[Fault]:
+        """Those that may lose more than this one. Here too the bits must agree."""
+        own = self.problem
+        for core in MODELS.values():
+            if core == own.core or (core.keeps_float32 and not own.core.keeps_float32):
+                continue
+            problem = replace(own, core=core)
+            for fast in (False, True) if problem.may_be_fast or core.keeps_float32 else (False,):
+                message = f"the sums have the bits that the {core.name} tensor core gives"
+                fix = f'core="{core.name}"'
+                if problem.may_be_fast and fast != own.fast:
+                    fix += f', accumulator="{"fast" if fast else "promoted"}"'
+                run = BitForBit(replace(problem, fast=fast))
+                yield Fault("core", message, run, {"core": core.name}, fix)
 
     def _parts_of_k(self) -> Iterator[Fault]:
         problem, depth = self.problem, int(self.operands["a"].codes.shape[-1])

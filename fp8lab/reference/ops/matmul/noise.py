@@ -1,7 +1,8 @@
-"""The exact product, and how far Hopper's tensor core may leave it.
+"""The exact product, and how far a tensor core may leave it.
 
-A step cuts each product toward zero to a multiple of a unit, 2^-13 of the accumulator's size. So
-the products' signs give the mean error, which is the bias, and the rest is noise.
+A step cuts each product toward zero to a multiple of a unit, which on Hopper and Ada is 2^-13 of
+the accumulator's size. So the products' signs give the mean error, which is the bias, and the rest
+is noise. The other cores lose so little that their budget is simply the worst case.
 """
 
 from __future__ import annotations
@@ -10,13 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...cores.tensor_core import HOPPER
+from ...cores.errors import worst_loss
+from ...cores.models import HOPPER, TensorCore
 from ...numerics.arrays import Array, is_cupy
 from ...numerics.formats import E4M3
 from .operands import Operand, step_depth
 from .shapes import PROMOTE_EVERY
 
-_UNIT = 2.0**-HOPPER.fraction_bits
 _MARGIN, _SHORT = 1.5, 256  # on the variance: the errors of a short sum have heavy tails
 # The side of the outputs that are computed at a time. On a CPU, a step's arrays stay in the cache.
 _CPU_TILE, _GPU_TILE = 256, 4096
@@ -64,8 +65,10 @@ class _Step:
 
 
 @np.errstate(all="ignore")
-def product(a: Operand, b: Operand, fast: bool) -> Budgeted:
+def product(a: Operand, b: Operand, fast: bool, core: TensorCore = HOPPER) -> Budgeted:
     """`a @ b.T`. A `fast` sum stays in the tensor core, unless a descale changes along K."""
+    if core.keeps_float32:
+        return _with_worst_case(a, b, core)
     depth, blockwise = step_depth(a, b), bool(a.block_k or b.block_k)
     shape = (len(a.codes), len(b.codes))
     exact, variance, drift = (np.zeros_like(a.codes, np.float64, shape=shape) for _ in range(3))
@@ -77,7 +80,7 @@ def product(a: Operand, b: Operand, fast: bool) -> Budgeted:
             for column in range(0, shape[1], side):
                 tile = m, n = slice(row, row + side), slice(column, column + side)
                 held = None if carried is None else (exact[tile], carried[tile])
-                part, spread, mean = _step(left[m], right[n], held)
+                part, spread, mean = _step(left[m], right[n], held, core)
                 if blockwise:
                     factor = left.descale[m, None] * right.descale[n]
                     part, spread, mean = part * factor, spread * factor**2, mean * factor
@@ -86,7 +89,7 @@ def product(a: Operand, b: Operand, fast: bool) -> Budgeted:
                 drift[tile] += mean
     variance *= _MARGIN + _SHORT / max(a.codes.shape[1], PROMOTE_EVERY)
     noise, bias = np.sqrt(variance, out=variance), np.abs(drift, out=drift)
-    bias += _UNIT * np.abs(exact)  # each instruction's sum is cut too
+    bias += core.unit * np.abs(exact)  # each instruction's sum is cut too
     if not blockwise:
         for descale in (a.descale, b.descale.T):
             exact *= descale
@@ -95,11 +98,27 @@ def product(a: Operand, b: Operand, fast: bool) -> Budgeted:
     return Budgeted(exact, noise, bias)
 
 
-def _step(a: _Step, b: _Step, held: tuple[Array, Array] | None) -> tuple[Array, Array, Array]:
+def _with_worst_case(a: Operand, b: Operand, core: TensorCore) -> Budgeted:
+    """The budget is the same however often the sum is promoted, and in whichever order."""
+    shape, depth = (len(a.codes), len(b.codes)), step_depth(a, b)
+    exact, squares, peak = (np.zeros_like(a.codes, np.float64, shape=shape) for _ in range(3))
+    for at in range(0, a.codes.shape[1], depth):
+        left, right = _Step.of(a, at, depth), _Step.of(b, at, depth)
+        factor = left.descale[:, None] * right.descale
+        exact += left.codes @ right.codes.T * factor
+        squares += left.squares @ right.squares.T * factor**2
+        np.maximum(peak, np.abs(exact), out=peak)
+    bias = worst_loss(a.codes.shape[1], core) * (peak + np.sqrt(squares))
+    return Budgeted(exact, np.zeros_like(exact), bias)
+
+
+def _step(
+    a: _Step, b: _Step, held: tuple[Array, Array] | None, core: TensorCore
+) -> tuple[Array, Array, Array]:
     """The step's sum, and its error's variance and mean. If the sum is never promoted, `held` is
     the sum so far and that of the squares of its products, which is updated."""
     part, squares = a.codes @ b.codes.T, a.squares @ b.squares.T
-    instructions = -(-a.codes.shape[1] // HOPPER.products)
+    instructions = -(-a.codes.shape[1] // core.products)
     added = part.astype(np.float32)
     level = added * np.float32(0.5 - 0.5 / instructions)  # the mean before each instruction
     scatter = squares
@@ -107,11 +126,11 @@ def _step(a: _Step, b: _Step, held: tuple[Array, Array] | None) -> tuple[Array, 
         level += held[0]
         scatter = np.add(held[1], squares, out=held[1])
     level *= level
-    unit = _UNIT * np.sqrt(level + squares / 4)
+    unit = core.unit * np.sqrt(level + squares / 4)
     # A product is cut only if its last bit lies under the unit.
     odds = unit * (a.fineness[:, None] / 2) * b.fineness
     cut = odds / (1 + odds)
     mean = (unit * cut) * (a.signs @ b.signs.T) / 2
     # Another order of the same products has partial sums of their usual size, not of this one's.
     terms = cut * np.minimum(a.count[:, None], b.count) / 4 + instructions / 2
-    return part, _UNIT**2 * (level + scatter / 2) * terms, mean
+    return part, core.unit**2 * (level + scatter / 2) * terms, mean

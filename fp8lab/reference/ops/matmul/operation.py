@@ -11,6 +11,7 @@ import numpy as np
 
 from ...contract.expected import Expected
 from ...contract.operation import Operation, Output
+from ...cores.models import TensorCore, as_core
 from ...numerics.arrays import Array, as_floats, check_choice, is_cupy, on_host
 from ...numerics.formats import Format, as_format
 from ...numerics.quantized import Quantized
@@ -44,6 +45,7 @@ def scaled_matmul(
     product_format: Format | str | None = None,
     return_amax: bool = True,
     like: Any = None,
+    core: TensorCore | str | None = None,
 ) -> Mapping[str, Expected]:
     """What an FP8 matmul should give, for a (M, K) and b (N, K): `out` and `amax`.
 
@@ -53,12 +55,12 @@ def scaled_matmul(
 
     A "promoted" accumulator leaves the tensor core for float32 every 128 products or sooner; a
     "fast" one only where a descale changes. `product_format` is for kernels that are not fused,
-    and round `a @ b.T` to that format before the rest. If `like` is a CuPy array, the product and
-    its budget are computed on that array's GPU.
+    and round `a @ b.T` to that format before the rest. `core` is the tensor core: Hopper's, unless
+    `compare_kernel` or `sweep` finds the inputs on another GPU. If `like` is a CuPy array, the
+    product and its budget are computed on that array's GPU.
     """
     left, right = read_operand(a, "a"), read_operand(b, "b")
     check_dense(left.codes.shape, right.codes.shape)
-    check_choice(accumulator, ACCUMULATORS, "accumulator")
     bias, out_scale = _values(bias, "bias"), _values(out_scale, "out_scale")
     shapes = [None if x is None else x.shape for x in (bias, out_scale)]
     check_epilogue(len(right.codes), shapes[0], activation, shapes[1])
@@ -69,7 +71,8 @@ def scaled_matmul(
         _format(out_format, "out_format"),
         _format(product_format, "product_format"),
     )
-    found = _solved((a, b), (left, right), problem.dense, epilogue, accumulator == "fast", like)
+    posed = partial(Problem, epilogue=epilogue, **_summing(accumulator, core, like))
+    found = _solved((a, b), (left, right), problem.dense, posed)
     return found if return_amax else {"out": found["out"]}
 
 
@@ -85,6 +88,7 @@ def grouped_matmul(
     out_format: Format | str | None = None,
     return_amax: bool = False,
     like: Any = None,
+    core: TensorCore | str | None = None,
 ) -> Mapping[str, Expected]:
     """What a grouped FP8 matmul should give: `out`, whose rows of group g are `a's @ b[g].T`.
 
@@ -95,8 +99,8 @@ def grouped_matmul(
     """
     form, index = grouping(a, b, group_sizes, valid_rows, group_ids)
     check_choice(padding, PADDINGS, "padding")
-    check_choice(accumulator, ACCUMULATORS, "accumulator")
-    epilogue, fast = Epilogue(out_format=_format(out_format, "out_format")), accumulator == "fast"
+    epilogue = Epilogue(out_format=_format(out_format, "out_format"))
+    posed = partial(Problem, epilogue=epilogue, **_summing(accumulator, core, like))
     if form == "lists":
         if return_amax:
             raise ValueError("return_amax must be False when a and b are lists")
@@ -106,7 +110,7 @@ def grouped_matmul(
             left, right = map(read_operand, pair, names)
             check_dense(left.codes.shape, right.codes.shape, names)
             lay_out = partial(problem.dense, number=g)
-            found = _solved(pair, (left, right), lay_out, epilogue, fast, like)
+            found = _solved(pair, (left, right), lay_out, posed)
             results[f"out[{g}]"] = found["out"]
         return results
 
@@ -115,7 +119,7 @@ def grouped_matmul(
     check_grouped(left.codes.shape, right.codes.shape, index.shape, form, ("a", "b", form))
     index = checked_index(index, form, len(right.codes), left.codes.shape[-2])
     lay_out = partial(problem.grouped, form=form, index=index)
-    found = _solved((a, b), (left, right), lay_out, epilogue, fast, like, padding == "zero")
+    found = _solved((a, b), (left, right), lay_out, partial(posed, zero_padding=padding == "zero"))
     return found if return_amax else {"out": found["out"]}
 
 
@@ -130,25 +134,33 @@ SCALED_MATMUL = Operation.in_one_pass(
     scaled_matmul,
     outputs={"out": Output(AXES), "amax": Output(())},
     cases=MatmulCases(grouped=False),
+    reference_only=("core",),
     cost=_cost,
 )
 GROUPED_MATMUL = Operation.in_one_pass(
-    grouped_matmul, outputs=SCALED_MATMUL.outputs, cases=MatmulCases(grouped=True), cost=_cost
+    grouped_matmul,
+    outputs=SCALED_MATMUL.outputs,
+    cases=MatmulCases(grouped=True),
+    reference_only=("core",),
+    cost=_cost,
 )
+
+
+def _summing(accumulator: str, core: TensorCore | str | None, like: Any) -> dict[str, Any]:
+    """The fields of a `Problem` that say how and where its sums are made."""
+    check_choice(accumulator, ACCUMULATORS, "accumulator")
+    if like is not None and not is_cupy(like):
+        raise TypeError(f"like must be a CuPy array or None, got {type(like).__name__}")
+    return {"fast": accumulator == "fast", "core": as_core(core), "like": like}
 
 
 def _solved(
     inputs: tuple[Any, Any],
     operands: tuple[Operand, Operand],
     lay_out: Callable[[Operand, Operand], Layout],
-    epilogue: Epilogue,
-    fast: bool,
-    like: Any,
-    zero_padding: bool = False,
+    posed: Callable[[Layout], Problem],
 ) -> dict[str, Expected]:
-    if like is not None and not is_cupy(like):
-        raise TypeError(f"like must be a CuPy array or None, got {type(like).__name__}")
-    whole = Problem(lay_out(*operands), epilogue, fast, zero_padding, like)
+    whole = posed(lay_out(*operands))
     results = solve(whole)
     given = {"a": (inputs[0], operands[0]), "b": (inputs[1], operands[1])}
     catalogue = MatmulFaults(whole, results["out"], given, lay_out)

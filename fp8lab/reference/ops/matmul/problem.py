@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...contract.expected import Segments
+from ...cores.models import HOPPER, TensorCore
 from ...numerics.arrays import Array
 from .epilogue import Epilogue
 from .noise import Budgeted, product
@@ -47,17 +48,21 @@ class Problem:
     fast: bool
     zero_padding: bool = False
     like: Any = None
+    core: TensorCore = HOPPER
 
     def product(self, a: Operand, b: Operand) -> Budgeted:
-        found = product(a.moved(self.like), b.moved(self.like), self.fast)
-        return widened_if_regular(found, a, b, self.fast)
+        found = product(a.moved(self.like), b.moved(self.like), self.fast, self.core)
+        return widened_if_regular(found, a, b, self.fast, self.core)
 
     def with_groups(self, groups: Sequence[Group]) -> Problem:
         return replace(self, layout=replace(self.layout, groups=groups))
 
     @property
     def may_be_fast(self) -> bool:
-        """A sum must leave the tensor core wherever a descale changes along K."""
+        """A sum must leave the tensor core wherever a descale changes along K. Where the
+        core keeps float32, it makes no difference."""
+        if self.core.keeps_float32:
+            return False
         return not any(group.a.block_k or group.b.block_k for group in self.layout.groups)
 
     @property

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...cores.models import HOPPER, TensorCore
 from ...numerics.arrays import Array, on_host
 from .emulate import emulated_product
 from .noise import Budgeted
@@ -22,9 +23,11 @@ _SHARED = 2  # the deviations by which all copies of a row may be off together
 
 
 @np.errstate(all="ignore")
-def widened_if_regular(found: Budgeted, a: Operand, b: Operand, fast: bool) -> Budgeted:
+def widened_if_regular(
+    found: Budgeted, a: Operand, b: Operand, fast: bool, core: TensorCore = HOPPER
+) -> Budgeted:
     """`found`, with more noise or bias if the sample or repeated rows call for it."""
-    if not found.exact.size or not a.codes.shape[1]:
+    if not found.exact.size or not a.codes.shape[1] or core.keeps_float32:
         return found
     rows, columns = (np.asarray(_repeated(x.codes), like=found.exact) for x in (a, b))
     factor, extra = 1.0, _SHARED * (rows[:, None] | columns)
@@ -35,7 +38,7 @@ def widened_if_regular(found: Budgeted, a: Operand, b: Operand, fast: bool) -> B
             fast and not a.block_k and not b.block_k
         ):  # only then does a kernel's order of K matter much
             orders += [forwards[::-1], np.roll(forwards, len(forwards) // 2)]
-        needs = [_shortfall(found, *emulated_sample(a, b, fast, order)) for order in orders]
+        needs = [_shortfall(found, *emulated_sample(a, b, fast, core, order)) for order in orders]
         factor, shift = map(max, zip(*needs, strict=True))
         extra = extra + shift
     return Budgeted(found.exact, factor * found.noise, found.bias + extra * found.noise)
@@ -60,7 +63,7 @@ def _shortfall(found: Budgeted, at: tuple[Array, Array], emulated: Array) -> tup
 
 
 def emulated_sample(
-    a: Operand, b: Operand, fast: bool, order: Array | slice = slice(None)
+    a: Operand, b: Operand, fast: bool, core: TensorCore, order: Array | slice = slice(None)
 ) -> tuple[tuple[Array, Array], Array]:
     """The index of some outputs, and their bits if K is walked in this `order`."""
     rows, columns = (
@@ -68,7 +71,7 @@ def emulated_sample(
         for x, count in zip((a, b), _SAMPLE, strict=True)
     )
     left, right = (replace(x, codes=x.codes[:, order]) for x in (a[rows], b[columns]))
-    return (rows[:, None], columns), emulated_product(left, right, fast)
+    return (rows[:, None], columns), emulated_product(left, right, fast, core)
 
 
 def _repeated(codes: Array) -> Array:

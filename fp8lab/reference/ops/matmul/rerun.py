@@ -135,7 +135,7 @@ class BitForBit(Changed):
     """Besides keeping to the budget, a sample of the outputs must equal the emulation."""
 
     def product(self, a: Operand, b: Operand) -> Array:
-        return emulated_product(a, b, self.problem.fast)
+        return emulated_product(a, b, self.problem.fast, self.problem.core)
 
     def solved(self, only_group: int | None) -> dict[str, Expected]:
         return solve(_SampleEmulated(**vars(self.problem)), only_group)
@@ -147,7 +147,7 @@ class _SampleEmulated(Problem):
     def product(self, a: Operand, b: Operand) -> Budgeted:
         found = super().product(a, b)
         if found.exact.size:
-            at, emulated = emulated_sample(a, b, self.fast)
+            at, emulated = emulated_sample(a, b, self.fast, self.core)
             rows, columns, emulated = (np.asarray(x, like=found.exact) for x in (*at, emulated))
             found.exact[rows, columns] = emulated
             found.noise[rows, columns] = found.bias[rows, columns] = 0

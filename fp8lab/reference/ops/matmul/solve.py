@@ -45,7 +45,7 @@ def solve(problem: Problem, only: int | None = None) -> dict[str, Expected]:
         largest = np.zeros_like(values, shape=())
         for group in layout.groups:
             y, values[group.rows] = epilogue.emulated(
-                emulated_product(group.a, group.b, problem.fast)
+                emulated_product(group.a, group.b, problem.fast, problem.core)
             )
             largest = np.maximum(largest, np.abs(y).max(initial=0))
         return values, np.asarray(largest)
@@ -80,6 +80,8 @@ def _hint(problem: Problem) -> str | None:
     advice, epilogue = [], problem.epilogue
     if not problem.fast and problem.may_be_fast:
         advice.append('if the kernel promotes less often than every 128, pass accumulator="fast"')
+    if problem.core.keeps_float32:
+        advice.append(f'if the kernel did not run on {problem.core.name}, pass core="any"')
     fused = epilogue.bias is not None or epilogue.activation or epilogue.out_scale != 1
     if fused and not epilogue.product_format:
         advice.append("if it rounds the product before the epilogue, pass product_format=")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from .. import running
 from ..diff import Actual, Outcome
-from ..vis import page, roundings, text
+from ..vis import page, text
 from . import folders
 from .judged import Judged
 from .serialise import to_json
@@ -117,16 +117,16 @@ class Report(Judged):
 
     def _repr_html_(self) -> str:
         """The worst tensor's two images, and the first of the next ones."""
-        lines, pictures = text.lines(self, self.not_checked), []
+        lines, pictures = self._words(), self._overview()
         if failed := text.failed_results(self):
             from ..vis.images import albums
 
             found, _ = albums(self, 0, _NOTEBOOK_TENSORS)
-            pictures = found[0].pictures + [album.whole for album in found[1:]]
+            pictures += found[0].pictures + [album.whole for album in found[1:]]
             if len(failed) > len(found):
                 lines.append(("note", f"save() draws {len(failed) - len(found)} more tensors"))
+        lines = [line for line in lines if line[0] != "rounding"]  # the chart has them
         return page.fragment(text.plain(lines), pictures, self.roundings)
 
     def _lines(self) -> list[text.Line]:
-        words = text.lines(self, self.not_checked) + roundings.lines(self.roundings)
-        return words + text.map_lines(self)
+        return self._words() + text.map_lines(self)

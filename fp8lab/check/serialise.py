@@ -30,6 +30,7 @@ def to_json(outcome: Judged, images: Sequence[str], files: Sequence[str] = ()) -
         "logic": outcome.logic,
         "roundings": [_site(site) for site in outcome.roundings],
         "notes": outcome.notes,
+        **outcome._more_json(),
         "images": list(images),
         "files": list(files),
     }

@@ -15,7 +15,7 @@ from ..reference.numerics.casts import encode
 from ..reference.numerics.formats import DTYPE_FORMATS
 from ..reference.numerics.quantized import Quantized
 from ..reference.numerics.working import with_progress
-from ..vis import page, roundings, text
+from ..vis import page, text
 from . import folders
 from .judged import Judged
 from .serialise import to_json
@@ -51,7 +51,8 @@ def write_report(
 
     check_drawing(max_sequences, max_tensors, tile)
     found, notes = albums(report, max_sequences, max_tensors, tile) if draw else ([], [_NOT_DRAWN])
-    pictures = [picture for album in found for picture in album.pictures]
+    overview = report._overview() if draw else []
+    pictures = overview + [picture for album in found for picture in album.pictures]
     names = folders.file_names([picture.name for picture in pictures], ".png")
     saved = _failing_tensors(report) if tensors else {}
     files = [*_TEXTS, *saved]
@@ -64,11 +65,13 @@ def write_report(
         except Exception as error:
             notes.append(f"{name} could not be drawn: {error!r}")
     added = [("note", note) for note in notes]
-    words = text.lines(report, report.not_checked) + roundings.lines(report.roundings)
+    words = report._words()
     written = {  # the JSON first, as it lists what the next report here may replace
         "report.json": to_json(report, list(images), files),
         "report.txt": text.plain(words + text.map_lines(report) + added) + "\n",
-        "report.html": page.document(report, words + added, found, pngs, report.roundings),
+        "report.html": page.document(
+            report, words + added, found, pngs, report.roundings, overview
+        ),
     }
     for name, content in written.items():
         (folder / name).write_text(content, encoding="utf-8")

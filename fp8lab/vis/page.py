@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # they load matplotlib, which a passing check must not
     from .canvas import Picture
     from .images import Album
 
+_MOST_OPEN_ROWS = 30
 _MEANINGS = {
     "noise": "Rounding explains every difference.",
     "convention": "The kernel is right under another convention or recipe.",
@@ -68,6 +69,7 @@ def document(
     albums: Sequence[Album],
     pngs: Mapping[int, bytes],
     sites: Sequence[RoundingSite] = (),
+    overview: Sequence[Picture] = (),
 ) -> str:
     """The whole page. `pngs` holds each picture that could be drawn, under `id(picture)`."""
     verdict = escape(outcome.verdict)
@@ -77,6 +79,7 @@ def document(
         f"<p>{_MEANINGS.get(outcome.verdict, '')}</p>",
         f"<pre>{html.escape(plain(lines))}</pre>",
     ]
+    body += [image(pngs[id(x)], x.caption) for x in overview if id(x) in pngs]
     if outcome.findings:
         rows = [
             list(map(escape, (n, f.kind, ", ".join(f.tensors), f.place, f.cause)))
@@ -85,7 +88,10 @@ def document(
         body += ["<h2>Findings</h2>", _table(("", "kind", "tensors", "where", "cause"), rows)]
     rows = [_tensor_row(result, anchors.get(name)) for name, result in outcome.tensors.items()]
     titles = ("tensor", "result", "shape", "failing elements", "largest error")
-    body += ["<h2>Tensors</h2>", _table(titles, rows)]
+    table = _table(titles, rows)
+    if len(rows) > _MOST_OPEN_ROWS:
+        table = f"<details><summary>all {len(rows)}</summary>{table}</details>"
+    body += ["<h2>Tensors</h2>", table]
     if sites:
         body += ["<h2>Roundings</h2>", f"<p>{_ROUNDINGS}</p>", roundings.chart(sites)]
         body.append(roundings.sources(sites))

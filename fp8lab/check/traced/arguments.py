@@ -51,10 +51,10 @@ class Arguments:
     def changed(self, arguments: Mapping[str, Any]) -> list[str]:
         """The names of the tensors that a call has written other bytes into."""
         before = tensors_of(self.kept)
-        return [name for name, x in tensors_of(arguments).items() if _differ(x, before.get(name))]
+        return [name for name, x in tensors_of(arguments).items() if differ(x, before.get(name))]
 
 
-def _differ(a: torch.Tensor, b: torch.Tensor | None) -> bool:
+def differ(a: torch.Tensor, b: torch.Tensor | None) -> bool:
     if b is None or type(a.detach()) is not torch.Tensor or a.layout != torch.strided:
         return False
     bits = [x.detach().reshape(-1).contiguous().view(torch.uint8) for x in (a, b)]

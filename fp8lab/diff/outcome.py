@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ..reference.contract.expected import Expected
+from ..reference.contract.fault import Breakdown
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.formats import Format
 
@@ -83,6 +84,14 @@ class TensorResult:
     def channel_sensitivity(self) -> float | None:
         """The same for a scale error on one index of the last axis, whichever that is."""
         return self._sensitivity(True) if self._sensitivity and self.sensitivity else None
+
+    @cached_property
+    def breakdown(self) -> Breakdown | None:
+        """If it fails, its errors by the parts of the inputs, where its operation has such."""
+        catalogue, name = self.expected.catalogue, self.expected.name
+        if self.ok or not (catalogue and name):
+            return None
+        return catalogue.breakdown(name, self.actual, self.affected)
 
     @property
     def worst(self) -> float:

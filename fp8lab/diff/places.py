@@ -8,7 +8,7 @@ import numpy as np
 
 from ..reference.contract import limits
 from ..reference.contract.axes import ROW_AXES
-from ..reference.contract.expected import Expected
+from ..reference.contract.expected import Expected, Segments
 from ..reference.numerics.arrays import Array
 from .slices import Slice, slices_of
 
@@ -38,7 +38,7 @@ def locate(mask: Array, expected: Expected) -> tuple[dict[str, list[int]], str]:
         within = rows - offsets[owners]
         where |= {name: np.unique(owners).tolist(), "offset": np.unique(within).tolist()}
         if len(rows) < offsets[-1]:
-            words.insert(0, _name_segments(name, owners, within, np.diff(offsets)))
+            words.insert(0, _name_segments(expected.segments, owners, within))
     hit = [mask[piece.index].any() for piece in slices_of(expected) if _within(piece, where)]
     if not all(hit):
         words.append(f"in {sum(hit)} of those {len(hit)} combinations")
@@ -90,13 +90,13 @@ def _within(piece: Slice, where: dict[str, list[int]]) -> bool:
     return all(index in where[axis] for axis, index in piece.place.items())
 
 
-def _name_segments(name: str, owners: Array, within: Array, lengths: Array) -> str:
-    hit = np.unique(owners).tolist()
-    parts = [
-        f"{name} {i} (length {lengths[i]}), "
-        + _name("seq", within[owners == i].tolist(), lengths[i])
-        for i in hit[:_MOST_SEGMENTS]
-    ]
+def _name_segments(segments: Segments, owners: Array, within: Array) -> str:
+    name, lengths, hit = segments.name, np.diff(segments.offsets), np.unique(owners).tolist()
+    parts = []
+    for i in hit[:_MOST_SEGMENTS]:
+        rows = f", {_name('seq', within[owners == i].tolist(), lengths[i])}"
+        needs_rows = not segments.labels or lengths[i] > 1
+        parts.append(f"{name} {i} ({segments.label(i)}){rows if needs_rows else ''}")
     if len(hit) > _MOST_SEGMENTS:
         parts.append("also " + _name(name, hit[_MOST_SEGMENTS:], len(lengths)))
     return "; ".join(parts)

@@ -91,6 +91,7 @@ def _failed(judges: Mapping[str, Judge]) -> Outcome:
     if not others and all(finding.fix is not None for finding in named):
         return Outcome("convention", named, tensors, ())
     if not named:
+        notes += [note for x in tensors.values() if x.breakdown for note in x.breakdown.notes]
         vague = [x for x in others if x.kind == "unexplained" or _is_slight_gain(x)]
         names = [name for finding in vague for name in finding.tensors]
         notes += [expected[name].hint for name in names if _is_like_rounding(tensors[name])]

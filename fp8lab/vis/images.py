@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from ..diff import Finding, Outcome, TensorResult
+from .breakdown import draw_breakdown
 from .canvas import Picture
 from .comparison import Comparison
 from .summary import draw_summary
@@ -19,16 +20,17 @@ from .text import failed_results
 @dataclass(frozen=True)
 class Album:
     """All the pictures of one failing tensor. `parts` has one for each failing sequence or group,
-    the worst first."""
+    the worst first. `by_input` has the picture of its `breakdown`, if there is one."""
 
     result: TensorResult
     whole: Picture
     summary: Picture
     parts: list[Picture]
+    by_input: list[Picture]
 
     @property
     def pictures(self) -> list[Picture]:
-        return [self.whole, self.summary, *self.parts]
+        return [self.whole, self.summary, *self.by_input, *self.parts]
 
 
 def albums(
@@ -65,7 +67,11 @@ def _album(result: TensorResult, outcome: Outcome, tile: int | None) -> Album:
         partial(draw_summary, result, title, tile),
         f"{name}: where the errors are, and how large",
     )
-    return Album(result, whole, summary, list(_part_pictures(comparison, findings)))
+    by_input = []
+    if (found := result.breakdown) and found.rows:
+        draw = partial(draw_breakdown, found, title)
+        by_input = [Picture(f"{name}.{found.noun}s", draw, f"{name}: the error by {found.noun}")]
+    return Album(result, whole, summary, list(_part_pictures(comparison, findings)), by_input)
 
 
 def _part_pictures(comparison: Comparison, findings: Mapping[int, Finding]) -> Iterator[Picture]:
@@ -79,7 +85,9 @@ def _part_pictures(comparison: Comparison, findings: Mapping[int, Finding]) -> I
         start, stop = spans[i]
         caption = f"{result.name}, {noun} {i}"
         if segments := result.expected.segments:
-            caption += f": length {stop - start}, {segments.axis}s {start}-{stop - 1}"
+            if segments.labels and stop - start == 1:
+                continue  # the whole tensor's picture shows that one column as well
+            caption += f": {segments.label(i)}, {segments.axis}s {start}-{stop - 1}"
         here = {n: f for n, f in findings.items() if i in f.where.get(noun, [i])}
         title = [caption, *(f"Finding {n} ({f.kind}): {f.cause}" for n, f in here.items())]
         yield Picture(f"{result.name}.{noun}{i}", partial(comparison.draw, title, i), caption)

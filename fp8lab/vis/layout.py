@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from textwrap import shorten
 
 import numpy as np
 
@@ -52,8 +52,11 @@ class Layout:
         self._sizes = dict(zip(axes, expected.shape, strict=True))
         self.across, self.down = self._side(across), self._side(down)
         if segments:
-            spans = enumerate(pairwise(segments.offsets))
-            labels = tuple(f"{segments.name} {i}\nlength {b - a}" for i, (a, b) in spans)
+            parts = range(len(segments.offsets) - 1)
+            labels = tuple(
+                f"{segments.name} {i}\n{shorten(segments.label(i), 16, placeholder=' …')}"
+                for i in parts
+            )
             self.across = replace(self.across, edges=segments.offsets, labels=labels)
 
     def flat(self, x: Array) -> Array:

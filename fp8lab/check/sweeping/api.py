@@ -60,6 +60,7 @@ def sweep(
     skip, also: features to leave out, and optional ones to add. A feature whose keyword `impl`
         does not know is skipped, with a note.
     max_length, multiple_of, dims: bounds on lengths, and attention's head dims.
+    page_sizes: those of paged attention.
     device, dtype: of the inputs; "numpy" is a device too. By default a GPU if there is one.
     input_format, quantized: attention's inputs lose nothing in an amax cast to this format, or
         come as `Quantized`. Matmul's always do.

@@ -67,6 +67,7 @@ def plan(
     dtype = str(dtype or default_dtype).removeprefix("torch.")
     check_choice(dtype, dtypes, "dtype")
 
+    own = {name: options.pop(name) for name in cases.own_limits if name in options}
     limits = SweepLimits(
         features=_features(cases, skip, also),
         fixed=for_ref | options,
@@ -76,6 +77,7 @@ def plan(
         max_length=int(max_length),
         multiple_of=int(multiple_of),
         dims=None if dims is None else tuple(map(int, dims)),
+        own=own,
     )
     limits = cases.checked(limits)
     backward = "backward" in limits and not cases.dout_is_an_input

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
@@ -24,7 +24,8 @@ class SweepLimits:
     """Which cases a sweep may make, and in what form the kernel takes them.
 
     `feature in limits` says whether a feature, such as "causal", may be used. `fixed` has the
-    options that the user gave every case. The other fields are `sweep`'s arguments.
+    options that the user gave every case, and `own` the limits among `Cases.own_limits`. The other
+    fields are `sweep`'s arguments.
     """
 
     features: Collection[str]
@@ -35,6 +36,7 @@ class SweepLimits:
     max_length: int = sys.maxsize
     multiple_of: int = 1
     dims: tuple[int, ...] | None = None
+    own: Mapping[str, Any] = field(default_factory=dict)
 
     def __contains__(self, feature: str) -> bool:
         return feature in self.features
@@ -64,10 +66,12 @@ class Cases(ABC):
     `features` are swept unless the user skips them, and `optional` ones only on request. With
     the feature "backward", the last input is `dout`; the kernel gets it through autograd unless
     `dout_is_an_input`. `keywords` gives the feature to skip if a kernel does not know a keyword.
+    `own_limits` are further keywords of `sweep` that bound this operation's cases.
     """
 
     features: Sequence[str] = ()
     optional: Sequence[str] = ()
+    own_limits: Sequence[str] = ()
     keywords: Mapping[str, str] = MappingProxyType({})
     dtype = "bfloat16"  # of the inputs, unless the user chooses
     max_length = 8192  # likewise

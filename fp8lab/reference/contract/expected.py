@@ -26,11 +26,17 @@ _ROUNDED_HINT = (
 
 @dataclass(frozen=True)
 class Segments:
-    """An axis cut at `offsets` into parts, such as packed sequences. `name` says what they are."""
+    """An axis cut at `offsets` into parts, such as packed sequences. `name` says what they are.
+    `labels` may describe each part, in place of its length."""
 
     axis: str
     offsets: tuple[int, ...]
     name: str = "sequence"
+    labels: tuple[str, ...] = ()
+
+    def label(self, part: int) -> str:
+        start, stop = self.offsets[part : part + 2]
+        return self.labels[part] if self.labels else f"length {stop - start}"
 
 
 @dataclass(frozen=True)
@@ -215,7 +221,12 @@ class Expected:
         if given.axis not in self.axes:
             raise ValueError(f"segments must cut one of the axes {self.axes}, got {given.axis!r}")
         total = self.shape[self.axes.index(given.axis)]
-        return Segments(given.axis, as_offsets(given.offsets, total, "segments"), given.name)
+        offsets = as_offsets(given.offsets, total, "segments")
+        if len(given.labels) not in (0, len(offsets) - 1):
+            raise ValueError(
+                f"segments must have no labels or {len(offsets) - 1}, got {len(given.labels)}"
+            )
+        return Segments(given.axis, offsets, given.name, tuple(given.labels))
 
 
 def axis_names(axes: Sequence[str] | None, rank: int, segmented: bool) -> tuple[str, ...]:

@@ -76,6 +76,23 @@ class Sample:
         return self.index[-1][0]
 
 
+@dataclass(frozen=True)
+class Breakdown:
+    """How much of an output's error each part of the inputs, such as a page, could account for.
+
+    `noun` says what a part is. `shares` has a row for each of the `rows`, such as failing requests,
+    with a value from 0 to 1 for each of its parts, which run `across`. `labels` has the parts' own
+    numbers, and `notes` say what stands out.
+    """
+
+    noun: str
+    across: str
+    rows: Sequence[str]
+    shares: Sequence[Array]
+    labels: Sequence[Array]
+    notes: Sequence[str]
+
+
 class Rerun(ABC):
     """A fault's `run` that is bound to one call's arguments, and can compute part of the result.
 
@@ -120,6 +137,10 @@ class Catalogue:
 
     def where_to_look(self, failing: Collection[str], passing: Collection[str]) -> str | None:
         """Which part of the kernel to suspect, given which outputs fail."""
+        return None
+
+    def breakdown(self, name: str, actual: Array, wrong: Array) -> Breakdown | None:
+        """The errors of one output by the parts of the inputs. `wrong` marks those that fail."""
         return None
 
     def variants(self, name: str) -> tuple[Variant, ...]:

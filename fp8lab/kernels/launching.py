@@ -117,8 +117,8 @@ def _describe(
         elif kind is Quantized:  # the kernels know formats by name, and a name is quicker to hash
             scale_format = x.scale_format and x.scale_format.name
             traits += (kind, x.format.name, scale_format, x.block, x.cu_seqlens)
-            traits += (x.scale_layout, x.tensor_descale)
-            _describe((x.codes, x.descale), traits, tensors, addresses)
+            traits += (x.scale_layout, x.packed)
+            _describe((x.codes, x.descale, x.tensor_descale), traits, tensors, addresses)
         elif kind is dict:
             traits += (kind, tuple(x))
             _describe(x.values(), traits, tensors, addresses)

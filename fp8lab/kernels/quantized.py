@@ -23,8 +23,9 @@ def codes_of(x: Quantized, name: str) -> torch.Tensor:
     return _viewed(x.codes, _DTYPES[x.format.name], f"{name}.codes")
 
 
-def stored_descales(x: Quantized, name: str) -> torch.Tensor:
-    """One for each block, beside the codes: floats, or e8m0 bytes. If possible, not a copy."""
+def stored_descales(x: Quantized, name: str, whole: bool = True) -> torch.Tensor:
+    """One for each block, beside the codes: floats, or e8m0 bytes. If possible, not a copy.
+    Without `whole`, the descale of the whole tensor is left out of those in a torch tensor."""
     values, device, shape = x.descale, x.codes.device, x.blocks.scale_shape
     if not isinstance(values, torch.Tensor):
         if shape or x.scale_format or x.tensor_descale is not None:
@@ -48,7 +49,7 @@ def stored_descales(x: Quantized, name: str) -> torch.Tensor:
         down, across = (rows + 127) // 128, (columns + 3) // 4
         tiles = values.reshape(*groups, down, across, 32, 4, 4).transpose(-4, -2)
         values = tiles.reshape(*groups, down * 128, across * 4)[..., :rows, :columns]
-    if x.tensor_descale is not None:
+    if whole and x.tensor_descale is not None:
         values = _as_float32(values) * x.tensor_descale
     return values.reshape(shape)
 
@@ -72,11 +73,11 @@ def _viewed(x: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
     return x if x.dtype == dtype else x.view(dtype)
 
 
-def restored(x: Quantized, name: str) -> torch.Tensor:
-    """The values, in float32."""
-    descales = descales_of(x, name)
+def restored(x: Quantized, name: str, whole: bool = True) -> torch.Tensor:
+    """The values, in float32. `whole` is that of `stored_descales`."""
+    descales = _as_float32(stored_descales(x, name, whole))
     for axis, size in enumerate(x.blocks.sizes if descales.ndim else ()):
-        length = x.codes.shape[axis]
+        length = x.shape[axis]
         if axis == 0 and x.cu_seqlens is not None:
             counts = [
                 count
@@ -87,7 +88,14 @@ def restored(x: Quantized, name: str) -> torch.Tensor:
             descales = descales.repeat_interleave(repeats, 0, output_size=length)
         elif size > 1:
             descales = descales.repeat_interleave(size, axis).narrow(axis, 0, length)
-    return codes_of(x, name).float() * descales
+    return (_unpacked(x.codes) if x.packed else codes_of(x, name).float()) * descales
+
+
+def _unpacked(pairs: torch.Tensor) -> torch.Tensor:
+    """The values of packed e2m1 codes. Their bits, in a float16's places, give 2^-14 of those."""
+    pairs = pairs.view(torch.uint8).to(torch.int16)
+    codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+    return ((codes & 7) << 9 | (codes & 8) << 12).view(torch.float16).float() * 2.0**14
 
 
 def _block_lengths(length: int, size: int) -> list[int]:

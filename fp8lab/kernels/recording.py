@@ -160,9 +160,9 @@ class Recorder(TorchDispatchMode):
                 return itemgetter(place.buffer)
             return lambda buffers: _view(buffers[place.buffer], place.offset, *form)
         if kind is Quantized:
-            codes, descale = self._builder(result.codes), self._builder(result.descale)
-            others = vars(result) | {"codes": None, "descale": None}
-            return lambda buffers: _quantized(others, codes(buffers), descale(buffers))
+            tensors = {name: x for name, x in vars(result).items() if isinstance(x, Tensor)}
+            others, build_tensors = vars(result) | dict.fromkeys(tensors), self._builder(tensors)
+            return lambda buffers: _quantized(others, build_tensors(buffers))
         if kind is dict:
             named = [(name, self._builder(x)) for name, x in result.items()]
             return lambda buffers: {name: build(buffers) for name, build in named}
@@ -194,7 +194,7 @@ def _view(buffer: Tensor, offset: int, shape: Any, strides: Any, dtype: torch.dt
     return buffer.new_empty(0, dtype=dtype).set_(buffer.untyped_storage(), start, shape, strides)
 
 
-def _quantized(fields: dict[str, Any], codes: Tensor, descale: Tensor) -> Quantized:
+def _quantized(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Quantized:
     result = object.__new__(Quantized)
-    vars(result).update(fields, codes=codes, descale=descale)
+    vars(result).update(fields, **tensors)
     return result

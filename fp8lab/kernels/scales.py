@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import triton
 import triton.language as tl
 
@@ -20,14 +21,33 @@ class Rule:
     power_of_two: bool
     mx: bool
     addend: int  # added to an amax's bits, it leaves the descale's exponent in theirs
+    nvfp4: bool = False  # the descales are e4m3, under one for the whole tensor
+    floored: bool = False  # and at least e4m3's least normal value
+    fp4: bool = False  # the codes are e2m1
+    mantissa_bits: int = 3
+    min_exponent: int = -6
 
 
 def rule_for(format: Format, rule: str) -> Rule:
     threshold, inclusive = raising_significand(format, rule)
     carry = max(2 * _ONE - int(threshold * _ONE) - 1 + inclusive, 0)
     return Rule(
-        format.max, rule != "amax", rule.startswith("mx_"), carry - format.max_exponent * _ONE
+        top=format.max,
+        power_of_two=rule == "pow2" or rule.startswith("mx_"),
+        mx=rule.startswith("mx_"),
+        addend=carry - format.max_exponent * _ONE,
+        nvfp4=rule.startswith("nvfp4"),
+        floored=rule == "nvfp4",
+        fp4=format.bits == 4,
+        mantissa_bits=format.mantissa_bits,
+        min_exponent=format.min_exponent,
     )
+
+
+def bounds_bits(amax_floor: float, amax_cap: float) -> tuple[int, ...]:
+    """The `bounds` that `scales_of` takes."""
+    with np.errstate(over="ignore"):
+        return tuple(np.abs(np.array([amax_floor, amax_cap], np.float32)).view(np.int32).tolist())
 
 
 @triton.jit
@@ -48,11 +68,17 @@ def power_of_two_scales(
 
 
 @triton.jit
+def bounded(amax_bits: tl.tensor, bounds: tl.tuple) -> tl.tuple:
+    """The amax clamped to `bounds`, and whether it then is finite."""
+    clamped = tl.minimum(tl.maximum(amax_bits, bounds[0]), bounds[1])
+    return clamped, (amax_bits <= INF_BITS) & (clamped < INF_BITS)
+
+
+@triton.jit
 def scales_of(amax_bits: tl.tensor, bounds: tl.tuple, RULE: tl.constexpr) -> tl.tuple:
     """The scale, 0 if the amax is not finite, and the descale as it is stored. The amax is first
     clamped to `bounds`, which are bits too."""
-    clamped = tl.minimum(tl.maximum(amax_bits, bounds[0]), bounds[1])
-    finite = (amax_bits <= INF_BITS) & (clamped < INF_BITS)
+    clamped, finite = bounded(amax_bits, bounds)
     if RULE.power_of_two:
         scale, exponent = power_of_two_scales(clamped, RULE.addend, RULE.mx)
         descale = (exponent << 23).to(tl.float32, bitcast=True)

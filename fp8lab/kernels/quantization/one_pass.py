@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from ..scales import magnitude_bits, scales_of
-from .tile import own_tile, store_codes
+from .nvfp4 import gather_largest, two_level_scales
+from .tile import own_tile, store_rounded
 
 _MOST_ELEMENTS = 1 << 15
 # Elements in a tile, and for each warp. Blocks that are short columns do best on few warps.
@@ -22,19 +23,29 @@ def one_pass_kernel(
     descales: tl.tensor,
     bounds: tl.tuple,
     RULE: tl.constexpr,
+    seed: tl.tensor,
+    whole: tl.tuple,
     HIGH: tl.constexpr,
     WIDE: tl.constexpr,
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
+    GATHER: tl.constexpr = False,
 ) -> None:
-    """A tile is DOWN by ACROSS blocks, each of HIGH by WIDE elements."""
+    """A tile is DOWN by ACROSS blocks, each of HIGH by WIDE elements. NVFP4 needs the `whole`
+    tensor's amax, so it first has a launch that only gathers that."""
     tile = own_tile(x, shape, strides, DOWN * HIGH, ACROSS * WIDE)
     values = tl.load(tile.pointers, tile.mask, 0.0)
 
     amax = tl.max(tl.max(magnitude_bits(values).reshape(DOWN, HIGH, ACROSS, WIDE), 3), 1)
-    scale, descale = scales_of(amax, bounds, RULE)
+    if GATHER:
+        gather_largest(whole, amax, bounds)
+        return
+    if RULE.nvfp4:
+        scale, descale = two_level_scales(amax, whole, bounds, RULE)
+    else:
+        scale, descale = scales_of(amax, bounds, RULE)
     scale = tl.broadcast_to(scale[:, None, :, None], DOWN, HIGH, ACROSS, WIDE).reshape(values.shape)
-    store_codes(tile, shape, values, scale, copies)
+    store_rounded(tile, shape, values, scale, copies, seed, RULE)
 
     block_rows, block_columns = tl.cdiv(shape[1], HIGH), tl.cdiv(shape[2], WIDE)
     rows = tile.row * DOWN + tl.arange(0, DOWN)[:, None]
@@ -44,7 +55,7 @@ def one_pass_kernel(
 
 
 def tiling(
-    shape: tuple[int, ...], block: tuple[int, ...], transposed: bool
+    shape: tuple[int, ...], block: tuple[int, ...], transposed: bool, packed: bool = False
 ) -> tuple[int, dict[str, int]] | None:
     """The tile count and launch options for a (batch, row, column) tensor; None if a block does not
     fit in a tile."""
@@ -69,6 +80,8 @@ def tiling(
     else:  # wide, so that the descales are contiguous too
         across = blocks(max(usual, _RUN // wide), columns, wide, most)
         down = blocks(usual // across, rows, high, most // across)
+    if packed and (across * wide < 2 or (transposed and down * high < 2)):
+        return None  # a pair of codes must lie in one tile
     tiles = batch * triton.cdiv(rows, down * high) * triton.cdiv(columns, across * wide)
     warps = min(max(down * high * across * wide // each, 1), 16)
     sizes = {"HIGH": high, "WIDE": wide, "DOWN": down, "ACROSS": across}

@@ -1,9 +1,11 @@
-"""What both quantization kernels do to a tile of a (batch, row, column) tensor."""
+"""What the quantization kernels do to a tile of a (batch, row, column) tensor."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+from .rounding import codes_for, packed_pairs
 
 
 class Tile(NamedTuple):
@@ -47,6 +49,42 @@ def store_codes(
     if copies[1] is not None:
         again = tl.load(tile.pointers, tile.mask, 0.0, eviction_policy="evict_first")
         tl.store(copies[1] + (start + rows + columns * shape[1]), scaled(again, scale), tile.mask)
+
+
+@triton.jit
+def store_rounded(
+    tile: Tile, shape: tl.tuple, values: tl.tensor, scale: tl.tensor, copies: tl.tuple,
+    seed: tl.tensor, RULE: tl.constexpr,
+) -> None:  # fmt: skip
+    """`store_codes`, also for what Hopper's cast cannot do: FP4, and with a `seed`, stochastic
+    rounding. Both copies get the same draw."""
+    if seed is None and not RULE.fp4:
+        store_codes(tile, shape, values, scale, copies)
+    else:
+        start = tile.batch * shape[1] * shape[2]
+        index = start + tile.rows[:, None] * shape[2] + tile.columns[None, :]
+        codes = codes_for(scaled(values, scale), seed, index, RULE)
+        store_matrix(copies[0], start, codes, tile.row, tile.column, shape[1], shape[2], RULE)
+        if copies[1] is not None:
+            again = tl.load(tile.pointers, tile.mask, 0.0, eviction_policy="evict_first")
+            codes = codes_for(scaled(again, scale), seed, index, RULE).T
+            store_matrix(copies[1], start, codes, tile.column, tile.row, shape[2], shape[1], RULE)
+
+
+@triton.jit
+def store_matrix(
+    target: tl.tensor, start: tl.tensor, codes: tl.tensor, row: tl.tensor, column: tl.tensor,
+    height: tl.tensor, width: tl.tensor, RULE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store the tile at (`row`, `column`) of a contiguous matrix that begins `start` codes into
+    `target`. FP4 is packed."""
+    if RULE.fp4:
+        stored, start, width = packed_pairs(codes), start // 2, width // 2
+    else:
+        stored = codes
+    rows = row * stored.shape[0] + tl.arange(0, stored.shape[0])[:, None]
+    columns = column * stored.shape[1] + tl.arange(0, stored.shape[1])[None, :]
+    tl.store(target + (start + rows * width + columns), stored, (rows < height) & (columns < width))
 
 
 @triton.jit

@@ -9,7 +9,8 @@ import triton.language as tl
 
 from ..launching import launch
 from ..scales import magnitude_bits, scales_of
-from .tile import own_tile, store_codes
+from .nvfp4 import gather_largest, two_level_scales
+from .tile import own_tile, store_rounded
 
 _TILE_ELEMENTS = 1 << 12
 _USUAL_ROWS = 32
@@ -27,12 +28,15 @@ def _two_pass_kernel(
     descales: tl.tensor,
     bounds: tl.tuple,
     RULE: tl.constexpr,
+    seed: tl.tensor,
+    whole: tl.tuple,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ONE_BLOCK_ACROSS: tl.constexpr,
-    GATHER: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    """`lengths` and `block` are those of the user's tensor, last axis first."""
+    """`lengths` and `block` are those of the user's tensor, last axis first. `STEP` is "blocks" to
+    gather their amaxes, "whole" to gather NVFP4's largest of those, or "cast"."""
     tile = own_tile(x, shape, strides, ROWS, COLUMNS)
     rows, columns, left = tile.rows, tile.columns, tile.column * COLUMNS
     values = tl.load(tile.pointers, tile.mask, 0.0)
@@ -55,7 +59,7 @@ def _two_pass_kernel(
         blocks = by_row[:, None] + by_column[None, :]
         first = leading[:, None] & (columns % block[0] == 0)[None, :] & tile.mask
 
-    if GATHER:
+    if STEP == "blocks":
         bits = magnitude_bits(values)
         if ONE_BLOCK_ACROSS:
             bits = tl.max(bits, 1, keep_dims=True)
@@ -63,25 +67,30 @@ def _two_pass_kernel(
             tl.atomic_max(amax + tl.min(blocks, 0), tl.max(bits, 0), sem="relaxed")
         else:
             tl.atomic_max(amax + blocks, bits, sem="relaxed")
+    elif STEP == "whole":
+        gather_largest(whole, tl.load(amax + blocks), bounds)
     else:
-        scale, descale = scales_of(tl.load(amax + blocks), bounds, RULE)
+        if RULE.nvfp4:
+            scale, descale = two_level_scales(tl.load(amax + blocks), whole, bounds, RULE)
+        else:
+            scale, descale = scales_of(tl.load(amax + blocks), bounds, RULE)
         tl.store(descales + blocks, descale, first)
-        store_codes(tile, shape, values, scale, copies)
+        store_rounded(tile, shape, values, scale, copies, seed, RULE)
 
 
 def two_pass(x: torch.Tensor, block: tuple[int, ...], *cast: Any) -> None:
     """`x` has at least two axes, and `block` a size for each. `cast` is the kernel's arguments from
-    `copies` to `RULE`."""
+    `copies` to `whole`."""
     matrices = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
     batch, rows, columns = matrices.shape
     shape, high, wide = tuple(matrices.shape), *map(triton.next_power_of_2, (rows, columns))
     across = min(wide, _TILE_ELEMENTS // min(high, _USUAL_ROWS))
     down = min(high, _TILE_ELEMENTS // across)
     amax = torch.zeros_like(cast[1], dtype=torch.int32)
-    for gather in (True, False):
+    for step in ("blocks", "cast") if cast[-1] is None else ("blocks", "whole", "cast"):
         launch(
             _two_pass_kernel, (batch * triton.cdiv(rows, down) * triton.cdiv(columns, across),),
             matrices, shape, matrices.stride(), amax, tuple(x.shape)[::-1], block[::-1],
             *cast, ROWS=down, COLUMNS=across, enable_fp_fusion=False,
-            ONE_BLOCK_ACROSS=block[-1] == columns or block[-1] % across == 0, GATHER=gather,
+            ONE_BLOCK_ACROSS=block[-1] == columns or block[-1] % across == 0, STEP=step,
         )  # fmt: skip

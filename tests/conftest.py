@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import fp8lab
+from fp8lab.reference.cores.models import MODELS
 
 
 @cache
@@ -16,6 +17,7 @@ def has_hopper():
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the long tests in the simulator")
+    parser.addoption("--core", choices=MODELS, help="simulate this tensor core, even beside a GPU")
 
 
 def pytest_runtest_setup(item):
@@ -37,7 +39,9 @@ def rng():
 
 
 @pytest.fixture
-def device():
+def device(request):
     """Where kernels run: a Hopper GPU if there is one, or else the simulator."""
-    with nullcontext() if has_hopper() else fp8lab.simulate():
-        yield "cuda" if has_hopper() else "cpu"
+    core = request.config.getoption("core")
+    on_gpu = has_hopper() and not core
+    with nullcontext() if on_gpu else fp8lab.simulate(MODELS[core or "hopper"]):
+        yield "cuda" if on_gpu else "cpu"

@@ -19,7 +19,6 @@ import torch
 from ..diff.precision import narrower
 from ..reference.contract.expected import Expected
 from ..reference.contract.fault import Catalogue, Fault, Places, Rerun, Sample
-from ..reference.cores.models import ANY
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.formats import BF16, E4M3, E5M2, FP16, TF32, Format
 from . import steps
@@ -86,13 +85,6 @@ class Causes(Catalogue):
         if self.formats is None:
             return
         facts, now = self.plain.facts, self.level.narrowest
-        if self.level.fp8 and facts.has_matmul and self.level.core.keeps_float32:
-            message = (
-                f"the {self.level.core.name} tensor core cannot explain the difference, but the "
-                "narrow sums of Hopper or Ada would. If the kernel ran on one of those"
-            )
-            run = Changed(self.program.run, replace(self.level, core=ANY))
-            yield Fault("core", message, run, {"core": ANY.name}, {"core": ANY.name})
         candidates = [TF32 if facts.has_matmul and now is None else FP16, BF16, E4M3]
         candidates += [E5M2] if "dout" in self.program.arguments else []
         for format in candidates:

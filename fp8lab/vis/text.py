@@ -155,7 +155,7 @@ def _sensitivity(result: TensorResult) -> str:
 
 def _no_error(results: Sequence[TensorResult]) -> str:
     exactly = all(result.unit == "allowance" for result in results)
-    return "no error" if exactly else "no error but that of rounding the result"
+    return "no error" if exactly else "no error beyond what rounding explains"
 
 
 def _worst_element(result: TensorResult) -> str:

@@ -129,7 +129,7 @@ def test_a_sampled_budget_follows_the_core(rng):
         return fp8lab.compare(out, expected)
 
     assert judged(None).ok
-    assert [x.fix for x in judged("blackwell").findings] == ["core='any'"]
+    assert judged("blackwell").findings[0].factor == pytest.approx(0.856, abs=0.005)
 
 
 def test_a_core_that_cannot_be_used_is_an_error(rng):

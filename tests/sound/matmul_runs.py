@@ -25,8 +25,11 @@ _ACTIVATIONS = {
 }
 
 
-def sound_run(seed, kind, sides=(1, 7, 64, 150), depths=(5, 32, 100, 128, 300, 1024, 4096)):
-    """The report, and what was drawn."""
+def sound_run(
+    seed, kind, sides=(1, 7, 64, 150), depths=(5, 32, 100, 128, 300, 1024, 4096), core=None
+):
+    """The report, and what was drawn. With a `core`, the kernel runs on that, and the budget is its
+    own or the one for any core."""
     rng = np.random.default_rng(seed)
 
     def pick(*choices):
@@ -46,6 +49,11 @@ def sound_run(seed, kind, sides=(1, 7, 64, 150), depths=(5, 32, 100, 128, 300, 1
         "backwards": pick(False, False, True),
         "model": pick("hopper", "hopper", "hopper", "hopper", reference.ADA, None),
     }
+    budget = core and pick(core, core, "any")
+    if core:
+        kernel["model"] = core
+        if budget is core and core.keeps_float32:  # then no kernel needs to promote
+            kernel["every"] = pick(None, kernel["every"])
     y = torch.tensor(matmul(a, b, **kernel))
     options = {"activation": pick(None, None, *_ACTIVATIONS), "out_format": pick(*_DTYPES)}
     if pick(False, True):
@@ -56,10 +64,10 @@ def sound_run(seed, kind, sides=(1, 7, 64, 150), depths=(5, 32, 100, 128, 300, 1
     options["out_scale"] = np.float32(pick(100, 1000) / max(amax, 1e-30))
     out = y * options["out_scale"]
     out = np.clip(out, -448, 448) if options["out_format"] == "e4m3" else out
-    expected = reference.scaled_matmul(a, b, accumulator=accumulator, **options)
+    expected = reference.scaled_matmul(a, b, accumulator=accumulator, core=budget, **options)
     report = compare({"out": out.astype(_DTYPES[options["out_format"]]), "amax": amax}, expected)
     drawn = seed, kind, a.shape, b.shape, a.format.name, b.format.name, scaling, accumulator, kernel
-    return report, (*drawn, options["activation"], options["out_format"])
+    return report, (*drawn, options["activation"], options["out_format"], budget)
 
 
 def faulty_runs(seed, accumulator, shape=(256, 256, 2048)):

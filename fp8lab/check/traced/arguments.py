@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,12 +33,7 @@ class Arguments:
     def of(
         cls, function: Any, inputs: Sequence[Any], options: Mapping[str, Any], dout: Any
     ) -> Arguments:
-        """Inputs are named after the function's parameters."""
-        names = [name for name, x in parameters_of(function).items() if x.kind in _POSITIONAL]
-        names = [
-            names[i] if i < len(names) and names[i] not in options else f"input{i}"
-            for i in range(len(inputs))
-        ]
+        names = positional_names(function, len(inputs), options)
         extra = {} if dout is None else {"dout": dout}
         return cls(dict(zip(names, inputs, strict=True)) | dict(options) | extra, names)
 
@@ -52,6 +47,14 @@ class Arguments:
         """The names of the tensors that a call has written other bytes into."""
         before = tensors_of(self.kept)
         return [name for name, x in tensors_of(arguments).items() if differ(x, before.get(name))]
+
+
+def positional_names(function: Any, count: int, taken: Collection[str]) -> list[str]:
+    """Inputs are named after the function's parameters."""
+    names = [name for name, x in parameters_of(function).items() if x.kind in _POSITIONAL]
+    return [
+        names[i] if i < len(names) and names[i] not in taken else f"input{i}" for i in range(count)
+    ]
 
 
 def differ(a: torch.Tensor, b: torch.Tensor | None) -> bool:

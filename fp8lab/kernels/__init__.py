@@ -13,6 +13,8 @@ from .attn.api import attention, attention_backward
 from .attn.inputs import draw_dropout_seed
 from .delayed import DelayedScalingAttention
 from .hopper.support import FallbackWarning
+from .linear_layer.function import linear
+from .linear_layer.module import Linear, convert
 from .matmul.api import grouped_matmul, scaled_matmul
 from .quantization.api import quantize
 from .rocm import (
@@ -29,10 +31,12 @@ from .sdpa import scaled_dot_product_attention
 __all__ = [
     "DelayedScalingAttention",
     "FallbackWarning",
+    "Linear",
     "attention",
     "attention_backward",
     "cast_to_fp8",
     "cast_varlen_to_fp8",
+    "convert",
     "decast_fp8",
     "draw_dropout_seed",
     "flash_attn_fp8_func",
@@ -40,6 +44,7 @@ __all__ = [
     "flash_attn_varlen_fp8_func",
     "flash_attn_varlen_qkvpacked_fp8_func",
     "grouped_matmul",
+    "linear",
     "quantize",
     "scaled_dot_product_attention",
     "scaled_matmul",

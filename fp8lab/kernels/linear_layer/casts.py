@@ -8,7 +8,7 @@ from torch import Tensor
 from ...reference.numerics.formats import as_format
 from ...reference.numerics.quantized import Quantized
 from ...reference.ops.linear.recipes import LinearCast, LinearRecipe, as_linear_recipe
-from ..quantization.api import _quantized, quantize
+from ..quantization.api import as_quantized, quantize
 from ..quantization.both_ways import quantize_both_ways
 
 _SIDES = (16, 32, 64, 128)
@@ -53,9 +53,9 @@ def cast_both_ways(
     return _parts(straight) if wanted[0] else [], _parts(turned) if wanted[1] else []
 
 
-def as_quantized(parts: Sequence[Tensor], cast: LinearCast) -> Quantized:
+def from_parts(parts: Sequence[Tensor], cast: LinearCast) -> Quantized:
     block: Any = cast.block
-    return _quantized(parts[0], parts[1], as_format(cast.format), block, cast.rule, parts[2])
+    return as_quantized(parts[0], parts[1], as_format(cast.format), block, cast.rule, parts[2])
 
 
 def _parts(x: Quantized) -> list[Tensor]:

@@ -12,7 +12,7 @@ from ...reference.ops.linear.recipes import from_text
 from ..matmul.api import scaled_matmul
 from ..quantized import restored
 from ..registry import custom_op
-from .casts import as_quantized, cast_both_ways
+from .casts import cast_both_ways, from_parts
 
 _FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
@@ -25,7 +25,7 @@ def _forward(
     recipe = from_text(text)
     a, x_turned = cast_both_ways(x, recipe.x, recipe.rotation, (True, needs_dw))
     b, w_turned = cast_both_ways(w, recipe.w, None, (True, needs_dx))
-    operands = as_quantized(a, recipe.x), as_quantized(b, recipe.w)
+    operands = from_parts(a, recipe.x), from_parts(b, recipe.w)
     return [_product(*operands, recipe.forward_accumulator, dtype, bias), *w_turned, *x_turned]
 
 
@@ -39,7 +39,7 @@ def _backward(
     others = (kept[:3], recipe.w, x_dtype), (kept[-3:], recipe.x, w_dtype)
     for a, (b, cast, dtype) in zip(casts, others, strict=True):
         if a:
-            operands = as_quantized(a, recipe.dout), as_quantized(b, cast)
+            operands = from_parts(a, recipe.dout), from_parts(b, cast)
             gradients.append(_product(*operands, recipe.backward_accumulator, dtype))
     return gradients
 

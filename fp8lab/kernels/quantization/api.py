@@ -75,13 +75,13 @@ def _quantize(
     options = (format.name, block, rule, float(amax_floor), float(amax_cap), bool(transposed), seed)
     codes, descales, swapped, whole = without_gradient("quantize", _cast, x, *options)
 
-    result = _quantized(codes, descales, format, block, rule, whole)
+    result = as_quantized(codes, descales, format, block, rule, whole)
     if not transposed:
         return result
     if block is None:
-        return result, _quantized(swapped, descales, format, None, rule, whole)
+        return result, as_quantized(swapped, descales, format, None, rule, whole)
     *others, high, wide = (1,) * (x.ndim - len(block)) + block
-    return result, _quantized(swapped, descales.mT, format, (*others, wide, high), rule, whole)
+    return result, as_quantized(swapped, descales.mT, format, (*others, wide, high), rule, whole)
 
 
 def kernel_format(format: Format | str) -> Format:
@@ -91,7 +91,7 @@ def kernel_format(format: Format | str) -> Format:
     return format
 
 
-def _quantized(
+def as_quantized(
     codes: torch.Tensor, descale: torch.Tensor, format: Format, block: Block, rule: str,
     whole: torch.Tensor | None = None,
 ) -> Quantized:  # fmt: skip

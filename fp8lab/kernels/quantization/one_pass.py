@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..scales import magnitude_bits, scales_of
 from .nvfp4 import gather_largest, two_level_scales
-from .tile import own_tile, store_rounded
+from .tile import Tile, own_tile, store_rounded
 
 _MOST_ELEMENTS = 1 << 15
 # Elements in a tile, and for each warp. Blocks that are short columns do best on few warps.
@@ -35,7 +35,20 @@ def one_pass_kernel(
     tensor's amax, so it first has a launch that only gathers that."""
     tile = own_tile(x, shape, strides, DOWN * HIGH, ACROSS * WIDE)
     values = tl.load(tile.pointers, tile.mask, 0.0)
+    cast_tile(
+        tile, shape, values, copies, descales, bounds, RULE, HIGH, WIDE, DOWN, ACROSS,
+        seed, whole, GATHER,
+    )  # fmt: skip
 
+
+@triton.jit
+def cast_tile(
+    tile: Tile, shape: tl.tuple, values: tl.tensor, copies: tl.tuple, descales: tl.tensor,
+    bounds: tl.tuple, RULE: tl.constexpr,
+    HIGH: tl.constexpr, WIDE: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
+    seed: tl.tensor = None, whole: tl.tuple = None, GATHER: tl.constexpr = False,
+) -> None:  # fmt: skip
+    """Store the codes and the descales of a tile's `values`, which are 0 outside its mask."""
     amax = tl.max(tl.max(magnitude_bits(values).reshape(DOWN, HIGH, ACROSS, WIDE), 3), 1)
     if GATHER:
         gather_largest(whole, amax, bounds)

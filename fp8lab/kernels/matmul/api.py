@@ -65,7 +65,7 @@ def _scaled_matmul(
     check_epilogue(right.codes.shape[0], bias_shape, activation, scale_shape)
     out, amax = without_gradient(
         "scaled_matmul", matmul,
-        *left, *right, _dtype(out_format), bool(return_amax), _is_fast(accumulator),
+        *left, *right, _dtype(out_format), bool(return_amax), is_fast(accumulator),
         "dense", None, False, bias, activation, out_scale,
     )  # fmt: skip
     return (out, amax) if return_amax else out
@@ -102,7 +102,7 @@ def _grouped_matmul(
     return_amax: bool,
 ) -> Any:  # fmt: skip
     check_choice(padding, PADDINGS, "padding")
-    dtype, fast = _dtype(out_format), _is_fast(accumulator)
+    dtype, fast = _dtype(out_format), is_fast(accumulator)
     if form == "lists":
         if return_amax:
             raise ValueError("return_amax must be False when a and b are lists")
@@ -171,7 +171,7 @@ def _kind(x: Operand) -> tuple[Any, ...]:
     return x.codes.dtype, x.descale.dtype, (x.block[0] or -1, x.block[1] or -1)
 
 
-def _is_fast(accumulator: str) -> bool:
+def is_fast(accumulator: str) -> bool:
     check_choice(accumulator, ACCUMULATORS, "accumulator")
     return accumulator == "fast"
 

@@ -81,12 +81,12 @@ def finish(
     if PLAN.activation == "relu":
         y = tl.maximum(y, 0.0, propagate_nan=tl.PropagateNan.ALL)
     elif PLAN.activation is not None:
-        y = _gelu(y, PLAN.activation == "gelu")
+        y = gelu(y, PLAN.activation == "gelu")
     return y
 
 
 @triton.jit
-def _gelu(x: tl.tensor, ERF: tl.constexpr) -> tl.tensor:
+def gelu(x: tl.tensor, ERF: tl.constexpr) -> tl.tensor:
     """`relu(x) - |x| tail(|x|)`, which cancels nothing and takes a third of erf's instructions."""
     size = tl.minimum(tl.abs(x), _TAIL_END)
     if ERF:

@@ -47,17 +47,29 @@ def matmul(
     with launching_on(a.device, f"fp8lab.kernels.{name}"):
         if index is not None and index.device.type == "cpu":
             index = uploaded(checked_index(index, form, len(b), a.shape[-2]), a.device)
-        allocate = a.new_zeros if zero_padding else a.new_empty
-        out = allocate((*a.shape[:-1], b.shape[-2]), dtype=dtype)
-        if not out.numel():
-            return out, _new_amax(a, return_amax)
-        index, bias = (None if x is None else x.contiguous() for x in (index, bias))
-        tensors = (left.descales(), right.descales(), index, bias, out_scale)
-        matrices = (left.matrix(), right.matrix(), out.flatten(0, -2))
-        sizes = (math.prod(b.shape[:-2]), *out.shape[-2:], matrices[0].shape[1])
-        tiles = portable_tiles(*matrices[2].shape)
-        plan = Plan(form, a_block[0], a_block[1], b_block[0], b_block[1], fast, activation, tiles)
-        return out, _multiply(matrices, tensors, sizes, plan, return_amax)
+        options = form, index, zero_padding, bias, activation, out_scale
+        return multiply(left, right, dtype, return_amax, fast, *options)
+
+
+def multiply(
+    left: Operand, right: Operand, dtype: torch.dtype, return_amax: bool, fast: bool,
+    form: str, index: Tensor | None, zero_padding: bool = False,
+    bias: Tensor | None = None, activation: str | None = None, out_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`matmul`, for another op that is launching already. Nothing reads `index` on the host."""
+    a, b = left.codes, right.codes
+    allocate = a.new_zeros if zero_padding else a.new_empty
+    out = allocate((*a.shape[:-1], b.shape[-2]), dtype=dtype)
+    if not out.numel():
+        return out, _new_amax(a, return_amax)
+    index, bias = (None if x is None else x.contiguous() for x in (index, bias))
+    tensors = (left.descales(), right.descales(), index, bias, out_scale)
+    matrices = (left.matrix(), right.matrix(), out.flatten(0, -2))
+    sizes = (math.prod(b.shape[:-2]), *out.shape[-2:], matrices[0].shape[1])
+    tiles = portable_tiles(*matrices[2].shape)
+    (a_rows, a_depth), (b_rows, b_depth) = left.block, right.block
+    plan = Plan(form, a_rows, a_depth, b_rows, b_depth, fast, activation, tiles)
+    return out, _multiply(matrices, tensors, sizes, plan, return_amax)
 
 
 @planned  # for the calls that cannot be replayed whole, as they copy an operand or the sizes

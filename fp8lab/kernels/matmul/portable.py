@@ -61,7 +61,8 @@ def compute_tile(
             part, factor = tl.broadcast(tl.dot(left, right), a_descale * b_descale)
             sums = tl.fma(part, factor, sums)
         elif PLAN.promoted:
-            sums += tl.dot(left, right)
+            # Not `+=`, which Triton folds into the dot on Ada, so that nothing is promoted.
+            sums = tl.fma(tl.dot(left, right), 1.0, sums)
         else:
             sums = tl.dot(left, right, sums)
 

@@ -114,12 +114,13 @@ def compare_kernel(
     expected = expected if operation else copy_of(expected)  # the kernel may write the same buffer
 
     # An operation describes many kernels, so only the gradients that impl returns are asked for.
-    # Autograd leaves out only those of inputs that are quantized already.
+    # Autograd leaves out only those of inputs that are quantized already, and of constant options.
     of_operation = named(expected, None, "ref's result") if operation else {}
     optional = [
         name
         for name, x in of_operation.items()
-        if grad == "autograd" or not getattr(x, "gradient_of", None)
+        if not getattr(x, "gradient_of", None)
+        or (grad == "autograd" and x.gradient_of not in options)
     ]
 
     def run_impl(inputs: Sequence[Any], options: Mapping[str, Any], dout: Any) -> Any:

@@ -52,20 +52,44 @@ def run_kernel(
             check_has_gradients(result, references, ())
         return result
 
-    with with_leaves(inputs) as (arguments, leaves):
+    # An operation's keyword such as dlse is the gradient that arrives at another of its outputs.
+    douts, options = {wanted[0]: dout}, dict(options)
+    for name in wanted[1:] if operation else ():
+        if (arriving := options.pop(f"d{name}", None)) is not None:
+            douts[name] = arriving
+    of_options = option_gradients(references, options)
+    with with_leaves([*inputs, *(options[x] for x in of_options.values())]) as (given, leaves):
+        arguments = given[: len(inputs)]
+        keywords = options | dict(zip(of_options.values(), given[len(inputs) :], strict=True))
         is_leaf = [any(x is leaf for leaf in leaves) for x in arguments]
         names = _gradients_of_leaves(expected, references, operation, is_leaf, impl)
-        result = labelled(guarded(impl, *arguments, **options), outputs)
+        names += of_options
+        result = labelled(guarded(impl, *arguments, **keywords), outputs)
         forward = {name: x for name, x in references.items() if name not in names}
         actual = named_like(result, forward, "impl's result")
-        if wanted[0] not in actual:
+        if missing := [name for name in douts if name not in actual]:
             raise ValueError(
-                f"impl must return {wanted[0]!r} for its gradients, got {list(actual)}"
+                f"impl must return {missing[0]!r} for its gradients, got {list(actual)}"
             )
-        found = guarded(gradients, [actual[wanted[0]]], leaves, [dout])
-    # An input that the kernel gives no gradient has one of zeros.
-    found = [x.new_zeros(x.shape) if g is None else g for x, g in zip(leaves, found, strict=True)]
-    return actual | {name: x for name, x in zip(names, found, strict=True) if name}
+        found = guarded(gradients, [actual[name] for name in douts], leaves, list(douts.values()))
+    # An input that the kernel gives no gradient has one of zeros. But many kernels take an option
+    # such as a bias for a constant, so that is only expected of one that asks for a gradient.
+    constant = [name for name, x in of_options.items() if not options[x].requires_grad]
+    return actual | {
+        name: leaf.new_zeros(leaf.shape) if x is None else x
+        for name, leaf, x in zip(names, leaves, found, strict=True)
+        if name and not (x is None and name in constant)
+    }
+
+
+def option_gradients(references: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, str]:
+    """The gradients that autograd can give of keyword arguments, each with its keyword."""
+    keywords = {name: getattr(x, "gradient_of", None) or "" for name, x in references.items()}
+    return {
+        name: keyword
+        for name, keyword in keywords.items()
+        if hasattr(x := options.get(keyword), "detach") and x.is_floating_point()
+    }
 
 
 def check_has_gradients(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from ..reference.contract import limits
 from ..reference.contract.expected import Expected
+from ..reference.contract.fault import rerun_of
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.casts import round_to, step_at
 from .judge import Judge
@@ -70,6 +71,23 @@ def passing_zeros(name: str, judge: Judge) -> str | None:
         f"{name} is zero where the reference is not ({locate(mask, judge.expected)[1]}). That "
         "could not have failed, as the values there are smaller than their rounding errors"
     )
+
+
+def stricter_readings(judges: Collection[Judge]) -> Iterator[str]:
+    """Advice to use a tighter budget, for a kernel that needs little of its own. Only its worst
+    slice is tried under the other, so that a passing check stays cheap."""
+    for catalogue in dict.fromkeys(x.expected.catalogue for x in judges if x.expected.catalogue):
+        own = [x for x in judges if x.expected.catalogue is catalogue and x.expects_values]
+        own = [x for x in own if x.expected.name in catalogue.outputs]
+        scored = [(found.rms, judge, piece) for judge in own for piece, found in judge.scored]
+        if not scored:
+            continue
+        rms, judge, piece = max(scored, key=lambda entry: entry[0])
+        name = str(judge.expected.name)
+        for reading in catalogue.stricter() if rms < limits.LITTLE_OF_THE_BUDGET else ():
+            tighter = rerun_of(reading).results([(name, piece.place)])[name]
+            if Judge(judge.stored, tighter).score(piece).ok:
+                yield reading.advice
 
 
 def sensitivities(judge: Judge) -> Callable[[bool], float | None]:

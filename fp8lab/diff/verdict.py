@@ -12,7 +12,7 @@ from ..reference.contract import limits
 from ..reference.contract.expected import Expected
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.working import parallel_map
-from .blind_spots import nothing_judged, passing_zeros, sensitivities, zeros_pass
+from .blind_spots import nothing_judged, passing_zeros, sensitivities, stricter_readings, zeros_pass
 from .causes import causes, marked, nonfinite
 from .findings import findings_of, merged_matches
 from .judge import Judge, Shared
@@ -53,6 +53,7 @@ def _passed(judges: Mapping[str, Judge]) -> Outcome:
     notes += [passing_zeros(name, x) for name, x in judges.items() if not tensors[name].zeros_pass]
     if empty := [name for name, judge in judges.items() if not judge.finite.any()]:
         notes.append(f"no finite value to judge in {', '.join(empty)}")
+    notes += stricter_readings(judges.values())
     return Outcome("noise", (), tensors, tuple(dict.fromkeys(filter(None, notes))))
 
 

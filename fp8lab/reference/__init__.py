@@ -16,6 +16,7 @@ from .ops.attention.costs import Cost, RecipeCosts, recipe_costs
 from .ops.attention.dropout import dropout_mask
 from .ops.attention.operation import ATTENTION, ATTENTION_BACKWARD
 from .ops.attention.recipes import (
+    BF16_RECIPE,
     CUDNN,
     CUDNN_MXFP8,
     FA3,
@@ -41,6 +42,7 @@ __all__ = [
     "ADA",
     "AMPERE",
     "BF16",
+    "BF16_RECIPE",
     "BLACKWELL",
     "BLACKWELL_MMA",
     "CDNA3",

@@ -111,7 +111,9 @@ def _with_logic(
 
     def described(budget: Budget) -> dict[str, Expected]:
         return {
-            name: wanted[name].with_values(x.exact, noise=_with_row_noise(x), bias=x.bias)
+            name: wanted[name].with_values(
+                x.exact, noise=_with_row_noise(x), bias=x.bias, valid=_defined(wanted[name])
+            )
             for name, x in budget.expected().items()
         }
 
@@ -137,6 +139,13 @@ def _with_logic(
         report = replace(report, findings=with_harms(report, roundings.harms).findings)
     notes = (*report.notes, logic.note)
     return replace(report, logic="same", roundings=roundings.sites, notes=notes)
+
+
+def _defined(x: Expected) -> Array | None:
+    """The valid elements, less those for which any finite value is right."""
+    if x.bias is None or x.bias.max(initial=0) < limits.ANY_FINITE_VALUE:
+        return x.valid
+    return (x.bias < limits.ANY_FINITE_VALUE) & (True if x.valid is None else x.valid)
 
 
 def _is_float(x: Any) -> bool:

@@ -127,6 +127,10 @@ class Catalogue:
     def conventions(self) -> Iterable[Fault]:
         return ()
 
+    def stricter(self) -> Iterable[Fault]:
+        """Readings with a tighter budget. A passing kernel that follows one is told of it."""
+        return ()
+
     def faults(self, sample: Sample | None) -> Iterable[Fault]:
         """Those worth trying on this sample, the likeliest first. Some are fitted to it."""
         return ()

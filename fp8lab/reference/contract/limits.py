@@ -26,6 +26,8 @@ PART_ROWS = 32
 SHARED_COLUMN_ERROR = 3
 # Above this rms, tiles and columns get no gain test, as the bad rows are plain already.
 OBVIOUS_RMS = 5
+# An element with this much bias has no defined value. It must only not be NaN or Inf.
+ANY_FINITE_VALUE = 2.0**128
 
 # A descale is a float32 quotient, which kernels take in several ways that differ by this share.
 FLOAT32_ROUNDINGS = 2.0**-21
@@ -66,6 +68,9 @@ REPLAYS_CHANGE_LITTLE = 0.8
 ENOUGH_REPLAYS = 6
 # Stating a sensitivity takes the replays of one slice. For a larger one none is stated.
 MOST_REPLAYED_FOR_SENSITIVITY = 1 << 18
+# A tighter budget is tried on a passing kernel only if no slice has an rms error of more deviations
+# than this. One that makes the roundings that its budget allows for has 0.3 or more.
+LITTLE_OF_THE_BUDGET = 0.15
 
 # The search for a known fault
 

@@ -18,7 +18,7 @@ def kernel_recipe(recipe: LinearRecipe | str) -> LinearRecipe:
     """The recipe, if the kernels can run it."""
     recipe = as_linear_recipe(recipe)
     for name, cast in (("x", recipe.x), ("w", recipe.w), ("dout", recipe.dout)):
-        high, wide = _sides(cast)
+        high, wide = cast.sides
         fits = wide in _SIDES or (wide == -1 and not cast.rule.startswith("nvfp4"))
         if cast.format not in ("e4m3", "e5m2", "e2m1"):
             raise ValueError(f"recipe.{name} must be e4m3, e5m2 or e2m1 in this kernel, got {cast}")
@@ -37,7 +37,7 @@ def cast_both_ways(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The casts of the matrix x and of x.T. Each is the codes, the descales and the tensor's
     descale, or nothing if it is not `wanted`."""
-    high, wide = _sides(cast)
+    high, wide = cast.sides
     if not any(wanted):
         return [], []
     if high == 1:
@@ -61,7 +61,3 @@ def from_parts(parts: Sequence[Tensor], cast: LinearCast) -> Quantized:
 def _parts(x: Quantized) -> list[Tensor]:
     whole = x.descale.new_empty(0) if x.tensor_descale is None else x.tensor_descale
     return [x.codes, x.descale, whole]
-
-
-def _sides(cast: LinearCast) -> tuple[int, ...]:
-    return cast.block if isinstance(cast.block, tuple) else (-1, -1)

@@ -11,7 +11,7 @@ import json
 import math
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import cache
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ...numerics.arrays import check_choice
 from ...numerics.blocks import Block, as_block
@@ -39,8 +39,27 @@ class LinearCast:
         check_choice(self.rule, RULES, "rule")
         check_choice(self.rounding, ("nearest_even", "stochastic"), "rounding")
         check_amax_bounds(self.amax_floor, math.inf)
-        if block := as_block(self.block, 2):
-            vars(self)["block"] = (1, *block)[-2:]
+        block = as_block(self.block, 2)
+        vars(self)["block"] = None if block is None else (1, 1, *block)[-2:]
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        """A block's rows and columns, with -1 for all."""
+        return self.block if isinstance(self.block, tuple) else (-1, -1)
+
+    @property
+    def is_square(self) -> bool:
+        """Whether a matrix and its transpose have the same blocks."""
+        return self.sides[0] == self.sides[1]
+
+    @property
+    def is_stochastic(self) -> bool:
+        return self.rounding == "stochastic"
+
+    @property
+    def has_exact_scales(self) -> bool:
+        """Whether they are powers of two."""
+        return self.rule == "pow2" or self.rule.startswith("mx_")
 
 
 @dataclass(frozen=True)
@@ -66,7 +85,7 @@ class LinearRecipe:
         for name in TENSORS:
             if not isinstance(cast := getattr(self, name), LinearCast):
                 raise TypeError(f"{name} must be a LinearCast, got {cast!r}")
-            if name != "dout" and cast.rounding == "stochastic":
+            if name != "dout" and cast.is_stochastic:
                 raise ValueError(f"{name} must round to nearest even: only dout may be stochastic")
         for name in ("forward_accumulator", "backward_accumulator"):
             check_choice(getattr(self, name), ACCUMULATORS, name)
@@ -76,6 +95,13 @@ class LinearRecipe:
         ):
             raise ValueError(f"rotation must be {ROTATED} of '+' and '-', or None, got {signs!r}")
         vars(self)["text"] = json.dumps(asdict(self))
+
+    def with_casts(self, *tensors: str, **changes: Any) -> LinearRecipe:
+        """A copy in which the casts of these tensors, or else of all three, have other fields."""
+        for name in tensors:
+            check_choice(name, TENSORS, "tensors")
+        casts: Any = {x: replace(getattr(self, x), **changes) for x in tensors or TENSORS}
+        return replace(self, name=f"{self.name}, changed", **casts)
 
 
 _TENSOR = LinearCast(amax_floor=1e-12)

@@ -30,6 +30,12 @@ def misread_codes(x: Quantized) -> Iterator[tuple[str, Format, Array]]:
 def misread_descales(x: Quantized) -> Iterator[tuple[str, str, Array]]:
     """Each one's kind of finding, its message, and the descales as they are then read."""
     own = x.descales()
+    if x.scale_format and (whole := x.tensor_descale) and whole != 1:
+        words = (
+            "the global scale of {} is inverted: divide where the kernel multiplies, or the reverse"
+        )
+        yield "gain", words, own / whole / whole
+        yield "gain", "the global scale of {} is not applied: multiply by its descale", own / whole
     if own.size < 2:
         return
     for words, other in reordered(own):

@@ -138,6 +138,8 @@ def compare_kernel(
     default = parameters_of(operation).get("recipe")
     recast = default is not None and "recipe" in {*for_ref, *getattr(ref, "keywords", ())}
     uncast = partial(run_ref, recipe=default.default) if default and recast else run_ref
+    if operation and operation.without_casts:
+        uncast, recast = partial(run_ref, **operation.without_casts), True
     report = operations.compare_kernel(expected, uncast, recast, run_impl, arguments, logic, model)
     return _warned(report, outputs, optional)
 

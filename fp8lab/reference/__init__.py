@@ -30,12 +30,15 @@ from .ops.attention.recipes import (
     ROCM_MAIN,
     Recipe,
 )
+from .ops.linear.operation import LINEAR
+from .ops.linear.recipes import LINEAR_RECIPES, LinearCast, LinearRecipe
 from .ops.matmul.operation import GROUPED_MATMUL, SCALED_MATMUL
 from .ops.quantize.operation import QUANTIZE
 
 attention, attention_backward = ATTENTION, ATTENTION_BACKWARD
 scaled_matmul, grouped_matmul, quantize = SCALED_MATMUL, GROUPED_MATMUL, QUANTIZE
-for _operation in (attention, attention_backward, scaled_matmul, grouped_matmul, quantize):
+linear = LINEAR
+for _operation in (linear, attention, attention_backward, scaled_matmul, grouped_matmul, quantize):
     BUILT_IN[_operation.name] = _operation
 
 __all__ = [
@@ -62,6 +65,7 @@ __all__ = [
     "FP16",
     "GENERIC",
     "HOPPER",
+    "LINEAR_RECIPES",
     "MXFP8",
     "ROCM",
     "ROCM_MAIN",
@@ -72,6 +76,8 @@ __all__ = [
     "Fault",
     "Format",
     "InputCast",
+    "LinearCast",
+    "LinearRecipe",
     "Operation",
     "Output",
     "Quantized",
@@ -90,6 +96,7 @@ __all__ = [
     "dropout_mask",
     "encode",
     "grouped_matmul",
+    "linear",
     "pack_fp4",
     "quantize",
     "recipe_costs",

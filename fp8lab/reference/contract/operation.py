@@ -57,6 +57,8 @@ class Operation:
     crop: `crop(place, *inputs, **options)` gives the arguments that compute just one slice, in the
         form that `inputs` does. It makes faults cheap to try.
     reference_only: options that `compare_kernel` does not pass on to the kernel.
+    without_casts: the options under which an operation that casts its inputs casts none. A kernel
+        that is run with its rounding off is compared with that.
     aliases: other names that inputs, outputs and options have in people's dumps.
     cost: `cost(*inputs)` estimates the work from the inputs' shapes. An operation that has it takes
         a CuPy array as `like=`, and `compare_kernel` then computes large problems on the GPU.
@@ -73,6 +75,7 @@ class Operation:
     crop: Callable[..., Any] | None = None
     _: KW_ONLY
     reference_only: Sequence[str] = ()
+    without_casts: Mapping[str, Any] = field(default_factory=dict)
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
     cost: Callable[..., int] | None = None
 

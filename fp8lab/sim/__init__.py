@@ -8,7 +8,7 @@ except ImportError as error:
         'fp8lab.simulate needs torch and triton. In a clone of fp8lab: pip install ".[kernels]"'
     ) from error
 
-from .errors import SimulationError
+from .errors import SimulationError, SimulationWarning
 from .launch import simulate
 
-__all__ = ["SimulationError", "simulate"]
+__all__ = ["SimulationError", "SimulationWarning", "simulate"]

@@ -1,90 +1,163 @@
-"""Triton's interpreter, with the operations that it gets wrong replaced."""
+"""Triton's interpreter, with the operations that it gets wrong or does slowly replaced."""
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import asdict
 from functools import partial
-from typing import Any, NoReturn
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
+import triton
 import triton.language as tl
 from triton._C.libtriton import ir
-from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterOptions, TensorHandle
 
 from ..reference.cores.tensor_core import TensorCore
-from ..reference.numerics.formats import Format
-from . import dots
-from .errors import SimulationError
+from ..reference.numerics.arrays import Array
+from ..reference.numerics.formats import BF16
+from . import arithmetic, dots, libdevice
+from .access import AccessBuilder
+from .errors import SimulationError, kernel_line, warn
 from .memory import Memory
-from .values import format_of, handle_of, values_of
+from .values import codes_of, compact, handle_of, values_of
 
-_NEVER_PROMOTE = 2**30  # Triton's default for max_num_imprecise_acc on Hopper
-_REDUCTIONS = {
-    "ADD": np.add,
-    "MIN": np.fmin,
-    "MAX": np.fmax,
-    "AND": np.bitwise_and,
-    "OR": np.bitwise_or,
-    "XOR": np.bitwise_xor,
+_OPTIONS = asdict(InterpreterOptions()) | {
+    "debug": True,  # so that the front end keeps assertions
+    "max_num_imprecise_acc_default": 2**30,  # on Hopper: never promote
+    "allowed_dot_input_precisions": ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6"),
+    "instrumentation_mode": "",
+}
+_IN_NUMPY = {"fp32", "fp64", *tl.dtype.SINT_TYPES, *tl.dtype.UINT_TYPES} - {"int1"}
+# A float32 dot may be split into narrower ones. For each in turn: which part of a, and of b.
+_SPLIT_DOTS = {
+    "TF32x3": ((1, 0), (0, 1), (0, 0)),
+    "BF16x3": ((1, 0), (0, 1), (0, 0)),
+    "BF16x6": ((1, 1), (2, 0), (0, 2), (1, 0), (0, 1), (0, 0)),
 }
 
 
-class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
-    # The arguments that follow `other` in a load, and say how to cache it. Their count varies.
-    _load_hints = (None,) * (
-        len(inspect.signature(interpreter.InterpreterBuilder.create_masked_load).parameters) - 4
-    )
+def _unary(op: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, operand: self.unary_op(operand, op)
+
+
+def _binary(op: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, lhs, rhs: self.binary_op(lhs, rhs, op)
+
+
+class Builder(AccessBuilder):
+    """No operation changes an array in place, so results may be views of their operands."""
 
     def __init__(self, model: TensorCore, memory: Memory, options: Mapping[str, Any]) -> None:
-        super().__init__()
-        self.model, self.memory = model, memory
+        super().__init__(memory)
+        self.model = model
         self.programs, self.programs_done = 1, 0
         self.warps = options.get("num_warps") or 4
         fusing = os.environ.get("TRITON_DEFAULT_FP_FUSION", "1") != "0"
         self.fusing = options.get("enable_fp_fusion", fusing)
-        self.options: Any = replace(
-            self.options, sanitize_overflow=False, max_num_imprecise_acc_default=_NEVER_PROMOTE
-        )
+        self.debugging = bool(options.get("debug") or triton.knobs.runtime.debug)
+        overflow = self.debugging and options.get("sanitize_overflow", True)
+        changed = {"num_warps": self.warps, "sanitize_overflow": overflow}
+        self.options = SimpleNamespace(**_OPTIONS | changed)
+        self.settings = str(changed)  # all that plans depend on
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("create_"):
-            self.refuse(f"Triton's {name.removeprefix('create_')} operation")
-        raise AttributeError(name)
+    # Constants and casts
 
-    def refuse(self, what: str) -> NoReturn:
-        raise SimulationError(f"{self.memory.kernel_name} uses {what}, which simulate() cannot run")
+    def get_bf16(self, value: float) -> Any:
+        """Triton passes the constant on as text, with six decimals."""
+        meant, printed = np.array([value, float(f"{np.float32(value):f}")])[:, None]
+        if codes_of(meant, BF16) == codes_of(printed, BF16):
+            return handle_of(meant, tl.bfloat16)
+        warn(f"Triton keeps six decimals of a bf16 constant, so {value} becomes {printed[0]}")
+        return handle_of(printed, tl.bfloat16)
 
-    # Casts
+    def get_fp16(self, value: float) -> Any:
+        return handle_of(np.array([value], np.float32), tl.float16)
+
+    def get_all_ones_value(self, dtype: Any) -> Any:
+        return handle_of(np.array([-1]), dtype)
 
     def cast_impl(self, source: Any, dtype: Any) -> Any:
         return handle_of(values_of(source), dtype)
 
     def create_fp_to_fp(self, source: Any, dtype: Any, rounding: Any) -> Any:
-        return handle_of(values_of(source), dtype, toward_zero=rounding == ir.ROUNDING_MODE.RTZ)
+        values = values_of(source)
+        if source.dtype.is_fp8e5() and dtype.scalar.is_bf16() and not np.isfinite(values).all():
+            warn("Triton's cast from e5m2 to bf16 turns Inf and NaN into numbers from 65536 up")
+            codes = source.data if source.data.itemsize == 1 else np.signbit(values) << 7
+            numbers = np.where(codes >> 7, -16384, 16384) * (4 + (codes & 3).astype(np.float32))
+            values = np.where(np.isfinite(values), values, numbers)
+        return handle_of(values, dtype, toward_zero=rounding == ir.ROUNDING_MODE.RTZ)
 
-    def get_bf16(self, value: float) -> Any:
-        return handle_of(np.array([value]), tl.bfloat16)
+    # Shapes
 
-    def get_fp16(self, value: float) -> Any:
-        return handle_of(np.array([value]), tl.float16)
+    def create_splat(self, type: Any, scalar: Any) -> Any:
+        data, shape = scalar.data, type.shape.values
+        copies = np.ndarray(shape, data.dtype, data.copy(), 0, (0,) * len(shape))
+        return TensorHandle(copies, scalar.dtype)
+
+    def create_unsplat(self, x: Any) -> Any:
+        return TensorHandle(x.data.reshape(1), x.dtype)
+
+    def create_expand_dims(self, x: Any, axis: int) -> Any:
+        return TensorHandle(x.data[(slice(None),) * axis + (None,)], x.dtype)
+
+    def create_broadcast(self, x: Any, shape: list[int]) -> Any:
+        data = np.ascontiguousarray(compact(x.data))
+        strides = [step * (n > 1) for n, step in zip(data.shape, data.strides, strict=True)]
+        return TensorHandle(np.ndarray(shape, data.dtype, data, 0, strides), x.dtype)
+
+    def create_gather(self, source: Any, indices: Any, axis: int) -> Any:
+        at, count = indices.data.astype(np.int64), source.data.shape[axis]
+        if at.min() < 0 or at.max() >= count:
+            warn(f"tl.gather has indices outside 0 to {count - 1}, whose results are undefined")
+        return TensorHandle(np.take_along_axis(source.data, at % count, axis), source.dtype)
+
+    def create_histogram(self, x: Any, bins: int, mask: Any) -> Any:
+        values = x.data if mask is None else x.data[mask.data]
+        counts = np.bincount(values[(values >= 0) & (values < bins)].astype(int), minlength=bins)
+        return handle_of(counts, tl.int32)
 
     # Arithmetic
 
     def binary_op(self, lhs: Any, rhs: Any, op: Callable[..., Any]) -> Any:
-        if lhs.dtype.scalar.is_bool():
-            return super().binary_op(lhs, rhs, op)
-        result = op(values_of(lhs), values_of(rhs))
-        return handle_of(result, tl.int1 if result.dtype == bool else lhs.dtype)
+        dtype, left, right = lhs.dtype, lhs.data, rhs.data
+        if dtype.name in _IN_NUMPY:
+            result = op(left, right)
+            if result.dtype == left.dtype:
+                return TensorHandle(result, dtype)
+        elif dtype.name == "int1":  # an integer of one bit
+            result = (op(left.view(np.uint8), right.view(np.uint8)) & np.uint8(1)).view(bool)
+        else:
+            result = op(values_of(lhs), values_of(rhs))
+        return TensorHandle(result, tl.int1) if result.dtype == bool else handle_of(result, dtype)
 
     def unary_op(self, operand: Any, op: Callable[..., Any]) -> Any:
         return handle_of(op(values_of(operand)), operand.dtype)
 
+    def create_select(self, condition: Any, first: Any, second: Any) -> Any:
+        return TensorHandle(np.where(condition.data, first.data, second.data), first.dtype)
+
+    create_exp, create_exp2 = _unary(arithmetic.exp), _unary(arithmetic.exp2)
+    create_floor, create_ceil = _unary(arithmetic.floor), _unary(arithmetic.ceil)
+    create_sqrt, create_rsqrt = _unary(arithmetic.sqrt), _unary(arithmetic.rsqrt)
+    create_erf, create_frem = _unary(libdevice.erf), _binary(arithmetic.remainder)
+    create_maxnumf, create_minnumf = _binary(arithmetic.fmax), _binary(arithmetic.fmin)
+    create_maximumf, create_minimumf = _binary(arithmetic.maximum), _binary(arithmetic.minimum)
+
+    def create_clampf(self, x: Any, low: Any, high: Any, propagate_nan: Any) -> Any:
+        if propagate_nan == ir.PROPAGATE_NAN.ALL:
+            return self.create_minimumf(self.create_maximumf(x, low), high)
+        nans = np.isnan(values_of(x))
+        if nans.any() and (values_of(low) == -values_of(high)).all():  # `min.xorsign.abs`
+            x = self.create_select(TensorHandle(nans, tl.int1), high, x)
+        return self.create_minnumf(self.create_maxnumf(x, low), high)
+
     def create_fma(self, x: Any, y: Any, z: Any) -> Any:
-        product = np.multiply(values_of(x), values_of(y), dtype=np.float64)
-        return handle_of(product + values_of(z), z.dtype)
+        exact = arithmetic.fma(values_of(x), values_of(y), values_of(z), z.dtype.is_fp32())
+        return handle_of(exact, z.dtype)
 
     # The compiler fuses an addition with the multiplication or the dot before it. So the result of
     # either keeps a function in attr["plus"] that computes it again with an addend fused in.
@@ -92,8 +165,8 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
 
     def create_fmul(self, lhs: Any, rhs: Any) -> Any:
         result = self.binary_op(lhs, rhs, np.multiply)
-        if self.fusing:
-            factors = lhs.clone(), rhs.clone()  # clones drop attr, so no chain of these grows
+        if self.fusing:  # the factors lose their attr, so that no chain of these grows
+            factors = TensorHandle(lhs.data, lhs.dtype), TensorHandle(rhs.data, rhs.dtype)
             result.attr["plus"] = result.attr["minus"] = partial(self.create_fma, *factors)
         return result
 
@@ -111,24 +184,59 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
             return self.unary_op(negated, lambda x: 0 - x)
         return self.binary_op(lhs, rhs, np.subtract)
 
-    def create_clampf(self, x: Any, low: Any, high: Any, propagate_nan: Any) -> Any:
-        keep = propagate_nan == ir.PROPAGATE_NAN.ALL
-        raised = self.binary_op(x, low, np.maximum if keep else np.fmax)
-        return self.binary_op(raised, high, np.minimum if keep else np.fmin)
+    def create_extern_elementwise(
+        self, library: str, path: str, symbol: str, operands: list[Any], dtype: Any, _: bool
+    ) -> Any:
+        function = libdevice.function_of(symbol)
+        if function is None:
+            self.refuse(f"the external function {symbol}")
+        return handle_of(function(*(x.data for x in operands)), dtype)
 
-    def create_exp2(self, x: Any) -> Any:
-        result = np.exp2(values_of(x), dtype=np.float64)
-        if x.dtype.is_fp32():
-            result[result < 2.0**-126] = 0  # ex2.approx.ftz
-        return handle_of(result, x.dtype)
+    def create_inline_asm(self, *_: Any) -> Any:
+        self.refuse("inline assembly")
 
-    def create_maxnumf(self, lhs: Any, rhs: Any) -> Any:
-        return self.binary_op(lhs, rhs, np.fmax)
+    # Integers. The operation decides whether they have a sign, and not their type.
 
-    def create_minnumf(self, lhs: Any, rhs: Any) -> Any:
-        return self.binary_op(lhs, rhs, np.fmin)
+    def create_idiv(self, lhs: Any, rhs: Any) -> Any:
+        return self._divide(lhs, rhs, lambda x, y: (x - np.fmod(x, y)) // y)
+
+    def create_srem(self, lhs: Any, rhs: Any) -> Any:
+        return self._divide(lhs, rhs, np.fmod)
+
+    create_urem = create_srem
+
+    def _divide(self, lhs: Any, rhs: Any, op: Callable[..., Any]) -> Any:
+        divisors = compact(rhs.data)
+        if divisors.min() <= 0:
+            if not divisors.all():
+                warn("an integer is divided by zero, which is undefined on a GPU")
+            elif ((lhs.data == np.iinfo(lhs.data.dtype).min) & (divisors == -1)).any():
+                warn(f"the least {lhs.dtype} is divided by -1, which is undefined on a GPU")
+        return self.binary_op(lhs, rhs, op)
+
+    def create_shl(self, lhs: Any, rhs: Any) -> Any:
+        return self._shift(lhs, rhs, np.left_shift, "u")
+
+    def create_lshr(self, lhs: Any, rhs: Any) -> Any:
+        return self._shift(lhs, rhs, np.right_shift, "u")
+
+    def create_ashr(self, lhs: Any, rhs: Any) -> Any:
+        return self._shift(lhs, rhs, np.right_shift, "i")
+
+    def _shift(self, lhs: Any, rhs: Any, op: Callable[..., Any], sign: str) -> Any:
+        size, width = lhs.data.itemsize, lhs.dtype.primitive_bitwidth
+        if compact(rhs.data).view(f"u{size}").max() >= width:
+            warn(f"a shift of {lhs.dtype} is not by 0 to {width - 1}, so it is undefined on a GPU")
+        return self.binary_op(lhs, rhs, _on_integers(op, sign))
+
+    def create_umulhi(self, lhs: Any, rhs: Any) -> Any:
+        return self.binary_op(lhs, rhs, _on_integers(arithmetic.high_product, "u"))
+
+    # Dots
 
     def create_dot(self, a: Any, b: Any, acc: Any, precision: Any, imprecise: int) -> Any:
+        if a.dtype.is_fp32() and precision.name in _SPLIT_DOTS:
+            return self._split_dot(a, b, acc, precision.name)
         tf32 = precision == ir.INPUT_PRECISION.TF32
 
         def plus(start: Any) -> Any:
@@ -139,6 +247,18 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         if not imprecise and not acc.data.any():  # never for FP8 on the tensor cores
             result.attr["plus"] = plus
         return result
+
+    def _split_dot(self, a: Any, b: Any, acc: Any, precision: str) -> Any:
+        """The dots of the operands' parts, smallest first. An Inf makes NaNs of the small ones,
+        which Triton therefore drops."""
+        tf32 = precision == "TF32x3"
+        a_parts, b_parts = (_tf32_parts(x) if tf32 else _bf16_parts(x) for x in (a, b))
+        total = TensorHandle(np.zeros(acc.data.shape, np.float32), acc.dtype)
+        for i, j in _SPLIT_DOTS[precision]:
+            if i == j == 0:
+                total = TensorHandle(np.where(np.isnan(total.data), 0, total.data), acc.dtype)
+            total = self.create_dot(a_parts[i], b_parts[j], total, ir.INPUT_PRECISION.TF32, 0)
+        return self.binary_op(total, acc, np.add)
 
     def create_dot_scaled(
         self,
@@ -152,80 +272,45 @@ class Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         right = dots.scaled(b, b_scales, wide, summed=-2, packs_k=b_packs_k)
         return self.create_dot(left, right, acc, ir.INPUT_PRECISION.IEEE, 0)
 
-    # Memory
+    # Debugging
 
-    def create_masked_load(
-        self, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any
-    ) -> Any:
-        self._check("load", pointers, mask)
-        return super().create_masked_load(pointers, as_handle(mask), other, *rest, **named)
+    def create_assert(self, condition: Any, message: str) -> None:
+        if not values_of(condition).all():
+            text = f"an assertion fails ({message})" if message else "an assertion fails"
+            if self.debugging:
+                raise SimulationError(f"{kernel_line()}, program {self.grid_idx}: {text}")
+            warn(f"{text}. A GPU checks it only with debug=True or TRITON_DEBUG=1")
 
-    def create_tensor_pointer_load(self, block: Any, checked: Any, padding: Any, *_: Any) -> Any:
-        return self._padded_load(block.materialize_pointers(checked), padding)
+    def create_assume(self, condition: Any) -> None:
+        if not condition.data.all():
+            warn("the condition of tl.assume is false, so what the GPU computes is undefined")
 
-    def create_descriptor_load(self, descriptor: Any, offsets: Any, *rest: Any) -> Any:
-        if descriptor.padding != ir.PADDING_OPTION.PAD_NAN:
-            return super().create_descriptor_load(descriptor, offsets, *rest)
-        return self._padded_load(descriptor.materialize_pointers(offsets), descriptor.padding)
+    def create_print(self, prefix: str, hex: bool, handles: list[Any], _: Any) -> None:
+        with np.printoptions(formatter={"int": "{:#x}".format} if hex else None):
+            arrays = [x.data.view(f"u{x.data.itemsize}") if hex else values_of(x) for x in handles]
+            print(f"pid {self.grid_idx}{prefix.rstrip()}", *arrays)
 
-    def _padded_load(self, addressed: tuple[Any, Any], padding: Any) -> Any:
-        """The interpreter would write NaN into an array of integer codes."""
-        pointers, mask = addressed
-        fill = np.nan if padding == ir.PADDING_OPTION.PAD_NAN else 0
-        other = handle_of(np.full(pointers.data.shape, fill), pointers.get_element_ty())
-        return self.create_masked_load(pointers, mask, other, *self._load_hints)
+    def create_grid_dependency_wait(self) -> None:
+        """Launches do not overlap here."""
 
-    def create_masked_store(self, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        self._check("store", pointers, mask)
-        return super().create_masked_store(pointers, value, as_handle(mask), *rest)
-
-    def create_atomic_rmw(self, op: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        self._check("atomic operation", pointers, mask)
-        if not self._adds_by_itself(value.dtype):
-            return super().create_atomic_rmw(op, pointers, value, mask, *rest)
-        if op != ir.ATOMIC_OP.FADD:
-            self.refuse(f"an atomic operation other than add on {value.dtype}")
-        old, waiting = value.clone(), np.broadcast_to(mask.data, value.data.shape).copy()
-        while waiting.any():  # pointers to one address take turns
-            lanes = np.flatnonzero(waiting)
-            now = np.zeros_like(waiting)
-            now.flat[lanes[np.unique(pointers.data.flat[lanes], return_index=True)[1]]] = True
-            old = self.create_masked_load(pointers, now, old, *self._load_hints)
-            sums = self.binary_op(old, value, np.add)
-            self.create_masked_store(pointers, sums, now, *self._load_hints[1:])
-            waiting &= ~now
-        return old
-
-    def _adds_by_itself(self, dtype: Any) -> Format | None:
-        """The format of a dtype for which the interpreter has no atomic addition."""
-        return format_of(dtype)
-
-    def create_atomic_cas(self, pointers: Any, *rest: Any) -> Any:
-        self._check("atomic operation", pointers, np.ones((), bool))
-        return super().create_atomic_cas(pointers, *rest)
-
-    def create_descriptor_reduce(self, kind: Any, descriptor: Any, value: Any, offsets: Any) -> Any:
-        pointers, mask = descriptor.materialize_pointers(offsets)
-        self._check("reduction", pointers, mask)
-        old = self.create_masked_load(pointers, mask, value.clone(), *self._load_hints)
-        new = self.binary_op(old, value, _REDUCTIONS[kind.name])
-        return self.create_descriptor_store(descriptor, new, offsets)
-
-    def create_int_to_ptr(self, source: Any, dtype: Any) -> Any:
-        self.memory.trust_addresses()
-        return self.create_bitcast(source, dtype)
-
-    def create_inline_asm(self, *_: Any) -> Any:
-        self.refuse("inline assembly")
-
-    def create_extern_elementwise(self, library: str, path: str, symbol: str, *_: Any) -> Any:
-        self.refuse(f"the external function {symbol}")
-
-    def _check(self, action: str, pointers: Any, mask: Any) -> None:
-        size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
-        self.memory.check(action, pointers.data, as_handle(mask).data, size, self.grid_idx)
+    create_grid_dependency_launch_dependents = create_grid_dependency_wait
 
 
-def as_handle(mask: Any) -> Any:
-    """Triton 3.6 hands a descriptor's mask over as a bare array."""
-    return interpreter.TensorHandle(mask, tl.int1) if isinstance(mask, np.ndarray) else mask
+def _on_integers(op: Callable[..., Any], sign: str) -> Callable[[Array, Array], Array]:
+    """`op` on the same bits as signed ("i") or unsigned ("u") integers."""
+    return lambda x, y: op(*(v.view(f"{sign}{v.itemsize}") for v in (x, y))).view(x.dtype)
+
+
+def _tf32_parts(x: Any) -> list[Any]:
+    large = dots.cut_to_tf32(
+        np.where(np.isnan(x.data), x.data, (x.data.view(np.uint32) + 0x1000).view(np.float32))
+    )  # `cvt.rna`
+    return [TensorHandle(part, x.dtype) for part in (large, x.data - large)]
+
+
+def _bf16_parts(x: Any) -> list[Any]:
+    parts, rest = [], x.data
+    for _ in range(3):
+        parts.append(handle_of(rest, tl.bfloat16))
+        rest = rest - values_of(parts[-1])
+    return parts

@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ..running import simulated_models
-from .language import restoring
+from .patching import restoring
 
 
 @dataclass(frozen=True)

@@ -1,173 +1,213 @@
-"""Patch `triton.language` to run on the simulator for one launch, and restore it afterwards."""
+"""What each construct of a kernel's source means, as in Triton's compiler.
+
+Constants are plain Python values here. They may arrive as `tl.constexpr`, and are unwrapped on use.
+"""
 
 from __future__ import annotations
 
 import inspect
-import math
-import warnings
+import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from types import ModuleType, SimpleNamespace
+from functools import cache, partial, reduce
+from types import MethodType
 from typing import Any
 
-import numpy as np
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
-from triton.language.extra.cuda import libdevice as cuda_libdevice
-from triton.language.semantic import TritonSemantic
-from triton.runtime import interpreter
+from triton.compiler.code_generator import CodeGenerator
+from triton.language.core import base_value
+from triton.language.extra.cuda import libdevice
 
+from . import plans, reductions
 from .builder import Builder
-from .rewrite import as_python, unwrap
-from .tracer import TRACER
-from .values import format_of, handle_of, narrow_format, values_of
+from .errors import SimulationError, kernel_line, warn
+from .rewrite import as_python
+from .values import number_of
 
-# Triton's interpreter patches only the modules that a kernel's globals name. This names them all.
-_NAMES_ALL_OF_TL = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
-_PATCHED = (
-    interpreter,
-    interpreter.ReduceOps,
-    interpreter.ScanOps,
-    triton.JITFunction,
-    libdevice,
-    cuda_libdevice,
-    tl,
-    tl.core,
-    tl.math,
-    tl.dtype,
-    tl.tensor,
-    tl.condition,
-    tl.core.tensor_descriptor_base,
-)
-_LIBDEVICE: dict[str, Callable[..., Any]] = {
-    name: getattr(np, name)
-    for name in (
-        *("tanh", "sin", "cos", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "pow"),
-        *("rint", "floor", "ceil", "trunc"),
-    )
-} | {
-    "erf": np.vectorize(math.erf),
-    "rsqrt": lambda x: x**-0.5,
-    "div_rn": np.divide,
-    "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
+_RETURNS_CONSTANTS = hasattr(CodeGenerator, "decide_return_type")  # in 3.6 they become tensors
+
+
+def unwrap(value: Any) -> Any:
+    return value.value if type(value) is tl.constexpr else value
+
+
+def _plain(value: Any) -> Any:
+    """Triton's source has one kind of sequence."""
+    value = unwrap(value)
+    return tuple(map(_plain, value)) if type(value) in (tuple, list, tl.tuple) else value
+
+
+class Language:
+    """Runs the jitted functions of one launch on `builder`. The rewritten source calls these
+    methods, so nothing in `triton.language` is patched."""
+
+    unwrap, slice = staticmethod(unwrap), slice
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self._functions: dict[Any, Callable[..., Any]] = {}
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        function = unwrap(function)
+        if type(function) is MethodType:
+            function, args = function.__func__, (function.__self__, *args)
+        if isinstance(function, triton.JITFunction):
+            if function.fn not in self._functions:
+                self._functions[function.fn] = as_python(function.fn, self)
+            return self._functions[function.fn](*args, **kwargs)
+        if function in _REPLACED:
+            return _REPLACED[function](self, *args, **kwargs)
+        if builtin := _builtin(function):
+            return plans.run(builtin, args, kwargs, self.builder)
+        return function(*map(unwrap, args), **{name: unwrap(x) for name, x in kwargs.items()})
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        if type(owner) is tl.constexpr and name != "type":
+            owner = owner.value
+        if type(owner) is tl.tensor and name == "T":
+            return self.call(tl.permute, owner, (1, 0))
+        found = getattr(owner, name, owner) if name == "value" else getattr(owner, name)
+        is_method = isinstance(found, triton.JITFunction) and isinstance(owner, base_value)
+        return MethodType(found, owner) if is_method else found
+
+    def item(self, owner: Any, index: Any) -> Any:
+        if type(owner := unwrap(owner)) is tl.tensor:
+            return plans.run(tl.tensor.__getitem__, (owner, index), {}, self.builder)
+        return self.call(self.attribute(owner, "__getitem__"), index)
+
+    def unary(self, name: str, x: Any) -> Any:
+        if isinstance(x := unwrap(x), base_value) and hasattr(type(x), name):
+            return self.call(getattr(type(x), name), x)
+        return getattr(operator, name)(x)
+
+    def binary(self, name: str, left: Any, right: Any) -> Any:
+        if type(left) is not tl.tensor:
+            left, right = _plain(left), _plain(right)
+            if type(left) is not tl.tensor:
+                if isinstance(getattr(type(left), name, None), triton.JITFunction):
+                    return self.call(getattr(type(left), name), left, right)
+                if type(right) is not tl.tensor:
+                    return getattr(operator, name)(left, right)
+                name, left, right = f"__r{name[2:]}", right, left
+        if not hasattr(tl.tensor, name):
+            raise SimulationError(f"{kernel_line()}: Triton's tensors have no operator {name}")
+        return plans.run(getattr(tl.tensor, name), (left, right), {}, self.builder)
+
+    def logical(self, is_and: bool, *operands: Callable[[], Any]) -> Any:
+        """`and` and `or` go element by element on tensors, and stop early only at a constant."""
+        tensors = []
+        for operand in operands:
+            value = unwrap(operand())
+            if type(value) is tl.tensor:
+                tensors.append(value)
+            elif bool(value) != is_and:
+                return value
+        combine = partial(self.binary, "logical_and" if is_and else "logical_or")
+        return reduce(combine, tensors) if tensors else value
+
+    def holds(self, condition: Any) -> bool:
+        condition = unwrap(condition.condition if type(condition) is tl.condition else condition)
+        if type(condition) is not tl.tensor:
+            return bool(condition)
+        if condition.numel.value != 1:
+            raise SimulationError(f"{kernel_line()}: a condition must be a scalar, got {condition}")
+        return bool(number_of(condition.handle))
+
+    def chosen(self, condition: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+        value = first() if self.holds(condition) else second()
+        return self.assigned(value) if type(condition) is tl.tensor else value
+
+    def assigned(self, value: Any) -> Any:
+        """An assignment turns a number into a scalar tensor, which has a width and can overflow."""
+        if type(value) is tl.tensor:
+            return value
+        if type(value := unwrap(value)) is tuple:
+            return tuple(map(self.assigned, value))
+        return self.call(tl.core.to_tensor, value) if isinstance(value, int | float) else value
+
+    def returned(self, value: Any) -> Any:
+        return value if _RETURNS_CONSTANTS else self.assigned(value)
+
+    def asserted(self, condition: Any, message: Any) -> None:
+        is_tensor = type(condition) is tl.tensor
+        self.call(tl.device_assert, condition if is_tensor else bool(condition), message)
+
+
+@cache
+def _builtin(function: Any) -> Any:
+    """`function`, if it needs Triton's front end. For one of libdevice, this is NVIDIA's."""
+    module = getattr(function, "__module__", None) or ""
+    if module.startswith("triton.") and module.endswith(".libdevice"):
+        if not hasattr(libdevice, function.__name__):
+            raise SimulationError(f"{kernel_line()}: NVIDIA's libdevice has no {function.__name__}")
+        return getattr(libdevice, function.__name__)
+    if inspect.isfunction(function) and "_semantic" in inspect.signature(function).parameters:
+        return function
+    return None
+
+
+def _range(
+    language: Language, arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **hints: Any
+) -> Iterator[Any]:
+    """The counter is a scalar tensor, of the type that the bounds promote to."""
+    bounds = [language.assigned(x) for x in _bounds(arg1, arg2, step)]
+    like = reduce(partial(language.binary, "__or__"), bounds)
+    start, stop, stride = (number_of(x.handle) for x in bounds)
+    if stride == 0 or (stride < 0 and type(step) is tl.tensor):
+        warn(f"a loop's step is {stride} at run time, where Triton takes it for positive")
+        return
+    constant = getattr(language.builder, f"get_{like.dtype.name}")
+    for count in range(start, stop, stride):
+        yield plans.with_handle(like, constant(count))
+
+
+def _static_range(_: Language, arg1: Any, arg2: Any = None, step: Any = None) -> range:
+    bounds = _bounds(arg1, arg2, step)
+    if any(type(x) is tl.tensor for x in bounds):
+        raise SimulationError(f"{kernel_line()}: the bounds of tl.static_range must be constexprs")
+    return range(*bounds)
+
+
+def _bounds(first: Any, second: Any, step: Any) -> tuple[Any, Any, Any]:
+    first, second, step = map(unwrap, (first, second, step))
+    return *((0, first) if second is None else (first, second)), 1 if step is None else step
+
+
+def _static_assert(_: Language, cond: Any, msg: Any = "") -> None:
+    if not unwrap(cond):
+        raise SimulationError(f"{kernel_line()}: a static assertion fails. {unwrap(msg)}".strip())
+
+
+def _extreme(
+    builtin: Any, elementwise: Any, language: Language, *values: Any, **options: Any
+) -> Any:
+    """Python's `min` or `max`, which goes element by element on tensors."""
+    if not any(type(value) is tl.tensor for value in values):
+        return builtin(*map(_plain, values))
+    return reduce(partial(language.call, elementwise, **options), values)
+
+
+def _hint(_: Language, input: Any, values: Any) -> Any:
+    return input
+
+
+# What the compiler itself implements, and what takes a jitted function as an argument.
+_REPLACED: dict[Any, Callable[..., Any]] = {
+    range: _range,
+    min: partial(_extreme, min, tl.minimum),
+    max: partial(_extreme, max, tl.maximum),
+    print: lambda language, *args, **kwargs: language.call(tl.device_print, *args, **kwargs),
+    tl.range: _range,
+    tl.static_range: _static_range,
+    tl.static_assert: _static_assert,
+    tl.static_print: lambda _, *args, **kwargs: print(*map(unwrap, args), **kwargs),
+    tl.multiple_of: _hint,
+    tl.max_contiguous: _hint,
+    tl.max_constancy: _hint,
+    tl.reduce: reductions.reduce,
+    tl.tensor.reduce: reductions.reduce,
+    tl.core._reduce_with_indices: reductions.reduce_with_indices,
+    tl.associative_scan: reductions.scan,
+    tl.tensor.associative_scan: reductions.scan,
+    tl.map_elementwise: reductions.map_elementwise,
 }
-_STEPS = ("rint", "floor", "ceil", "trunc", "round")
-
-
-class _FormatName(str):
-    """A format for `dot_scaled`. Triton reads it as a constexpr up to 3.7, later as a string."""
-
-    @property
-    def value(self) -> str:
-        return str(self)
-
-
-class _Semantic(TritonSemantic):  # type: ignore[misc]
-    def dot_scaled(self, *args: Any) -> Any:
-        return super().dot_scaled(*(_FormatName(x) if isinstance(x, str) else x for x in args))
-
-    def _has_native_tma(self) -> bool:
-        return True
-
-
-@contextmanager
-def restoring(*owners: Any) -> Iterator[None]:
-    """On exit, give each module or class exactly the attributes that it had on entry."""
-    before = [(owner, dict(vars(owner))) for owner in owners]
-    try:
-        yield
-    finally:
-        for owner, saved in before:
-            now = vars(owner)
-            for name in now.keys() - saved.keys():
-                if not isinstance(now[name], ModuleType):  # a submodule imported meanwhile stays
-                    delattr(owner, name)
-            for name, value in saved.items():
-                if name not in now or now[name] is not value:
-                    setattr(owner, name, value)
-
-
-@contextmanager
-def interpreting(builder: Builder) -> Iterator[Any]:
-    """Inside the block, a jitted function runs on `builder`. Yields its `TritonSemantic`."""
-    semantic = _Semantic(builder)
-    functions: dict[Any, Callable[..., Any]] = {}
-
-    def call(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kernel.fn not in functions:
-            functions[kernel.fn] = as_python(kernel.fn, semantic)
-        return functions[kernel.fn](*map(unwrap, args), **{k: unwrap(v) for k, v in kwargs.items()})
-
-    # This imports Gluon on first use, which would keep whatever `tl` held at that moment.
-    triton.runtime.jit.mangle_type(0)
-    with restoring(*_PATCHED), np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
-        interpreter.interpreter_builder, interpreter.interpreter_semantic = builder, semantic
-        interpreter.TritonSemantic = _Semantic
-        interpreter._patch_lang(_NAMES_ALL_OF_TL)
-        triton.JITFunction.__call__ = call
-        for name, member in list(vars(tl.tensor).items()):
-            if isinstance(member, triton.JITFunction):  # such as max: only the compiler binds them
-                setattr(tl.tensor, name, lambda *args, f=member, **kwargs: f(*args, **kwargs))
-        tl.tensor.__index__ = lambda x: int(x.handle.data.item())
-        tl.dtype.to_ir = lambda dtype, builder: dtype
-        interpreter.ReduceOps.sum = _in_float32(interpreter.ReduceOps.sum)
-        interpreter.ScanOps.apply_impl = _scan_in_float32(interpreter.ScanOps.apply_impl)
-        _choose_storage(wide=TRACER.get() is not None)
-        for module in (libdevice, cuda_libdevice):
-            for name, _ in inspect.getmembers(module, inspect.isfunction):
-                setattr(module, name, partial(_libdevice_call, builder, name))
-        yield semantic
-
-
-def _in_float32(reduce: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a sum to run in float32, as the interpreter would add up bf16 codes as integers."""
-
-    def widened(self: Any, x: Any) -> Any:
-        return reduce(self, x.to(tl.float32)).to(x.dtype) if format_of(x.dtype) else reduce(self, x)
-
-    return widened
-
-
-def _scan_in_float32(scan: Callable[..., Any]) -> Callable[..., Any]:
-    def widened(self: Any, inputs: Any) -> Any:
-        if not any(format_of(x.dtype) for x in inputs):
-            return scan(self, inputs)
-        results = scan(self, [x.to(tl.float32) if format_of(x.dtype) else x for x in inputs])
-        return [result.to(x.dtype) for result, x in zip(results, inputs, strict=True)]
-
-    return widened
-
-
-def _choose_storage(wide: bool) -> None:
-    """Tell the interpreter which numpy dtype holds each Triton one: if `wide`, float32 holds all
-    the narrow floats. Its own look-up is slow, so the answers are kept."""
-    look_up, fits = interpreter._get_np_dtype, interpreter._validate_np_data_size
-    known: dict[str, Any] = {}
-
-    def storage(dtype: Any) -> Any:
-        scalar = dtype.scalar
-        if scalar.name not in known:
-            narrow = wide and narrow_format(scalar)
-            known[scalar.name] = np.dtype(np.float32) if narrow else look_up(scalar)
-        return known[scalar.name]
-
-    interpreter._get_np_dtype = storage
-    if wide:
-        interpreter._validate_np_data_size = lambda x, dtype: (
-            fits(x, dtype) or x.dtype == storage(dtype)
-        )
-
-
-def _libdevice_call(builder: Builder, name: str, *args: Any) -> Any:
-    """Correctly rounded, where the GPU's functions may be a few units off in the last place."""
-    if name not in _LIBDEVICE:
-        builder.refuse(f"libdevice.{name}")
-    if name in _STEPS and (tracer := TRACER.get()):
-        tracer.stepped(name)
-    like = max((x for x in args if isinstance(x, tl.tensor)), key=lambda x: x.handle.data.size)
-    operands = [values_of(x.handle) if isinstance(x, tl.tensor) else unwrap(x) for x in args]
-    result = _LIBDEVICE[name](*(np.asarray(x, np.float64) for x in operands))
-    return tl.tensor(handle_of(result, like.dtype), like.type)

@@ -26,11 +26,12 @@ from ..reference.numerics.working import with_progress
 from .builder import Builder
 from .device import answering
 from .errors import SimulationError
-from .language import interpreting, restoring
+from .language import Language, unwrap
 from .memory import Memory
-from .rewrite import unwrap
+from .patching import restoring
+from .plans import Recorder
 from .tracer import TRACER, Tracer
-from .values import narrow_format
+from .values import handle_of, narrow_format, storage_of
 from .wide import WideBuilder
 
 TESTED_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
@@ -63,7 +64,7 @@ class _Shared:
 @contextmanager
 def _intercepting() -> Iterator[None]:
     """While one thread is traced outside simulate(), the others still launch on the GPU."""
-    launch, tune = triton.JITFunction.run, Autotuner.run
+    launch, tune, compiled_type = triton.JITFunction.run, Autotuner.run, tl.dtype.to_ir
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         tracer = TRACER.get()
@@ -77,7 +78,13 @@ def _intercepting() -> Iterator[None]:
     def run_tuned(*args: Any, **kwargs: Any) -> Any:
         return (_run_first_config if TRACER.get() or _MODELS else tune)(*args, **kwargs)
 
-    with restoring(triton.JITFunction, Autotuner):
+    def to_ir(dtype: Any, builder: Any) -> Any:
+        """The compiler's integer types have no sign, and the interpreter's need theirs."""
+        return dtype if type(builder) is Recorder else compiled_type(dtype, builder)
+
+    with restoring(triton.JITFunction, Autotuner, tl.dtype, interpreter, interpreter.TensorHandle):
+        tl.dtype.to_ir, interpreter._get_np_dtype = to_ir, storage_of
+        interpreter.TensorHandle.__post_init__ = lambda _: None  # a slow check of the storage
         Autotuner.run, triton.JITFunction.run = run_tuned, run
         triton.JITFunction.fp8lab_needs_no_gpu = True  # read by fp8lab.kernels
         yield
@@ -167,53 +174,49 @@ def _launch(
         raise ValueError(f"grid must have 1 to 3 sizes, got {sizes}")
     sizes += [1] * (3 - len(sizes))
 
+    chosen = {"debug": kernel.debug} | {k: v for k, v in kwargs.items() if k in options}
     tracer = TRACER.get()
     memory = Memory(kernel.fn.__name__, tracer)
     builder = (
-        WideBuilder(model, memory, kwargs, tracer) if tracer else Builder(model, memory, kwargs)
+        WideBuilder(model, memory, chosen, tracer) if tracer else Builder(model, memory, chosen)
     )
     builder.programs = math.prod(sizes)
     builder.set_grid_dim(*sizes)
-    with interpreting(builder) as semantic:
+    language = Language(builder)
+    with np.errstate(all="ignore"):
         values = {
             param.name: unwrap(value)
             if param.is_constexpr
-            else _argument(value, param.annotation_type, memory, semantic)
+            else _argument(value, param.annotation_type, language)
             for param, value in zip(kernel.params, bound.arguments.values(), strict=True)
         }
         programs = product(*map(range, reversed(sizes)))
         task = f"simulating {kernel.fn.__name__}: {{}} programs"
         for program in with_progress(programs, task, builder.programs):
             builder.set_grid_idx(*reversed(program))
-            kernel(**values)
+            language.call(kernel, **values)
             builder.programs_done += 1
     memory.write_back()
 
 
-def _argument(value: Any, annotation: str, memory: Memory, semantic: Any) -> Any:
+def _argument(value: Any, annotation: str, language: Language) -> Any:
     """What the kernel sees of a run-time argument."""
     if isinstance(value, tuple):
-        items = [_argument(item, "", memory, semantic) for item in value]
+        items = [_argument(item, "", language) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if isinstance(value, TensorDescriptor):
-        return semantic.make_tensor_descriptor(
-            _argument(value.base, "", memory, semantic),
-            [semantic.to_tensor(n) for n in value.shape],
-            [*map(semantic.to_tensor, value.strides[:-1]), tl.constexpr(1)],
-            [tl.constexpr(n) for n in value.block_shape],
-            value.padding,
-        )
+        base = _argument(value.base, "", language)
+        shape, strides = map(language.assigned, (tuple(value.shape), tuple(value.strides[:-1])))
+        layout = shape, (*strides, 1), value.block_shape, value.padding
+        descriptor = language.call(tl.make_tensor_descriptor, base, *layout)
+        if getattr(value, "round_f32_to_tf32", False):
+            language.builder.refuse("a descriptor with round_f32_to_tf32")
+        return descriptor
     if hasattr(value, "data_ptr"):
         pointer = tl.str_to_ty(triton.runtime.jit.mangle_type(value), None)
-        format = narrow_format(pointer.element_ty)
-        address = np.array([memory.address_of(value, format)], np.uint64)
-        return tl.tensor(interpreter.TensorHandle(address, pointer), pointer)
+        address = language.builder.memory.address_of(value, narrow_format(pointer.element_ty))
+        return tl.tensor(interpreter.TensorHandle(np.array([address], np.uint64), pointer), pointer)
     if isinstance(value, bool | int | float):
-        if annotation:
-            return semantic.scalar_constant(value, tl.str_to_ty(annotation, None))
-        if isinstance(value, float):
-            return semantic.scalar_constant(value, tl.float32)
-        if 2**31 <= value < 2**63:  # as a literal it would be unsigned
-            return semantic.scalar_constant(value, tl.int64)
-        return semantic.to_tensor(value)
+        dtype = tl.str_to_ty(annotation or triton.runtime.jit.mangle_type(value), None)
+        return tl.tensor(handle_of(np.array([value]), dtype), dtype)
     return unwrap(value)

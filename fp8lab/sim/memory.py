@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.casts import code_dtype, decode
 from ..reference.numerics.formats import Format
-from .errors import SimulationError
+from .errors import SimulationError, kernel_line
 from .tracer import Tracer
 
 # A program that reads one address this many times, with nothing else in between, is waiting.
@@ -48,6 +49,7 @@ class Memory:
     def __init__(self, kernel_name: str, tracer: Tracer | None = None) -> None:
         self.kernel_name, self._tracer = kernel_name, tracer
         self.touched: list[Span] = []  # by the latest access
+        self._bounds = 0, 0  # of the same
         self._checks_bounds = True
         self._spans: dict[int, Span] = {}
         self._polled: tuple[int, Any] | None = None
@@ -77,12 +79,15 @@ class Memory:
             )
         self._checks_bounds = False
 
-    def check(self, action: str, addresses: Array, mask: Any, size: int, program: Any) -> None:
-        used = addresses[np.broadcast_to(mask, addresses.shape)]
-        self.touched = []
-        if not used.size:
-            return
+    def check(self, action: str, used: Array, size: int, program: Any) -> None:
+        """Before `read` or `write`, with all of their addresses. There is at least one."""
         low, high = int(used.min()), int(used.max()) + size
+        self._bounds = low, high
+        if size > 1 and np.bitwise_or.reduce(used, None) % size:
+            raise SimulationError(
+                f"{self.kernel_name}, program {program}: the addresses of a {action} are not all "
+                f"multiples of its {size} bytes, which is a fault on a GPU"
+            )
         self._check_progress(action, low, used.size, program)
         self.touched = [x for x in self._spans.values() if x.start <= low and high <= x.stop]
         if not self.touched:
@@ -95,12 +100,30 @@ class Memory:
                 raise SimulationError(
                     f"{self.kernel_name}, program {program}: {np.count_nonzero(~inside)} of the "
                     f"{used.size} addresses of a {action} lie outside every tensor argument. "
-                    "Check its mask and strides"
+                    f"Check its mask and strides, at {kernel_line()}"
                 )
         for span in self.touched:
             span.read |= action != "store"
             span.read_first |= span.read and not span.written
             span.written |= action != "load"
+
+    def read(self, addresses: Array, storage: np.dtype[Any]) -> Array:
+        elements, at = self._elements(addresses, storage)
+        return elements.take(at)
+
+    def write(self, addresses: Array, data: Array) -> None:
+        elements, at = self._elements(addresses, data.dtype)
+        elements[at] = data
+
+    def _elements(self, addresses: Array, storage: np.dtype[Any]) -> tuple[Array, Array]:
+        """An array over the memory that was checked last, and the addresses as indices into it."""
+        low, high = self._bounds
+        shape = ((high - low) // storage.itemsize,)
+        interface = {"data": (low, False), "shape": shape, "typestr": storage.str, "version": 3}
+        at = (addresses - low).view(np.int64)
+        if storage.itemsize > 1:
+            at >>= storage.itemsize.bit_length() - 1
+        return np.asarray(SimpleNamespace(__array_interface__=interface)), at
 
     def _check_progress(self, action: str, address: int, count: int, program: Any) -> None:
         polled = (address, program) if count == 1 and action != "store" else None

@@ -1,131 +1,145 @@
-"""Make a kernel's source behave in Python as it does in Triton's compiler."""
+"""Rewrite a kernel's source, so that each construct in it calls the method of `Language` that
+gives it the meaning that it has in Triton's compiler."""
 
 from __future__ import annotations
 
 import ast
 import inspect
-import sys
 import textwrap
-from collections.abc import Callable, Iterator
-from functools import cache, partial, reduce
-from types import CodeType, FunctionType
+from collections.abc import Callable
+from functools import cache
+from types import CodeType
 from typing import Any
 
-import triton.language as tl
+_LANGUAGE = "__language__"
+_OPERATORS = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv",
+    ast.Mod: "mod", ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift",
+    ast.RShift: "rshift", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor",
+    ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
+    ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert", ast.Not: "not",
+}  # fmt: skip
 
 
-def as_python(function: Any, semantic: Any) -> Callable[..., Any]:
+def as_python(function: Any, language: Any) -> Callable[..., Any]:
     """`function`, rewritten, in a copy of its globals: the user's module is left untouched."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     scope = function.__globals__ | {name: cell.cell_contents for name, cell in cells}
-    code, names = _compile(function)
-    for name in names & scope.keys():
-        scope[name] = value = unwrap(scope[name])
-        if isinstance(value, FunctionType | type) and value.__module__.startswith("triton."):
-            # It was imported by name, so take the patched one from its module.
-            scope[name] = getattr(sys.modules[value.__module__], value.__name__, value)
-    scope.update(
-        __assigned__=partial(_assigned, semantic),
-        __counted__=partial(_counted, semantic),
-        __logical__=_logical,
-        __negated__=lambda x: x.__not__() if isinstance(x, tl.tensor) else not x,
-        __value__=lambda x: getattr(x, "value", x),
-    )
-    scope.setdefault("min", partial(_extreme, min, "minimum"))
-    scope.setdefault("max", partial(_extreme, max, "maximum"))
+    scope[_LANGUAGE] = language
     made: dict[str, Any] = {}
-    exec(code, scope, made)
+    exec(_compile(function), scope, made)
     (rewritten,) = made.values()
-    rewritten.__defaults__ = tuple(map(unwrap, function.__defaults__ or ()))
+    rewritten.__defaults__ = function.__defaults__
     rewritten.__kwdefaults__ = function.__kwdefaults__
     return rewritten
 
 
-def unwrap(value: Any) -> Any:
-    return value.value if isinstance(value, tl.constexpr) else value
-
-
 @cache
-def _compile(function: Any) -> tuple[CodeType, frozenset[str]]:
-    """Code that defines the rewritten function at its own lines, and the names that it uses."""
+def _compile(function: Any) -> CodeType:
+    """Code that defines the rewritten function at its own lines."""
     lines, first = inspect.getsourcelines(function)
-    tree = ast.parse(textwrap.dedent("".join(lines)))
-    names = frozenset(node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
-    tree = ast.fix_missing_locations(_Rewriter().visit(tree))
-    return compile(ast.increment_lineno(tree, first - 1), inspect.getfile(function), "exec"), names
+    tree = _Rewriter().visit(ast.parse(textwrap.dedent("".join(lines))))
+    tree = ast.increment_lineno(ast.fix_missing_locations(tree), first - 1)
+    return compile(tree, inspect.getfile(function), "exec")
 
 
-def _call(name: str, *args: ast.expr) -> ast.Call:
-    return ast.Call(ast.Name(name, ast.Load()), list(args), [])
+def _call(method: str, at: ast.AST, *args: ast.expr | str | bool) -> ast.Call:
+    function = ast.Attribute(ast.Name(_LANGUAGE, ast.Load()), method, ast.Load())
+    call = ast.Call(function, [x if isinstance(x, ast.expr) else ast.Constant(x) for x in args], [])
+    # Python would give a method call the line on which `at` ends.
+    ast.copy_location(function, at)
+    function.end_lineno, function.end_col_offset = function.lineno, function.col_offset
+    return ast.copy_location(call, at)
+
+
+def _later(value: ast.expr) -> ast.Lambda:
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), value)
 
 
 class _Rewriter(ast.NodeTransformer):
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+    """Each method gets a node whose children are rewritten already."""
+
+    def visit(self, node: ast.AST) -> Any:
+        rewrite = getattr(self, f"_{type(node).__name__}", None)
+        self.generic_visit(node)
+        return rewrite(node) if rewrite else node
+
+    def _FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         node.decorator_list, node.returns, node.args.defaults = [], None, []
         node.args.kw_defaults = [None] * len(node.args.kwonlyargs)
-        return self.generic_visit(node)
+        return node
 
-    def visit_arg(self, node: ast.arg) -> ast.AST:
+    def _arg(self, node: ast.arg) -> ast.AST:
         node.annotation = None
         return node
 
-    def visit_Assign(self, node: ast.Assign) -> ast.AST:
-        self.generic_visit(node)
-        node.value = _call("__assigned__", node.value)
+    def _Assign(self, node: ast.Assign) -> ast.AST:
+        node.value = _call("assigned", node, node.value)
         return node
 
-    def visit_For(self, node: ast.For) -> ast.AST:
-        self.generic_visit(node)
-        callee = ast.unparse(node.iter.func) if isinstance(node.iter, ast.Call) else ""
-        if callee.rpartition(".")[2] == "range":
-            node.iter = _call("__counted__", node.iter)
+    def _AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        if node.value and "constexpr" not in ast.unparse(node.annotation):
+            node.value = _call("assigned", node, node.value)
         return node
 
-    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
-        self.generic_visit(node)
-        nothing = ast.arguments([], [], None, [], [], None, [])
-        operands = [ast.Lambda(nothing, value) for value in node.values]
-        return _call("__logical__", ast.Constant(isinstance(node.op, ast.And)), *operands)
+    def _AugAssign(self, node: ast.AugAssign) -> ast.AST:
+        old = ast.Name(ast.unparse(node.target), ast.Load())
+        new = self._BinOp(ast.copy_location(ast.BinOp(old, node.op, node.value), node))
+        return self._Assign(ast.copy_location(ast.Assign([node.target], new), node))
 
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
-        self.generic_visit(node)
-        return _call("__negated__", node.operand) if isinstance(node.op, ast.Not) else node
+    def _Return(self, node: ast.Return) -> ast.AST:
+        node.value = node.value and _call("returned", node, node.value)
+        return node
 
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        self.generic_visit(node)
-        read = node.attr == "value" and isinstance(node.ctx, ast.Load)
-        return _call("__value__", node.value) if read else node  # constexprs arrive unwrapped
+    def _Assert(self, node: ast.Assert) -> ast.AST:
+        return ast.copy_location(ast.Expr(_call("asserted", node, node.test, node.msg or "")), node)
 
+    def _If(self, node: ast.If | ast.While) -> ast.AST:
+        node.test = _call("holds", node, node.test)
+        return node
 
-def _assigned(semantic: Any, value: Any) -> Any:
-    """An assignment turns a number into a scalar tensor, which has a width and can overflow."""
-    value = unwrap(value)
-    if type(value) is tuple:
-        return tuple(_assigned(semantic, item) for item in value)
-    return semantic.to_tensor(value) if isinstance(value, bool | int | float) else value
+    _While = _If
 
+    def _IfExp(self, node: ast.IfExp) -> ast.AST:
+        return _call("chosen", node, node.test, _later(node.body), _later(node.orelse))
 
-def _counted(semantic: Any, steps: range) -> Iterator[Any]:
-    """A loop's counter is a scalar tensor too."""
-    wide = max(abs(steps.start), abs(steps.stop)) >= 2**31
-    return (semantic.scalar_constant(i, tl.int64 if wide else tl.int32) for i in steps)
+    def _BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        return _call("logical", node, isinstance(node.op, ast.And), *map(_later, node.values))
 
+    def _UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        return _call("unary", node, f"__{_OPERATORS[type(node.op)]}__", node.operand)
 
-def _logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
-    """`and` and `or` go element by element on tensors, and stop early only at a constant."""
-    tensors = []
-    for operand in operands:
-        value = unwrap(operand())
-        if isinstance(value, tl.tensor):
-            tensors.append(value)
-        elif bool(value) != is_and:
-            return value
-    combine = tl.tensor.logical_and if is_and else tl.tensor.logical_or
-    return reduce(combine, tensors) if tensors else value
+    def _BinOp(self, node: ast.BinOp) -> ast.Call:
+        return _call("binary", node, f"__{_OPERATORS[type(node.op)]}__", node.left, node.right)
 
+    def _Compare(self, node: ast.Compare) -> ast.AST:
+        pairs: list[ast.expr] = []
+        for left, op, right in zip(
+            [node.left, *node.comparators], node.ops, node.comparators, strict=False
+        ):
+            if type(op) in _OPERATORS:
+                pairs.append(_call("binary", node, f"__{_OPERATORS[type(op)]}__", left, right))
+            else:  # `is` and `in`
+                left, right = (_call("unwrap", node, x) for x in (left, right))
+                pairs.append(ast.Compare(left, [op], [right]))
+        return pairs[0] if len(pairs) == 1 else _call("logical", node, True, *map(_later, pairs))
 
-def _extreme(builtin: Callable[..., Any], name: str, *values: Any) -> Any:
-    """Python's `min` or `max`, which goes element by element on tensors."""
-    if not any(isinstance(value, tl.tensor) for value in values):
-        return builtin(*values)
-    return reduce(getattr(tl, name), values)
+    def _Call(self, node: ast.Call) -> ast.AST:
+        call = _call("call", node, node.func, *node.args)
+        call.keywords = node.keywords
+        return call
+
+    def _Attribute(self, node: ast.Attribute) -> ast.AST:
+        read = isinstance(node.ctx, ast.Load)
+        return _call("attribute", node, node.value, node.attr) if read else node
+
+    def _Subscript(self, node: ast.Subscript) -> ast.AST:
+        read = isinstance(node.ctx, ast.Load)
+        return _call("item", node, node.value, node.slice) if read else node
+
+    def _Slice(self, node: ast.Slice) -> ast.AST:
+        bounds = (x or ast.Constant(None) for x in (node.lower, node.upper, node.step))
+        return _call("slice", node, *bounds)
+
+    def _List(self, node: ast.List) -> ast.AST:
+        return ast.copy_location(ast.Tuple(node.elts, node.ctx), node)

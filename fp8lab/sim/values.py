@@ -5,49 +5,91 @@ Under a tracer they are kept as float32 values instead, and so is fp16.
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
-from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
 
 from ..reference.numerics.arrays import Array
-from ..reference.numerics.casts import decode, encode
+from ..reference.numerics.casts import code_dtype, decode, encode
 from ..reference.numerics.formats import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, Format
-from .errors import SimulationError
+from .errors import SimulationError, warn
 from .tracer import TRACER
 
 _CODED = {"fp8e4nv": E4M3, "fp8e5": E5M2, "fp8e4b8": E4M3FNUZ, "fp8e5b16": E5M2FNUZ, "bf16": BF16}
+_NARROW = _CODED | {"fp16": FP16}
+_STORAGE: dict[str, np.dtype[Any]] = {
+    **{name: code_dtype(format) for name, format in _CODED.items()},
+    **{f"{sign}int{n}": np.dtype(f"{sign}int{n}") for sign in ("", "u") for n in (8, 16, 32, 64)},
+    **{f"fp{n}": np.dtype(f"float{n}") for n in (16, 32, 64)},
+    "int1": np.dtype(bool),
+    "fp8e4b15": np.dtype(np.uint8),
+}
+_ADDRESS = np.dtype(np.uint64)
+
+
+class Divergence(Exception):
+    """An array stands for a scalar, and its elements would take different branches."""
 
 
 def format_of(dtype: Any) -> Format | None:
     """The format of a Triton dtype that numpy does not have."""
-    if dtype.scalar.name == "fp8e4b15":
-        raise SimulationError("simulate() does not model tl.float8e4b15")
-    return _CODED.get(dtype.scalar.name)
+    return None if dtype.scalar.name == "fp16" else narrow_format(dtype)
 
 
 def narrow_format(dtype: Any) -> Format | None:
     """The format of a Triton float of under 32 bits."""
-    return FP16 if dtype.scalar.name == "fp16" else format_of(dtype)
+    name = dtype.scalar.name
+    if name == "fp8e4b15":
+        raise SimulationError("simulate() does not model tl.float8e4b15")
+    return _NARROW.get(name)
+
+
+def storage_of(dtype: Any) -> np.dtype[Any]:
+    """The numpy dtype that holds a Triton one."""
+    name = dtype.scalar.name
+    return _STORAGE["fp32"] if name in _NARROW and TRACER.get() else _STORAGE.get(name, _ADDRESS)
 
 
 def values_of(handle: Any) -> Array:
-    format = format_of(handle.dtype)
-    return decode(handle.data, format) if format and handle.data.dtype.kind != "f" else handle.data
+    data = handle.data
+    if data.dtype.kind != "u" or not (format := format_of(handle.dtype)):
+        return data
+    return (
+        (data.astype(np.uint32) << 16).view(np.float32) if format is BF16 else decode(data, format)
+    )
+
+
+def number_of(handle: Any) -> Any:
+    """The value of a scalar."""
+    values = values_of(handle)
+    if values.size > 1 and (values != values.flat[0]).any():
+        raise Divergence
+    return values.item(0)
+
+
+def compact(x: Array) -> Array:
+    """`x` with only one of the copies that broadcasting made."""
+    return x[tuple(slice(None if n else 1) for n in x.strides)] if 0 in x.strides else x
+
+
+def flushed(x: Array) -> Array:
+    """float32 subnormals become zeros, as in an instruction with `.ftz`."""
+    return x * (np.abs(x) >= 2.0**-126) if x.dtype == np.float32 else x
 
 
 def codes_of(values: Array, format: Format, toward_zero: bool = False) -> Array:
     """`values` rounded once to a narrow format, as a GPU converts them."""
     if format.bits == 16 and values.dtype == np.float32 and not toward_zero:  # most casts
         bits = values.view(np.uint32)
-        if format == FP16:
+        if format is FP16:
             codes = values.astype(np.float16).view(np.uint16)
         else:
             codes = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
     else:
         rounding = "toward_zero" if toward_zero else "nearest_even"
-        codes = encode(values, format, rounding=rounding, saturate=format.bits == 8)
+        keeps_inf = format.bits == 16 or (toward_zero and format is E5M2)  # which is a cut fp16
+        codes = encode(values, format, rounding=rounding, saturate=not keeps_inf)
     if format.specials != "fnuz":  # the GPU has one NaN: all ones, with no sign
         codes[np.isnan(values)] = format.sign_bit - 1
     return codes
@@ -56,7 +98,7 @@ def codes_of(values: Array, format: Format, toward_zero: bool = False) -> Array:
 def handle_of(values: Array, dtype: Any, toward_zero: bool = False) -> Any:
     """`values` rounded once to a Triton dtype, as a GPU converts them."""
     dtype = dtype.scalar
-    format, storage = narrow_format(dtype), interpreter._get_np_dtype(dtype)
+    format, storage = narrow_format(dtype), storage_of(dtype)
     if format and (tracer := TRACER.get()):
 
         def cast() -> Array:
@@ -65,18 +107,22 @@ def handle_of(values: Array, dtype: Any, toward_zero: bool = False) -> Any:
         data = tracer.rounded(values.astype(np.float32), format, cast, toward_zero)
     elif format:
         data = codes_of(values, format, toward_zero).view(storage)
-    elif dtype.is_int() and not dtype.is_bool() and values.dtype.kind == "f":
-        limits = np.iinfo(storage)
-        top = np.nextafter(limits.max + 1.0, 0)
-        if storage.itemsize < 4 and ((values <= limits.min - 1) | (values > top)).any():
-            warnings.warn(
-                f"a kernel casts floats that are out of range to {dtype}. simulate() saturates "
-                "them, but a GPU does not: clamp before the cast",
-                stacklevel=2,
+    elif storage.kind in "iu" and values.dtype.kind == "f":
+        data, whole = saturated(values, storage), np.trunc(values, dtype=np.float64)
+        if not ((whole >= np.iinfo(storage).min) & (whole < np.iinfo(storage).max + 1.0)).all():
+            warn(
+                f"a kernel casts floats that are NaN or out of range to {dtype}, which is "
+                "undefined on a GPU. simulate() saturates them: clamp before the cast"
             )
-        data = np.clip(np.nan_to_num(values.astype(np.float64)), limits.min, top).astype(storage)
     else:
-        data = values.astype(storage)
+        data = values.astype(storage, copy=False)
         if toward_zero:
             data = np.where(np.abs(data) > np.abs(values), np.nextafter(data, 0), data)
-    return interpreter.TensorHandle(data, dtype)
+    return TensorHandle(data, dtype)
+
+
+def saturated(values: Array, integers: np.dtype[Any]) -> Array:
+    """Floats cut to integers as by `cvt`. NaN becomes 0, or in 64 bits just the top bit."""
+    limits, wide = np.iinfo(integers), values.astype(np.float64)
+    data = np.where(wide >= limits.max, limits.max, np.fmax(wide, limits.min).astype(integers))
+    return np.where(np.isnan(wide), np.uint64(1 << 63).astype(integers), data)

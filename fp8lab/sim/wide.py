@@ -7,20 +7,24 @@ from typing import Any
 
 import numpy as np
 from triton._C.libtriton import ir
-from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
 
 from ..reference.cores.tensor_core import TensorCore
 from ..reference.numerics.arrays import Array
-from ..reference.numerics.casts import decode
-from ..reference.numerics.formats import TF32, Format
-from . import dots
-from .builder import Builder, as_handle
+from ..reference.numerics.casts import code_dtype, decode
+from ..reference.numerics.formats import TF32
+from . import arithmetic, dots, libdevice
+from .access import size_of
+from .builder import Builder
 from .memory import Memory, Span
 from .tracer import Tracer
 from .values import codes_of, handle_of, narrow_format, values_of
 
-_EXACT: tuple[Any, ...] = (np.negative, np.abs, np.maximum, np.minimum, np.fmax, np.fmin)
-_STEPS: dict[Any, str] = {np.floor: "floor", np.ceil: "ceil"}
+_EXACT: tuple[Any, ...] = (
+    np.negative, np.abs, np.maximum, np.minimum, np.fmax, np.fmin,
+    arithmetic.maximum, arithmetic.minimum, arithmetic.fmax, arithmetic.fmin,
+)  # fmt: skip
+_STEPS: dict[Any, str] = {arithmetic.floor: "floor", arithmetic.ceil: "ceil"}
 # Rough costs in seconds. They are fixed, so that the decision to stop a long run repeats.
 _PER_OPERATION, _PER_ELEMENT, _PER_MODELLED_PRODUCT = 5e-5, 6e-9, 4e-9
 
@@ -62,23 +66,32 @@ class WideBuilder(Builder):
         elif source.dtype.is_floating():
             self.tracer.stepped("work on the bits of floats")
         if new:
-            return interpreter.TensorHandle(decode(data, new), dtype.scalar)
-        return super().create_bitcast(interpreter.TensorHandle(data, source.dtype), dtype)
+            return TensorHandle(decode(data, new), dtype.scalar)
+        return super().create_bitcast(TensorHandle(data, source.dtype), dtype)
 
     def binary_op(self, lhs: Any, rhs: Any, op: Callable[..., Any]) -> Any:
         if op in _EXACT:
-            return interpreter.TensorHandle(op(lhs.data, rhs.data), lhs.dtype.scalar)
+            return TensorHandle(op(lhs.data, rhs.data), lhs.dtype.scalar)
         return self._computed(super().binary_op(lhs, rhs, op))
 
     def unary_op(self, operand: Any, op: Callable[..., Any]) -> Any:
         if op in _STEPS:
             self.tracer.stepped(_STEPS[op])
         if op in _EXACT or op in _STEPS:
-            return interpreter.TensorHandle(op(operand.data), operand.dtype.scalar)
+            return TensorHandle(op(operand.data), operand.dtype.scalar)
         return self._computed(super().unary_op(operand, op))
 
     def create_fabs(self, operand: Any) -> Any:
         return self.unary_op(operand, np.abs)
+
+    def create_exp(self, operand: Any) -> Any:
+        return self.unary_op(operand, np.exp)
+
+    def create_extern_elementwise(self, library: str, path: str, symbol: str, *rest: Any) -> Any:
+        if step := libdevice.step_of(symbol):
+            self.tracer.stepped(step)
+            return super().create_extern_elementwise(library, path, symbol, *rest)
+        return self._computed(super().create_extern_elementwise(library, path, symbol, *rest))
 
     def create_dot(self, a: Any, b: Any, acc: Any, precision: Any, imprecise: int) -> Any:
         left, right = values_of(a), values_of(b)
@@ -101,48 +114,41 @@ class WideBuilder(Builder):
 
     # Memory. The real bytes are kept up to date beside the shadows.
 
-    def create_masked_load(
-        self, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any
-    ) -> Any:
-        self._check("load", pointers, mask)
-        dtype, mask = pointers.get_element_ty(), as_handle(mask)
-        format = narrow_format(dtype)
-        storage = np.dtype(f"u{format.bits // 8}") if format else interpreter._get_np_dtype(dtype)
-        fill = np.zeros(pointers.data.shape, storage) if format or other is None else other.data
-        data = interpreter._interpreter.load(pointers.data, mask.data, fill, storage)
-        if format:
-            data = np.where(mask.data, decode(data, format), 0 if other is None else other.data)
-        for span, inside, at in self._shadowed(pointers, mask):
+    def _read(self, addresses: Array, dtype: Any) -> Array:
+        if format := narrow_format(dtype):
+            data = decode(self.memory.read(addresses, code_dtype(format)), format)
+        else:
+            data = super()._read(addresses, dtype)
+        for span, inside, at in self._shadowed(addresses, dtype):
             assert span.shadow is not None
             if span.format == format:
                 data[inside] = span.shadow[at]
             else:
                 self._check_exact(span.shadow[at], span.decoded(at), "a load as another type")
-        return interpreter.TensorHandle(data, dtype)
+        return data
 
-    def create_masked_store(self, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        self._check("store", pointers, mask)
-        mask, format = as_handle(mask), narrow_format(value.dtype)
-        data = codes_of(value.data, format) if format else value.data
-        interpreter._interpreter.store(pointers.data, data, mask.data)
-        lost = np.broadcast_to(mask.data, data.shape).copy()
-        for span, inside, at in self._shadowed(pointers, mask):
+    def _write(self, addresses: Array, data: Array, dtype: Any) -> None:
+        format = narrow_format(dtype)
+        codes = codes_of(data, format) if format else data
+        self.memory.write(addresses, codes)
+        lost = np.ones(data.shape, bool)
+        for span, inside, at in self._shadowed(addresses, dtype):
             assert span.shadow is not None
-            span.shadow[at] = value.data[inside] if span.format == format else span.decoded(at)
+            span.shadow[at] = data[inside] if span.format == format else span.decoded(at)
             lost &= ~inside | (span.format != format)
         if format and lost.any():
-            stored = decode(data[lost], format)
-            self._check_exact(value.data[lost], stored, "a store to a tensor of another type")
+            stored = decode(codes[lost], format)
+            self._check_exact(data[lost], stored, "a store to a tensor of another type")
 
-    def _shadowed(self, pointers: Any, mask: Any) -> Iterator[tuple[Span, Array, Array]]:
-        """Each span with a shadow that is accessed, by which pointers, and at which elements."""
-        self._spend(4 * pointers.data.size)
-        size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+    def _shadowed(self, addresses: Array, dtype: Any) -> Iterator[tuple[Span, Array, Array]]:
+        """Each span with a shadow that is accessed, by which addresses, and at which elements."""
+        self._spend(4 * addresses.size)
+        size = size_of(dtype)
         for span in self.memory.touched:
             if span.format:
-                inside = mask.data & (pointers.data >= span.start) & (pointers.data < span.stop)
+                inside = (addresses >= span.start) & (addresses < span.stop)
                 own = span.format.bits // 8
-                at = (pointers.data[inside] - np.uint64(span.start)).astype(np.intp) // own
+                at = (addresses[inside] - np.uint64(span.start)).astype(np.intp) // own
                 yield span, inside, at if size <= own else at[:, None] + np.arange(size // own)
 
     def _check_exact(self, carried: Array, stored: Array, what: str) -> None:
@@ -153,6 +159,3 @@ class WideBuilder(Builder):
         if narrow_format(dtype.scalar.element_ty):
             self.tracer.cannot_carry("a pointer made from an integer")
         return super().create_int_to_ptr(source, dtype)
-
-    def _adds_by_itself(self, dtype: Any) -> Format | None:
-        return narrow_format(dtype)

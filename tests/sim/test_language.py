@@ -165,12 +165,12 @@ def assembly(x):
 
 
 @triton.jit
-def bessel(x):
-    return libdevice.j0(x)
+def directed(x):
+    return libdevice.add_rz(x.to(tl.float64), x.to(tl.float64))
 
 
 @pytest.mark.parametrize(
-    ("function", "words"), [(assembly, "inline assembly"), (bessel, "libdevice.j0")]
+    ("function", "words"), [(assembly, "inline assembly"), (directed, ".* __nv_dadd_rz")]
 )
 def test_what_cannot_run_says_so(function, words, x):
     with pytest.raises(SimulationError, match=f"apply uses {words}, which simulate.. cannot run"):

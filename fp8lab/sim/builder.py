@@ -22,11 +22,11 @@ from . import arithmetic, dots, libdevice
 from .access import AccessBuilder
 from .errors import SimulationError, kernel_line, warn
 from .memory import Memory
+from .tracer import TRACER
 from .values import codes_of, compact, handle_of, values_of
 
 _OPTIONS = asdict(InterpreterOptions()) | {
     "debug": True,  # so that the front end keeps assertions
-    "max_num_imprecise_acc_default": 2**30,  # on Hopper: never promote
     "allowed_dot_input_precisions": ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6"),
     "instrumentation_mode": "",
 }
@@ -59,7 +59,11 @@ class Builder(AccessBuilder):
         self.fusing = options.get("enable_fp_fusion", fusing)
         self.debugging = bool(options.get("debug") or triton.knobs.runtime.debug)
         overflow = self.debugging and options.get("sanitize_overflow", True)
-        changed = {"num_warps": self.warps, "sanitize_overflow": overflow}
+        changed = {
+            "num_warps": self.warps,
+            "sanitize_overflow": overflow,
+            "max_num_imprecise_acc_default": dots.default_imprecise(model),
+        }
         self.options = SimpleNamespace(**_OPTIONS | changed)
         self.settings = str(changed)  # all that plans depend on
 
@@ -244,7 +248,7 @@ class Builder(AccessBuilder):
             return handle_of(sums, acc.dtype)
 
         result = plus(acc)
-        if not imprecise and not acc.data.any():  # never for FP8 on the tensor cores
+        if not imprecise and not acc.data.any():  # so not for FP8 on Hopper's tensor cores
             result.attr["plus"] = plus
         return result
 
@@ -266,7 +270,11 @@ class Builder(AccessBuilder):
         b: Any, b_scales: Any, b_type: Any,
         fast_math: bool, a_packs_k: bool, b_packs_k: bool, acc: Any,
     ) -> Any:  # fmt: skip
-        """Hopper has no instruction for this, so Triton scales the operands in 16 bits."""
+        """Where no instruction applies the scales, Triton scales the operands in 16 bits."""
+        if a_packs_k and b_packs_k and not TRACER.get():
+            sums = dots.scaled_in_core(a, a_scales, b, b_scales, acc, self.model)
+            if sums is not None:
+                return handle_of(sums, acc.dtype)
         wide = tl.float16 if a.dtype.is_fp16() or b.dtype.is_fp16() else tl.bfloat16
         left = dots.scaled(a, a_scales, wide, summed=-1, packs_k=a_packs_k)
         right = dots.scaled(b, b_scales, wide, summed=-2, packs_k=b_packs_k)

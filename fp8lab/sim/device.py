@@ -6,6 +6,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from ..reference.cores.models import HOPPER, TensorCore
 from ..running import simulated_models
 from .patching import restoring
 
@@ -57,8 +59,16 @@ _GPUS = {
 }
 
 
+OWN_MODEL: ContextVar[TensorCore | None] = ContextVar("model", default=None)
+
+
+def simulated_model() -> TensorCore:
+    """That of this thread's innermost block, or else of the latest block in any thread."""
+    return OWN_MODEL.get() or [HOPPER, *simulated_models][-1]
+
+
 def simulated_gpu() -> _Gpu:
-    return _GPUS[simulated_models[-1].target if simulated_models else "sm_90"]
+    return _GPUS[simulated_model().target]
 
 
 # For functions of torch.cuda whose first argument, if any, is a device.

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import fields
+from functools import wraps
 from itertools import product
 from typing import Any
 
@@ -21,10 +22,12 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..reference.cores.tensor_core import HOPPER, TensorCore, as_model
+from ..reference.cores.tensor_core import TensorCore, as_model
 from ..reference.numerics.working import with_progress
+from ..running import simulated_models
+from . import dots
 from .builder import Builder
-from .device import answering
+from .device import OWN_MODEL, answering, simulated_gpu, simulated_model
 from .errors import SimulationError
 from .language import Language, unwrap
 from .memory import Memory
@@ -36,9 +39,6 @@ from .wide import WideBuilder
 
 TESTED_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
 _LAUNCH_OPTIONS = {field.name for kind in (CUDAOptions, HIPOptions) for field in fields(kind)}
-
-
-_MODELS: list[TensorCore] = []  # of the simulate() blocks that are open, in any thread
 
 
 class _Shared:
@@ -65,26 +65,33 @@ class _Shared:
 def _intercepting() -> Iterator[None]:
     """While one thread is traced outside simulate(), the others still launch on the GPU."""
     launch, tune, compiled_type = triton.JITFunction.run, Autotuner.run, tl.dtype.to_ir
+    real_target = tl.target_info.current_target
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         tracer = TRACER.get()
-        if not (tracer or _MODELS):
+        if not (tracer or simulated_models):
             return launch(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         if not warmup:
             with tracer.launching() if tracer else nullcontext():
-                _launch(kernel, grid, args, kwargs, _MODELS[-1] if _MODELS else HOPPER)
+                _launch(kernel, grid, args, kwargs, simulated_model())
         return None
 
     def run_tuned(*args: Any, **kwargs: Any) -> Any:
-        return (_run_first_config if TRACER.get() or _MODELS else tune)(*args, **kwargs)
+        return (_run_first_config if TRACER.get() or simulated_models else tune)(*args, **kwargs)
 
     def to_ir(dtype: Any, builder: Any) -> Any:
         """The compiler's integer types have no sign, and the interpreter's need theirs."""
         return dtype if type(builder) is Recorder else compiled_type(dtype, builder)
 
-    with restoring(triton.JITFunction, Autotuner, tl.dtype, interpreter, interpreter.TensorHandle):
+    @wraps(real_target)
+    def current_target() -> Any:
+        return simulated_gpu().target if TRACER.get() or simulated_models else real_target()
+
+    handle = interpreter.TensorHandle
+    with restoring(triton.JITFunction, Autotuner, tl.dtype, tl.target_info, interpreter, handle):
+        tl.target_info.current_target = current_target
         tl.dtype.to_ir, interpreter._get_np_dtype = to_ir, storage_of
-        interpreter.TensorHandle.__post_init__ = lambda _: None  # a slow check of the storage
+        handle.__post_init__ = lambda _: None  # a slow check of the storage
         Autotuner.run, triton.JITFunction.run = run_tuned, run
         triton.JITFunction.fp8lab_needs_no_gpu = True  # read by fp8lab.kernels
         yield
@@ -100,17 +107,21 @@ def simulate(model: TensorCore | str = "hopper") -> Iterator[None]:
     It changes Triton for the whole process, not for one thread, and restores it on exit.
     """
     core = as_model(model)
+    dots.lowering_for(core)  # which checks its target
     _check_triton()
     with _INTERCEPTING, _ANSWERING:
-        _MODELS.append(core)
+        simulated_models.append(core)
+        outer = OWN_MODEL.get()
+        OWN_MODEL.set(core)
         try:
             yield
         finally:
-            del _MODELS[-1 - _MODELS[::-1].index(core)]
+            OWN_MODEL.set(outer)
+            del simulated_models[-1 - simulated_models[::-1].index(core)]
 
 
 def is_simulating() -> bool:
-    return bool(_MODELS)
+    return bool(simulated_models)
 
 
 @contextmanager
@@ -157,7 +168,7 @@ def _launch(
     kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], model: TensorCore
 ) -> None:
     """Programs run one after another, in the order of their ids."""
-    if TRACER.get() and not _MODELS:
+    if TRACER.get() and not simulated_models:
         _check_triton()
     if kernel.is_gluon():
         raise SimulationError(

@@ -96,7 +96,7 @@ class WideBuilder(Builder):
     def create_dot(self, a: Any, b: Any, acc: Any, precision: Any, imprecise: int) -> Any:
         left, right = values_of(a), values_of(b)
         products = left.size * right.shape[-1]
-        if dots.sums_in_fp8_core(a, b, acc, imprecise, self.warps) and (
+        if dots.sums_in_fp8_core(a, b, acc, imprecise, self.warps, self.model) and (
             self.tracer.models_accumulator()
         ):
             self._spend(0, products * _PER_MODELLED_PRODUCT)

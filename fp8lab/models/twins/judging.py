@@ -1,0 +1,255 @@
+"""Record two models, and judge their pairs of calls in order."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ...check import Report, compare_kernel
+from ...check.traced.arguments import Arguments
+from ...check.traced.real_run import run_for_real
+from ...reference.cores.models import TensorCore
+from ...reference.numerics.formats import Format
+from ...reference.numerics.working import with_progress
+from ...trace.program import result_of, seeded
+from ...trace.sites import relative_errors
+from ..report import ModelReport, ModuleResult, listed
+from .pairing import Pair, matches, pair_calls
+from .recording import ROOT, Call, Recording, module_names, named_arguments, record
+from .replay import OwnCode
+from .values import is_mask, mapped, scratch_state
+
+# The search for each one's cause takes seconds, and one mistake is often in every layer.
+MOST_WRONG = 3
+
+
+@dataclass(frozen=True)
+class Settings:
+    """As `compare_models` takes them."""
+
+    dout: Any
+    precision: Format | None
+    logic: bool | None
+    core: TensorCore
+    layers: Sequence[str] | None
+    whole: Sequence[str]
+
+
+def compare(
+    models: Sequence[Module], inputs: Sequence[Any], options: Mapping[str, Any], settings: Settings
+) -> ModelReport:
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        if "torch._dynamo" in sys.modules:  # otherwise nothing has been compiled
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        root = next(iter(module_names(models[0])))
+        arguments = Arguments(named_arguments(root, inputs, options), [])
+        recordings = []
+        for model in models:
+            given = _as_taken_by(model, models, arguments.given, settings.dout is not None)
+            call = partial(record, model, positional=len(inputs), dout=settings.dout)
+            recordings.append(run_for_real(call, Arguments(given, []), stack, settings.core)[0])
+        if settings.dout is not None and not recordings[0].gradients:
+            raise TypeError(
+                "dout must be left out, as reference_model's output has no gradient: it needs a "
+                "float input or a parameter with requires_grad"
+            )
+        pairs, unpaired = pair_calls(recordings[0], recordings[1], settings.whole)
+        for argument, patterns in (("layers", settings.layers or ()), ("whole", settings.whole)):
+            for pattern in patterns:
+                if not any(matches(pair.calls[0].name, [pattern]) for pair in pairs):
+                    raise ValueError(
+                        f"{argument} must match modules that both models call, such as "
+                        f"{listed([pair.name for pair in pairs])}, got {pattern!r}"
+                    )
+        # One module's code may write into the state of another.
+        stack.enter_context(scratch_state({x for model in models for x in model.modules()}))
+        stack.enter_context(seeded(arguments.seeds))
+        judge = _Judge(recordings, settings, unpaired, arguments.seeds)
+        for pair in with_progress(pairs, "judging {} modules"):
+            judge.add(pair)
+    return ModelReport.of_modules(judge.results, unpaired, list(_differences(*models)))
+
+
+def _as_taken_by(
+    model: Module, models: Sequence[Module], arguments: Mapping[str, Any], backward: bool
+) -> dict[str, Any]:
+    """Where the models differ in device or dtype, each gets the inputs in its own. As in
+    `compare_kernel`, the gradients are of the inputs that require one, or else of all floats."""
+
+    def first_weight(x: Module) -> Tensor | None:
+        return next((w for w in x.parameters() if w.is_floating_point() and w.itemsize > 1), None)
+
+    weights = [w for w in map(first_weight, models) if w is not None]
+    own, dtypes, devices = (
+        first_weight(model),
+        {w.dtype for w in weights},
+        {w.device for w in weights},
+    )
+    chosen = any(getattr(x, "requires_grad", False) for x in arguments.values())
+
+    def convert(path: str, x: Tensor) -> Tensor:
+        is_data = path in arguments and x.is_floating_point() and x.itemsize > 1 and not is_mask(x)
+        leaf = backward and (x.requires_grad or (is_data and not chosen))
+        x = x.detach().clone() if x.is_inference() else x.detach()
+        if own is not None:
+            x = x.to(
+                own.device if x.device in devices else None,
+                own.dtype if x.dtype in dtypes else None,
+            )
+        return x.requires_grad_(leaf)
+
+    return mapped(arguments, convert)
+
+
+@dataclass
+class _Judge:
+    recordings: Sequence[Recording]
+    settings: Settings
+    unpaired: dict[str, str]
+    seeds: Mapping[torch.device, Tensor]
+    results: dict[str, ModuleResult] = field(default_factory=dict)
+    _replaceable: dict[Call, Pair] = field(default_factory=dict)
+    _wrong: dict[Call, str] = field(default_factory=dict)  # by the reference's call
+
+    def add(self, pair: Pair) -> None:
+        """Call this for the inner calls first."""
+        layers = self.settings.layers
+        if layers is None or matches(pair.calls[0].name, layers):
+            try:
+                code, real = self._replayed(pair)
+            except Exception as error:
+                if pair.name == ROOT:
+                    raise
+                first = str(error).strip().partition("\n")[0]
+                self.unpaired[pair.name] = f"fails when run alone: {type(error).__name__}: {first}"
+                return
+            if code.wanted:
+                self.results[pair.name] = self._judged(code, real)
+        if pair.replaceable:
+            self._replaceable |= dict.fromkeys(pair.calls, pair)
+
+    def _replayed(self, pair: Pair) -> tuple[OwnCode, list[dict[str, Tensor]]]:
+        """As little code as repeats the calls, with each side's results on the shared input."""
+
+        def results(code: OwnCode) -> list[dict[str, Tensor]]:
+            inputs, douts = code.inputs(), code.douts()
+            with seeded(self.seeds):
+                ours = code.run(0, inputs, None, douts)
+            with seeded(self.seeds):
+                return [ours, code.run(1, inputs, ours, douts)]
+
+        code = OwnCode(pair, self._replaceable, self.recordings)
+        if code.replaced:
+            with suppress(Exception):  # the code may need more from a module than its result
+                if code.repeats():
+                    return code, results(code)
+            code = OwnCode(pair, {}, self.recordings)
+        pair.replaceable &= code.repeats()
+        return code, results(code)
+
+    def _judged(self, code: OwnCode, real: Sequence[Mapping[str, Tensor]]) -> ModuleResult:
+        pair, (ours, theirs) = code.pair, code.pair.calls
+        errors = {name: _error(x, real[1][name]) for name, x in real[0].items()}
+        forward = [x for name, x in errors.items() if name in code.wanted and x is not None]
+        backward = [x for name, x in errors.items() if name not in code.wanted and x is not None]
+        first = next(iter(code.wanted.values()))
+        result = ModuleResult(
+            type(theirs.module).__name__,
+            own=max(forward, default=None),
+            built_up=_error(first[0].tensor, first[1].tensor),
+            own_backward=max(backward, default=None),
+            built_up_backward=self._built_up_backward(pair) if backward else None,
+            includes=tuple(dict.fromkeys(call.name for call in code.included)),
+            not_checked=(*pair.unmatched("outputs", 0), *self._lone(code, bool(backward))),
+        )
+        if wrong := [self._wrong[x] for x in code.included if x in self._wrong]:
+            return replace(result, why=f"it cannot be run apart from {wrong[0]}, which is wrong")
+        if len(self._wrong) >= MOST_WRONG:
+            return replace(result, why=f"{MOST_WRONG} are wrong already. layers= chooses others")
+        report = self._report(code, list(real[0]), bool(backward))
+        if report.findings and _draw_differently(ours, theirs):
+            return replace(
+                result, why="the sides differ, and both draw random numbers: call eval()"
+            )
+        if report.findings:
+            self._wrong[ours] = pair.name
+            report = replace(report, notes=(*_hints(code), *report.notes))
+        return result.with_report(report)
+
+    def _report(self, code: OwnCode, names: Sequence[str], backward: bool) -> Report:
+        def function(side: int) -> Any:
+            def call(dout: Any = None, **inputs: Tensor) -> dict[str, Tensor]:
+                return code.run(side, inputs, names, dout)
+
+            return call
+
+        # compare_kernel knows torch code by its tensor arguments.
+        inputs: dict[str, Any] = code.inputs() or {"unused": torch.zeros(())}
+        inputs |= {"dout": code.douts(), "grad": "returned"} if backward else {}
+        inputs |= {key: getattr(self.settings, key) for key in ("precision", "logic", "core")}
+        return compare_kernel(function(0), function(1), **inputs)
+
+    def _built_up_backward(self, pair: Pair) -> float | None:
+        """That of the first input that has a gradient, or else of the output."""
+        ours, theirs = (x.gradients for x in self.recordings)
+        for a, b in (*pair.slots("inputs"), *pair.slots("outputs")):
+            if a.tensor in ours:
+                x = ours[a.tensor]
+                return _error(x, theirs.get(b.tensor, torch.zeros_like(x)))
+        return None
+
+    def _lone(self, code: OwnCode, backward: bool) -> list[str]:
+        """What the reference gives and the model does not, beside its outputs."""
+        call = code.pair.calls[0]
+        inner = {id(x) for other in call.inner for x in other.tensors["written"].values()}
+        written = code.pair.unmatched("written", 0).items()
+        paths = [path for path, x in written if path not in call.arguments and id(x) not in inner]
+        return paths + [f"d({name})" for name in code.lone if backward]
+
+
+def _error(reference: Tensor, model: Tensor) -> float | None:
+    """The rms error over the reference's rms, or None for integers."""
+    return relative_errors({"": result_of(model)}, {"": result_of(reference)}).get("")
+
+
+def _draw_differently(a: Call, b: Call) -> bool:
+    """A module that alone draws random numbers, to round by them, is judged as any other."""
+    if a.drawn is None or b.drawn is None:
+        return False
+    return type(a.module) is not type(b.module) or not torch.equal(a.drawn, b.drawn)
+
+
+def _hints(code: OwnCode) -> Iterator[str]:
+    """What else differs in a module that is wrong."""
+    if len({call.module.training for call in code.pair.calls}) > 1:
+        yield "one side is in training mode, and the other is not"
+    if code.unequal:
+        yield f"the two sides hold other values in {listed(code.unequal)}"
+    if own := list(code.pair.unmatched("inputs", 0) | code.pair.unmatched("inputs", 1)):
+        yield f"each side is given its own {listed(own)}, so the fault may be in the caller"
+    if names := list(dict.fromkeys(call.name for call in code.included)):
+        yield f"it is judged together with {listed(names)}, so the fault may be there"
+    if names := list(dict.fromkeys(call.name for call in code.included if call.overwrites)):
+        yield f"on one side or both, an argument is overwritten by {listed(names)}"
+
+
+def _differences(reference: Module, model: Module) -> Iterator[str]:
+    """Notes on the models as wholes."""
+    ours, theirs = (dict(x.named_parameters(remove_duplicate=False)) for x in (reference, model))
+    first: dict[Tensor, str] = {}
+    for name, x in ours.items():
+        tied = first.setdefault(x, name)
+        if name in theirs and tied in theirs and theirs[name] is not theirs[tied]:
+            yield f"the reference ties {name} to {tied}, and the model does not"
+    modules = [*reference.modules(), *model.modules()]
+    if any(x._compiled_call_impl or "_orig_mod" in x._modules for x in modules):
+        yield "compiled modules were run eagerly, so the compiler's code is not judged"

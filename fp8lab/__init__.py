@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from .diff import Finding
     from .interop.files import load
     from .models.capture import Capture, capture
+    from .models.compare import compare_models
     from .reference import Fault, Operation, Output
 
 __version__ = "0.1.0"
@@ -45,6 +46,7 @@ __all__ = [
     "compare",
     "compare_emulated",
     "compare_kernel",
+    "compare_models",
     "expect",
     "load",
     "reference",
@@ -64,6 +66,7 @@ _MODULE_OF = {
     "Operation": "reference",
     "Output": "reference",
     "capture": "models.capture",
+    "compare_models": "models.compare",
     "load": "interop.files",
     "vis_tensors": "check.viewing",
 }

@@ -25,8 +25,16 @@ def miscasts(layer: Layer, use: Use) -> Iterator[Miscast]:
     cast, values, signs = getattr(layer.recipe, use.tensor), layer.values(use), layer.rotation(use)
     if use.transposed and not cast.is_square:
         yield from _reused(layer, use)
-    for kind, words, descales in misread_descales(own.nearest):
-        yield kind, words, own.with_descales(descales)
+    # Tensor cores read an MX or NVFP4 scale for each row, so square blocks store theirs repeated.
+    stored = [own]
+    if own.nearest.scale_format and cast.sides[0] > 1:
+        by_row = np.repeat(own.nearest.descale, cast.sides[0], 0)[: len(values)]
+        repeated = replace(own.nearest, descale=by_row, block=(1, cast.sides[1]))
+        stored.insert(0, replace(own, nearest=repeated))
+    for operand in stored:
+        assert operand.nearest is not None
+        for kind, words, descales in misread_descales(operand.nearest):
+            yield kind, words, operand.with_descales(descales)
     for words, format, codes in misread_codes(own.nearest) if not cast.is_stochastic else ():
         misread = replace(own.operand, codes=codes, format=format)
         yield "format_mixup", words, replace(own, operand=misread)
@@ -64,7 +72,7 @@ def _reused(layer: Layer, use: Use) -> Iterator[Miscast]:
     if doubt is not None and again.doubt is not None and not signs:
         again = replace(again, doubt=np.hypot(again.doubt, doubt))
     yield "cast_reused", words, again
-    if turned.shape != own.nearest.shape:  # a rotation has padded the other operand
+    if signs:  # the first cast is not rotated, so it cannot be used as it is
         return
     words = f"for {{}}, the first matmul's cast is reused, scales and all. {_AGAIN}"
     yield "cast_reused", words, replace(CastOperand.uncast(turned), doubt=doubt, shift=shift)

@@ -41,7 +41,7 @@ def misread_descales(x: Quantized) -> Iterator[tuple[str, str, Array]]:
     for words, other in reordered(own):
         yield "scale_layout", f"the descales of {{}} {words}", other
     if own.ndim > 1 and x.scale_format and own.shape[-1] > 1:
-        for words, other in _swizzles(own, filler=x.scale_format.smallest_step):
+        for words, other in _swizzles(own, filler=float(decode(0, x.scale_format))):
             yield "scale_layout", f"the descales of {{}} {words}", other
     yield "gain", "the descales of {} are not applied: multiply by them", np.ones_like(own)
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import product
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from ...cores.models import TensorCore, as_core
 from ...numerics.arrays import Array, as_floats, as_offsets, dtype_name, is_cupy, on_host
 from ...numerics.quantized import Quantized
 from .cudnn import read_descales, with_descales
 from .dropout import as_seed
-from .operands import Operand, copies_of, read_input
+from .operands import Operand, copies_of, quantized, read_input
 from .options import (
     LSE_AXES,
     Options,
@@ -48,6 +50,7 @@ def attention_problem(
     return_amax: bool = False,
     sample_heads: int | None = None,
     like: Any = None,
+    core: TensorCore | str | None = None,
     **shared: Any,
 ) -> Problem:
     """`tensors` has q, k, v and dout. For a backward alone, `forward` has out, lse and delta.
@@ -55,6 +58,8 @@ def attention_problem(
     The `shared` keywords are those of `attention_options`.
     """
     recipe = as_recipe(recipe)
+    if core is not None:
+        recipe = replace(recipe, accumulator=as_core(core))
     if like is not None and not is_cupy(like):
         raise TypeError(f"like must be a CuPy array or None, got {type(like).__name__}")
     if like is None and is_cupy(tensors["q"]):
@@ -81,10 +86,9 @@ def attention_problem(
         int(np.diff(offsets_k or (0, shape.k_tokens)).max()),
     )
     check_score_terms(shape, mask, bias, sinks)
-    fp8 = {name for name, x in inputs.items() if isinstance(x, Quantized) or recipe.cast_of(name)}
     of_output = tensors["q" if isinstance(v, Quantized) else "v"]
     half = hasattr(of_output, "dtype") and dtype_name(of_output) == "float16"
-    recipe = recipe.for_dtypes(half, fp8 >= {"q", "k"} or fp8 >= {"dout", "v"})
+    recipe = recipe.for_dtypes(half, quantized(inputs))
     return Problem(
         inputs=inputs,
         given=given,

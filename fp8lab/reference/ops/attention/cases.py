@@ -20,6 +20,11 @@ _DIMS = (64, 128)
 _KEYWORDS = {name: name for name in ("causal", "window", "softmax_scale", "softcap")}
 _KEYWORDS |= {"cu_seqlens_q": "packed", "cu_seqlens_k": "packed", "alibi_slopes": "alibi"}
 _KEYWORDS |= {"dropout_p": "dropout", "dropout_seed": "dropout"}
+_TERMS = ("mask", "bias", "sinks")
+_KEYWORDS |= {name: name for name in _TERMS}
+# The axes that a mask or a bias has in full. "b" is the batch, and "h" the heads.
+_FORMS = {"full": "bhqk", "by_sequence": "bqk", "by_head": "hqk", "shared": "qk"}
+_EMPTYING_FORMS = {"padding": "bk", "tiles": "bqk"}  # these hide all the keys of some rows
 _PATTERNS = ("gaussian", "uneven", "v_mean", "negative", "tiny_gradients", "rising", "peaked")
 # Each is (pattern, queries, keys, features). They come first, as the likeliest to name a cause.
 _PLANNED: tuple[tuple[str, list[int], list[int], str], ...] = (
@@ -39,6 +44,17 @@ _PLANNED: tuple[tuple[str, list[int], list[int], str], ...] = (
     ("flat", [2048], [256], ""),
     ("large_v", [16], [1024], ""),
 )
+# The same for the optional mask, bias and sinks. The first feature says which.
+_PLANNED_TERMS: tuple[tuple[str, list[int], list[int], str], ...] = (
+    ("gaussian", [150, 150], [150, 150], "mask full gqa two"),
+    ("gaussian", [150, 150], [150, 150], "bias full gqa two"),
+    ("v_mean", [70], [300], "sinks gqa two"),
+    ("gaussian", [260, 260], [260, 260], "mask tiles"),
+    ("gaussian", [140, 140], [140, 140], "mask padding causal"),
+    ("gaussian", [70, 70], [131, 131], "bias by_head softcap"),
+    ("gaussian", [140, 140], [140, 140], "bias tiles"),
+    ("gaussian", [130, 9, 0, 33], [75, 0, 5, 130], "sinks packed causal softcap"),
+)
 
 
 class AttentionCases(Cases):
@@ -46,7 +62,7 @@ class AttentionCases(Cases):
         "backward", "causal", "window", "softmax_scale", "packed",
         "batch", "gqa", "unequal", "empty", "strided",
     )  # fmt: skip
-    optional = ("softcap", "alibi", "dropout", "v_dim")
+    optional = ("softcap", "alibi", "dropout", "v_dim", *_TERMS)
     keywords = _KEYWORDS
 
     def checked(self, limits: SweepLimits) -> SweepLimits:
@@ -56,10 +72,12 @@ class AttentionCases(Cases):
         return replace(limits, features=set(limits.features) - {"packed"})
 
     def specs(self, limits: SweepLimits, rng: np.random.Generator, count: int) -> Iterator[Spec]:
-        for pattern, queries, keys, features in _PLANNED:
+        terms = [case for case in _PLANNED_TERMS if case[3].split()[0] in limits]
+        for pattern, queries, keys, features in (*_PLANNED, *terms):
             yield _spec(limits, rng, pattern, queries, keys, set(features.split()))
         for _ in range(count):
-            drawn = {name for name in (*self.features, *self.optional) if rng.random() < 0.4}
+            names = (x for x in (*self.features, *self.optional) if x not in _TERMS or x in limits)
+            drawn = {name for name in names if rng.random() < 0.4}
             sequences = int(rng.integers(2, 6)) if "packed" in drawn else 1 + ("batch" in drawn)
             edges = (0, 0, *_EDGES) if {"empty", "packed"} <= drawn else _EDGES
             queries, keys = ([pick(rng, edges) for _ in range(sequences)] for _ in range(2))
@@ -77,7 +95,7 @@ class AttentionCases(Cases):
         for fewer, fewer_kv in ((1, 1), (2, 1), (2, 2), (4, 2)):
             if fewer < heads and fewer_kv <= kv_heads and (fewer == fewer_kv or heads > kv_heads):
                 yield spec | {"heads": [fewer, fewer_kv]}
-        for flag in ("strided", "alibi", "packed"):
+        for flag in ("strided", "alibi", *_TERMS, "packed"):
             if flag in spec and (flag != "packed" or count == 1):
                 yield without(spec, flag)
         for name in spec["options"]:
@@ -154,13 +172,21 @@ def _spec(
         options["softcap"] = pick(rng, (2.0, 30.0))
     if "dropout" in has:
         options |= {"dropout_p": 0.25, "dropout_seed": int(rng.integers(2**31))}
+    has -= limits.fixed.keys() & _TERMS
+    forms = [*_FORMS, *(_EMPTYING_FORMS if "empty" in limits else ())]
+    forms = [form for form in forms if form in wanted] or forms
     return {
         "pattern": pattern,
         "queries": queries,
         "keys": keys,
         "heads": list(heads),
         "dims": [dim, pick(rng, dims) if "v_dim" in has else dim],
-        **{flag: True for flag in ("packed", "strided", "alibi") if flag in has},
+        **{flag: True for flag in ("packed", "strided", "alibi", "sinks") if flag in has},
+        **{
+            name: pick(rng, forms)
+            for name in ("mask", "bias")
+            if name in has and "packed" not in has
+        },
         "options": {name: x for name, x in options.items() if name not in limits.fixed},
     }
 
@@ -205,7 +231,33 @@ def _drawn(
         tensors = [x.reshape(len(queries), -1, *x.shape[1:]) for x in tensors]
     if spec.get("alibi"):
         options["alibi_slopes"] = (2.0 ** -np.linspace(1, 8, heads)).astype(np.float32)
+    sizes = {"b": len(queries), "h": heads, "q": queries[0], "k": keys[0]}
+    if "mask" in spec:
+        options["mask"] = _mask(spec["mask"], sizes, rng)
+    if "bias" in spec:
+        seen = _mask(spec["bias"], sizes, rng)
+        values = np.rint(rng.normal(0, 2, seen.shape) * 16) / 16  # which every dtype holds
+        options["bias"] = np.where(seen | (spec["bias"] in _FORMS), values, -np.inf)
+    if "sinks" in spec:  # each takes a fair share of the softmax
+        options["sinks"] = rng.normal(np.log(max(keys)), 1.5, heads).astype(np.float32)
     return tensors, options
+
+
+def _mask(form: str, sizes: dict[str, int], rng: np.random.Generator) -> Array:
+    axes = (_FORMS | _EMPTYING_FORMS)[form]
+    shape = [size if axis in axes else 1 for axis, size in sizes.items()]
+    queries, keys = np.arange(sizes["q"])[:, None], np.arange(sizes["k"])
+    if form == "padding":  # on the left and on the right
+        ends = rng.integers(-(-len(keys) // 2), size=(2, *shape[:3], 1))
+        return (keys >= ends[0]) & (keys < len(keys) - ends[1])
+    if form == "tiles":
+        tiles = rng.random((*shape[:2], len(queries) // 64 + 1, len(keys) // 64 + 1)) < 0.6
+        tiles[..., 0, 0], tiles[..., 0, -1] = False, True  # some rows see no key at first
+        rows = rng.random((*shape[:3], 1)) < 0.9
+        return tiles[..., queries // 64, keys // 64] & rows
+    diagonals = (keys == queries) | (keys == queries + len(keys) - len(queries))
+    mask = (rng.random(shape) < 0.6) | diagonals
+    return mask[0, 0] if form == "shared" else mask
 
 
 def _offsets(lengths: list[int]) -> Array:

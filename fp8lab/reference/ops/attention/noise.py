@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...contract.expected import Expected
-from ...contract.limits import ELEMENT_LIMIT
+from ...contract.limits import ANY_FINITE_VALUE, ELEMENT_LIMIT
 from ...cores.errors import FastSum, dot_error, fast_sum
 from ...numerics.arrays import Array, on_host
 from ...numerics.formats import BF16, Format
@@ -21,7 +21,7 @@ from ...numerics.rounding import Rounding
 from .exact import HIDING_BIAS, Strip, Unit, row_dot, through_cap, weighted_mean
 from .problem import Key, Problem
 from .ranges import Ranges
-from .recipes import FLOAT32_SUMS, Recipe
+from .recipes import Recipe
 
 # A sound kernel's results may be this much too small or too large as a whole. The accumulator's cut
 # toward zero takes up to 0.4% of a promoted sum, and rounding to nearest favours one side a little.
@@ -126,8 +126,7 @@ class Noise:
                     "dout to zero in padded rows, as a loss does, or hide keys by -inf or mask="
                 )
         if not strip.unit.given:
-            largest = np.abs(strip.v).max(0) * strip.dropout_gain
-            strip.add(self.bias, {"out": hidden * (largest + np.abs(strip.out))})
+            strip.add(self.bias, {"out": hidden * ANY_FINITE_VALUE})
 
     def _forward(
         self, strip: Strip, s_error: Array, v_score: Array, float32: Array
@@ -273,8 +272,8 @@ class Noise:
     def _over_keys(self, a: Array, size: Array, b: Array) -> tuple[Array, Array]:
         """The variance and the signed bias that the accumulator gives `a @ b`. For a promoted sum
         this matters only if it is long, so that the errors of the casts average out."""
-        model = self.model if self.recipe.p_forward.format.bits <= 8 else FLOAT32_SUMS
-        variance = (2.0 ** (1 - model.fraction_bits) * (size @ np.abs(b))) ** 2
+        model = self.model if self.recipe.p_forward.format.bits <= 8 else self.model.half
+        variance = (2 * model.unit * (size @ np.abs(b))) ** 2
         if not self.recipe.fast_accumulator:
             return variance, np.zeros_like(variance)
         fast_variance, signed_bias = fast_sum(a, b, self.model)

@@ -6,6 +6,7 @@ A tensor may be cast differently for each matmul that reads it. Each such role i
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,6 +81,10 @@ def read_input(x: Any, name: str, descale: float | None = None) -> Array | Quant
             f"the first at {tuple(np.argwhere(wrong)[0].tolist())}"
         )
     return x.to_numpy() if isinstance(x, Quantized) else values.copy()
+
+
+def quantized(inputs: Mapping[str, Array | Quantized]) -> set[str]:
+    return {name for name, x in inputs.items() if isinstance(x, Quantized)}
 
 
 def _with_descale(x: Quantized, name: str, descale: float) -> Quantized:

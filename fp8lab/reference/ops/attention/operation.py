@@ -9,6 +9,7 @@ from typing import Any
 from ...contract.axes import LAYOUT_AXES
 from ...contract.expected import Expected
 from ...contract.operation import Operation, Output
+from ...cores.models import TensorCore
 from .arguments import attention_problem
 from .cases import AttentionCases, BackwardCases
 from .faults.catalogue import AttentionFaults
@@ -48,6 +49,7 @@ def attention(
     return_amax: bool = False,
     sample_heads: int | None = None,
     like: Any = None,
+    core: TensorCore | str | None = None,
 ) -> Mapping[str, Expected]:
     """What an FP8 attention kernel should give: `out` and `lse`, and with `dout`, `dq`, `dk`, `dv`.
 
@@ -68,7 +70,7 @@ def attention(
     result has `dbias` and `dsinks` too. `dlse` is the gradient that arrives at the LSE.
 
     `sample_heads` judges only that many pairs of a sequence and a KV head. If `like` or q is a CuPy
-    array, the bulk of the work is done on its GPU.
+    array, the bulk of the work is done on its GPU. `core` replaces the recipe's tensor core.
     """
     options = dict(locals())
     tensors = {name: options.pop(name) for name in ("q", "k", "v", "dout")}
@@ -106,7 +108,8 @@ _OF_TERMS = {
     "dsinks": Output(SINK_AXES, gradient_of="sinks"),
 }
 _FORWARD = {"out": Output(LAYOUT_AXES["bshd"]), "lse": Output(("batch", "head", "seq"))}
-_SHARED: dict[str, Any] = {"reference_only": ("sample_heads",), "cost": _cost}
+_SHARED: dict[str, Any] = {"reference_only": ("sample_heads", "core"), "cost": _cost}
+_SHARED["without_casts"] = {"recipe": "generic"}
 _SHARED["aliases"] = {
     "q": ("query",),
     "k": ("key",),
@@ -117,6 +120,9 @@ _SHARED["aliases"] = {
     "cu_seqlens": ("cu_seqlen",),
     "cu_seqlens_q": ("cu_seqlen_q", "cu_seq_q"),
     "cu_seqlens_k": ("cu_seqlen_k", "cu_seq_k", "cu_seqlens_kv"),
+    "mask": ("attn_mask", "attention_mask"),
+    "bias": ("attn_bias", "position_bias"),
+    "sinks": ("sink", "s_aux", "softmax_offset"),
     "causal": ("is_causal",),
     "softmax_scale": ("sm_scale", "attn_scale", "scale", "scaling"),
     "window": ("window_size",),

@@ -30,7 +30,7 @@ Source = tuple[str, InputCast | None]  # an input, and its cast
 FORWARD = ("out", "lse")
 GRADIENTS = ("dq", "dk", "dv")
 SUMMED = ("dbias", "dsinks")  # the gradients to which several units may add
-BIAS_AXES = ("batch", "head", "query", "key")
+BIAS_AXES = ("batch", "head", "seq", "key")
 SINK_AXES = ("sink",)
 
 
@@ -171,6 +171,19 @@ class Problem:
         """The unit that holds a slice of a result, and the head within it."""
         kv_head, head = divmod(place["head"], self._heads(name))
         return (place["sequence" if self.shape.packed else "batch"], kv_head), head
+
+    def units_in(self, name: str, place: Place) -> list[Key]:
+        """The units that add to a slice of a result."""
+        if name not in SUMMED:
+            return [self.locate(name, place)[0]]
+        sizes = dict(zip(self.axes(name), getattr(self, name[1:]).shape, strict=True))
+        fixed = {axis: at for axis, at in place.items() if sizes[axis] > 1}
+        return [
+            (sequence, kv_head)
+            for sequence, kv_head in self.unit_keys()
+            if fixed.get("batch", sequence) == sequence
+            and ("head" not in fixed or fixed["head"] // self.shape.group == kv_head)
+        ]
 
     def axes(self, name: str) -> tuple[str, ...]:
         if name in SUMMED:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 from typing import Any
 
-from ...cores.tensor_core import HOPPER, TensorCore
+from ...cores.models import HOPPER, TensorCore
 from ...numerics.arrays import check_choice
 from ...numerics.formats import BF16, E4M3, E4M3FNUZ, E5M2, FP16, FP32, Format, as_format
 from ...numerics.rounding import InputCast, Rounding
@@ -97,12 +98,16 @@ class Recipe:
         tile = dict(self.key_tiles).get(dim) if self.key_tile == Recipe.key_tile else None
         return replace(self, key_tile=tile) if tile else self
 
-    def for_dtypes(self, half: bool, fp8_matmuls: bool) -> Recipe:
+    def for_dtypes(self, half: bool, quantized: Collection[str]) -> Recipe:
         """What a 16-bit recipe means for one call. With `half`, P and dS may have float16's range.
-        Without `fp8_matmuls`, no matmul has two FP8 operands, so every sum is kept in float32."""
+        The FP8 tensor core is used only if both operands of S or of dP are among the `quantized`
+        inputs."""
         if self.operand_format is None:
             return self
-        changes: dict[str, Any] = {} if fp8_matmuls else {"accumulator": FLOAT32_SUMS}
+        fp8 = {name for name in ("q", "k", "v", "dout") if name in quantized or self.cast_of(name)}
+        changes: dict[str, Any] = {}
+        if not (fp8 >= {"q", "k"} or fp8 >= {"dout", "v"}):
+            changes["accumulator"] = self.accumulator.half
         if half:
             changes |= {name: _IN_FP16 for name in ROUNDINGS if getattr(self, name) == _IN_BF16}
         return replace(self, **changes)
@@ -167,7 +172,6 @@ GENERIC = Recipe("generic", None, _ANY_P, _ANY_P, _ANY_DS, _ANY_DS, admits_round
 # float32 flushes an exponential to zero before bf16 would.
 _IN_BF16 = Rounding(BF16, scale=1, headroom=2.0**30)
 _IN_FP16 = Rounding(FP16, scale=1, admits=(BF16,))
-FLOAT32_SUMS = TensorCore("float32", products=16, fraction_bits=23, sum_bits=23)
 BF16_RECIPE = replace(
     GENERIC, name="bf16", operand_format=BF16, **dict.fromkeys(ROUNDINGS, _IN_BF16)
 )

@@ -25,8 +25,8 @@ from .replay import Replays
 _REPLAY_CACHE_BYTES = 1 << 28
 _PROGRESS = "the reference, {} heads (sample_heads= checks fewer)"
 _HIDDEN_ROWS = (
-    "in rows whose keys are all hidden by a finite bias, sound kernels differ, so out was held "
-    "only to V's range there, and the LSE was not judged"
+    "in rows whose keys are all hidden by a finite bias, sound kernels differ, so out only "
+    "had to be finite there, and the LSE was not judged"
 )
 
 
@@ -98,15 +98,11 @@ def solve(problem: Problem, only: list[Key] | None = None) -> dict[str, Expected
         return errors[..., 0] * _base_factor(problem, name) if name == "lse" else errors
 
     def replay_sum(name: str, place: Place) -> Array:
-        index = results[name].index(place)
-        wanted = problem.zeros(name, bool)
-        wanted[index] = True
-        errors = np.zeros((REPLAYS, *wanted.shape))
-        for key in keys:
-            if problem.view(name, wanted)[problem.index(name, key)].any():
-                for draw, part in enumerate(replay_unit(key).of(name)):
-                    problem.store(name, key, errors[draw, ...], part)
-        return errors[(slice(None), *index)]
+        errors = np.zeros((REPLAYS, *exact[name].shape))  # only the pages written to take memory
+        for key in problem.units_in(name, place):
+            for draw, part in enumerate(replay_unit(key).of(name)):
+                problem.store(name, key, errors[draw, ...], part)
+        return errors[(slice(None), *results[name].index(place))]
 
     def expected(name: str) -> Expected:
         return Expected(
@@ -179,6 +175,11 @@ def _hint(problem: Problem) -> str | None:
         return (
             "the inputs were read as (batch, seq, head, dim), with more heads than tokens; if they "
             'are (batch, head, seq, dim), as torch has them, pass layout="bhsd"'
+        )
+    if problem.recipe.operand_format:
+        return (
+            f"the recipe {problem.recipe.name!r} keeps the scores in float32 and P in 16 bits; if "
+            'the kernel casts P or dS to FP8, pass recipe="generic"'
         )
     if problem.recipe.inputs is None and problem.has_float_inputs:
         return (

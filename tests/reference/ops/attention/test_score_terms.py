@@ -111,7 +111,8 @@ def test_the_emulation_passes_and_replays_are_of_the_budgets_size(feature, recip
     expected = reference.attention(*tensors, **options, recipe=recipe)
     compare({name: x.emulated for name, x in expected.items()}, expected).check()
     for name, x in expected.items():
-        place = {"batch": 0, "head": 0} if name == "dbias" else {"sequence": 0, "head": 0}
+        places = {"dbias": {"batch": 0, "head": 0}, "dsinks": {}}
+        place = places.get(name, {"sequence": 0, "head": 0})
         replays, budget = x.replay(place), (x.noise + x.bias)[x.index(place)]
         assert 0 < np.sqrt(np.mean(replays**2)) < 1.5 * np.sqrt(np.mean(budget**2)), name
 

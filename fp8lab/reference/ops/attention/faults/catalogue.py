@@ -15,22 +15,23 @@ from ....numerics.arrays import Array
 from ....numerics.formats import E4M3
 from ....numerics.rounding import InputCast, Rounding
 from ..emulate import Emulation
-from ..problem import FORWARD, GRADIENTS, Problem
+from ..problem import FORWARD, GRADIENTS, SUMMED, Problem
 from ..ranges import Ranges
 from ..recipes import GENERIC, PER_HEAD
-from . import addresses, gradients, masks, softmax
-from .conventions import conventions, equivalents, has_right_lse
+from . import addresses, gradients, masks, softmax, terms
+from .conventions import conventions, equivalents, has_right_lse, stricter
 from .rerun import Changed, strip_at
 from .temperature import fitted_scores
 
 _LONG = 512  # with fewer keys, a sum that is never promoted is within noise
+_FORMULAS = {"dbias": "dbias, of P * (dP - delta)", "dsinks": "dsinks, of -exp(sink - lse) * delta"}
 
 
 class AttentionFaults(Catalogue):
     """`right` holds the results of `problem`."""
 
     # The LSE has the least noise, and the backward inherits the forward's faults.
-    outputs = ("lse", "out", *GRADIENTS)
+    outputs = ("lse", "out", *GRADIENTS, *SUMMED)
 
     def __init__(self, problem: Problem, right: Mapping[str, Expected]) -> None:
         self.problem, self.right = problem, right
@@ -41,10 +42,19 @@ class AttentionFaults(Catalogue):
     def conventions(self) -> Iterator[Fault]:
         return conventions(self.problem, self.right)
 
+    def stricter(self) -> Iterator[Fault]:
+        return stricter(self.problem)
+
     def faults(self, sample: Sample | None) -> Iterator[Fault]:
         if sample is None:
             yield from self._forward_faults(None) if not self.problem.given else ()
             yield from self._backward_faults(None) if "dq" in self.right else ()
+            yield from terms.of_their_gradients(self.problem) if "dq" in self.right else ()
+            return
+        if sample.name in SUMMED:  # all else is right
+            yield from (
+                x for x in terms.of_their_gradients(self.problem) if x.outputs == (sample.name,)
+            )
             return
         stage: Sequence[str]
         if sample.name in FORWARD:
@@ -64,7 +74,7 @@ class AttentionFaults(Catalogue):
         factors["1 - dropout_p"] = 1 - options.dropout_p
         if name in ("dk", "dv"):
             factors["the count of query heads in a group"] = problem.shape.group
-        if name in problem.results and "head" in place:
+        if name in problem.results and name not in SUMMED and "head" in place:
             factors |= self._descales(name, place)
         return factors | {"P's scale": problem.recipe.p_forward.scale or 1, "e4m3's maximum": 448}
 
@@ -84,6 +94,9 @@ class AttentionFaults(Catalogue):
                 return None
             following = "; the gradients may be wrong because of it" if gradients else ""
             return f"the forward pass is at fault: {words}{following}"
+        if not gradients and right >= set(GRADIENTS):
+            how = " and ".join(_FORMULAS[name] for name in SUMMED if name in wrong)
+            return f"dq, dk and dv are right, so look at the sum that gives {how}" if how else None
         if not gradients or not right:
             return None
         if gradients == {"dq", "dk"} and "dv" in right:
@@ -103,6 +116,8 @@ class AttentionFaults(Catalogue):
         strip = sample and strip_at(problem, sample)
         if sample:
             keys = problem.lengths(problem.locate(sample.name, sample.place)[0][0])[1]
+        yield from terms.of_the_sinks(problem, sample, self.right)
+        yield from terms.of_empty_rows(problem)
         yield from _of_either_pass(problem)
         yield from softmax.faults(problem, keys)
         if sample and strip and not has_right_lse(sample, self.right):
@@ -110,7 +125,8 @@ class AttentionFaults(Catalogue):
             yield from fitted_scores(problem, sample, strip, known)
         yield from addresses.faults(self._with_codes, as_codes=True)
         yield from softmax.dropped_descales(self._with_codes, keys)
-        if strip and keys >= _LONG and not problem.recipe.fast_accumulator:
+        in_fp8 = not problem.recipe.operand_format
+        if strip and keys >= _LONG and in_fp8 and not problem.recipe.fast_accumulator:
             yield _never_promoted(problem)
 
     def _backward_faults(self, sample: Sample | None) -> Iterator[Fault]:
@@ -118,8 +134,11 @@ class AttentionFaults(Catalogue):
         if not problem.given:
             if sample and sample.name == "dq" and not sample.actual.keys() & set(FORWARD):
                 yield from _of_either_pass(problem)  # the unseen forward may have the fault too
+                yield from terms.of_the_sinks(problem, None, self.right)
             # The kernel's delta and LSE still come from its own forward, with that one's noise.
-            noise = {name: self.right[name].noise for name in GRADIENTS}
+            noise = {
+                name: self.right[name].noise for name in problem.results if name not in FORWARD
+            }
             problem = problem.changed(given={name: self.right[name].exact for name in FORWARD})
         for fault in (*gradients.faults(problem), *_of_either_pass(problem)):
             assert isinstance(fault.run, Changed)
@@ -130,7 +149,7 @@ class AttentionFaults(Catalogue):
     def _with_codes(self) -> Problem:
         """The problem with FP8 operands. For float inputs, that is a guess at the kernel's cast."""
         problem = self.problem
-        if problem.operands["k"].format:
+        if problem.operands["k"].format or problem.recipe.operand_format:
             return problem
         return problem.changed(recipe=problem.recipe.with_inputs(InputCast(block=PER_HEAD)))
 
@@ -153,6 +172,7 @@ class AttentionFaults(Catalogue):
 
 
 def _of_either_pass(problem: Problem) -> Iterator[Fault]:
+    yield from terms.of_either_pass(problem)
     yield from masks.edges(problem)
     yield from masks.last_tiles(problem)
     yield from addresses.faults(problem)

@@ -11,18 +11,29 @@ import numpy as np
 
 from ....contract.expected import Expected
 from ....contract.fault import Fault, Places, Rerun, Sample
+from ....cores.models import ANY
 from ....numerics.arrays import Array
 from ....numerics.casts import round_to
 from ....numerics.formats import BF16, E4M3, E4M3FNUZ, E5M2
 from ....numerics.quantized import Quantized
 from ....numerics.rounding import InputCast
 from ....numerics.scaling import CASTS
-from ..operands import Operand
-from ..problem import FORWARD, Problem
-from ..recipes import CUDNN_MXFP8, FP8LAB, GENERIC, MXFP8, PER_HEAD, RECIPES, ROCM, Recipe
+from ..operands import Operand, quantized
+from ..problem import FORWARD, SUMMED, Problem
+from ..recipes import (
+    BF16_RECIPE,
+    CUDNN_MXFP8,
+    FP8LAB,
+    GENERIC,
+    MXFP8,
+    PER_HEAD,
+    RECIPES,
+    ROCM,
+    Recipe,
+)
 from ..solve import solve
 from .masks import other_corner
-from .rerun import sampled_values
+from .rerun import Changed, sampled_values
 from .softmax import other_base
 
 _RIGHT_LSE = 0.002
@@ -67,6 +78,8 @@ class _Reading(Rerun):
 
     def preview(self, sample: Sample) -> Array | None:
         problem, recipe = self.problem, self.original.recipe
+        if sample.name in SUMMED:
+            raise ValueError("another reading would have moved the other gradients too")
         if sample.name not in problem.results:
             return None
         new, old = problem.recipe.inputs, recipe.inputs
@@ -79,9 +92,28 @@ class _Reading(Rerun):
     def results(self, places: Places | None = None) -> dict[str, Expected]:
         problem = self.problem
         if places and all(place for _, place in places) and len(problem.unit_keys()) > 1:
-            return solve(problem, sorted({problem.locate(*where)[0] for where in places}))
+            return solve(problem, sorted({key for at in places for key in problem.units_in(*at)}))
         self._whole = self._whole or solve(problem)
         return self._whole
+
+
+class _Budget(_Reading):
+    """A reading that has the same values, and another budget."""
+
+    def preview(self, sample: Sample) -> None:
+        return None
+
+
+def stricter(problem: Problem) -> Iterator[Fault]:
+    core = problem.recipe.accumulator
+    if problem.recipe == replace(GENERIC, accumulator=core):
+        recipe = replace(BF16_RECIPE, accumulator=core)
+        recipe = recipe.for_dtypes(problem.half, quantized(problem.inputs))
+        message = (
+            "the kernel errs no more than one that keeps P in 16 bits: its worst slice passes "
+            "under that far tighter budget too. To catch smaller faults"
+        )
+        yield Fault("precision", message, Changed(problem, {"recipe": recipe}), fix='recipe="bf16"')
 
 
 def equivalents(problem: Problem, right: Mapping[str, Expected]) -> Iterator[Fault]:
@@ -125,9 +157,16 @@ def _has_other_codes(new: Any, old: Any) -> bool:
 
 def conventions(problem: Problem, right: Mapping[str, Expected]) -> Iterator[Fault]:
     if not problem.given:  # a given LSE belongs to one reading
-        for kind, message, fix, change in _other_options(problem):
+        for kind, message, fix, change in _other_options(problem, right):
             other = problem.changed(options=problem.options._replace(**change))
             yield Fault(kind, message, _Reading(other, problem, right), {"variety": fix}, fix)
+    if problem.recipe.accumulator.keeps_float32 and not problem.recipe.operand_format:
+        narrow = problem.changed(recipe=replace(problem.recipe, accumulator=ANY))
+        message = (
+            "the narrow sums of Hopper's or Ada's tensor core would explain the difference. If the "
+            "kernel ran on one of those"
+        )
+        yield Fault("core", message, _Budget(narrow, problem, right), {"core": "any"}, 'core="any"')
     if problem.has_float_inputs:
         own, casts = problem.recipe, list(_other_formats(problem))
         if not any(cast.descale for _, cast in own.casts):  # which the caller has fixed
@@ -147,7 +186,9 @@ def has_right_lse(sample: Sample, right: Mapping[str, Expected]) -> bool:
     return not (np.abs(sample.actual["lse"] - right["lse"].exact) > _RIGHT_LSE).any()
 
 
-def _other_options(problem: Problem) -> Iterator[tuple[str, str, str, dict[str, Any]]]:
+def _other_options(
+    problem: Problem, right: Mapping[str, Expected]
+) -> Iterator[tuple[str, str, str, dict[str, Any]]]:
     """Each convention's kind, its message, the argument to pass, and the option that it changes."""
     options = problem.options
     has_diagonal = options.left >= 0 or options.right >= 0 or problem.slopes is not None
@@ -159,8 +200,11 @@ def _other_options(problem: Problem) -> Iterator[tuple[str, str, str, dict[str, 
     base = other_base(problem)
     message = f"the kernel's LSE has the base {base}"
     yield "lse_base", message, f'lse_base="{base}"', {"lse_base": base}
-    units = (problem.unit((sequence, 0)) for sequence in range(problem.shape.sequences))
-    if any(unit.live_rows != slice(0, unit.sizes[0]) for unit in units):
+    if problem.sinks is not None and problem.dlse is None:
+        other = not options.lse_includes_sinks
+        message = f"the kernel's LSE {'includes the sinks' if other else 'leaves the sinks out'}"
+        yield "lse_sinks", message, f"lse_includes_sinks={other}", {"lse_includes_sinks": other}
+    if (right["lse"].exact == options.empty_lse).any():
         for value, source in ((0.0, "0"), (math.inf, "math.inf"), (-math.inf, "-math.inf")):
             if value != options.empty_lse:
                 message = f"the kernel's LSE is {value:g} where a row sees no key"

@@ -31,7 +31,8 @@ class _OtherCasts(Unit):
     def strip(self, head: int, rows: slice, keys: slice) -> Strip:
         strip = super().strip(head, rows, keys)
         ds, p = self.cast_ds(strip.ds), self.cast_p(strip.masked(strip.p))
-        strip.results = strip.gradients(ds, p)
+        of_terms = strip.term_gradients(strip.p, strip.dp_minus_delta, strip.p_sink, strip.delta)
+        strip.results = strip.gradients(ds, p) | of_terms
         return strip
 
 
@@ -48,6 +49,9 @@ def faults(problem: Problem) -> Iterator[Fault]:
     for factor, function, base in ((1 / _LN2, "exp", "base-2"), (_LN2, "exp2", "natural")):
         message = f"P is recomputed by {function} against a {base} LSE: use one base in both passes"
         yield fault(problem, "lse_base", function, message, partial(times, "lse", factor))
+    if problem.dlse is not None:
+        message = "the LSE's gradient is ignored: dS = P * (dP - delta + dlse)"
+        yield fault(problem, "missing_delta", "dlse", message, dlse=None)
     own = problem.options.softmax_scale
     for scale in {problem.shape.dim**-0.5, own * _LN2, own / _LN2} - {own}:
         message = f"the softmax scale is {scale:.4g}, not {own:.4g}: use the forward's"

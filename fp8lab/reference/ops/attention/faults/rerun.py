@@ -14,7 +14,7 @@ from ....contract.fault import Fault, Places, Rerun, Sample
 from ....numerics.arrays import Array
 from ..exact import Strip, Unit, strips
 from ..operands import Operand
-from ..problem import FORWARD, GRADIENTS, Key, Problem, of_keys
+from ..problem import FORWARD, SUMMED, Key, Problem, of_keys
 from ..solve import solve
 
 # It gives a changed unit: one with other operands, or of a subclass that replaces a step.
@@ -45,7 +45,9 @@ class Changed(Rerun):
     def names(self) -> tuple[str, ...]:
         return self.only or self.base.results
 
-    def preview(self, sample: Sample) -> Array:
+    def preview(self, sample: Sample) -> Array | None:
+        if sample.name in SUMMED:
+            return None
         base = self.base.forward_alone if sample.name in FORWARD else self.base
         return sampled_values(base.changed(**self.changes), sample)
 
@@ -53,8 +55,8 @@ class Changed(Rerun):
         problem, keys = self.base.changed(**self.changes), None
         if places is not None:
             wanted = [(name, place) for name, place in places if name in self.names]
-            keys = sorted({problem.locate(name, place)[0] for name, place in wanted})
-            if not any(name in GRADIENTS for name, _ in wanted):
+            keys = sorted({key for where in wanted for key in problem.units_in(*where)})
+            if all(name in FORWARD for name, _ in wanted):
                 problem = problem.forward_alone
         results = {name: x for name, x in solve(problem, keys).items() if name in self.names}
         for name in results.keys() & self.added_noise.keys():
@@ -116,16 +118,18 @@ def sampled_values(problem: Problem, sample: Sample) -> Array:
     """The sampled elements of one result, with no budget."""
     if sample.name in ("dk", "dv"):
         return _sampled_keys(problem, sample)[:, sample.columns]
-    is_lse, options = sample.name == "lse", problem.options
-    values = np.full(sample.index[0].shape, options.empty_lse if is_lse else 0.0)
-    if strip := strip_at(problem, sample):
-        found = strip.results[sample.name]
-        if is_lse:
-            found = np.where(found == -np.inf, options.empty_lse, found * options.lse_unit)
-        else:
-            found = found[:, sample.columns]
-        values[strip.rows.start - sample.rows.start :][: len(found)] = found
-    return values
+    strip, options = strip_at(problem, sample), problem.options
+    if strip and strip.rows == sample.rows:
+        values = strip.results[sample.name]
+    else:
+        key, head = problem.locate(sample.name, sample.place)
+        whole = problem.unit(key).before_strips()[sample.name][:, head]
+        if strip:
+            whole[strip.rows] = strip.results[sample.name]
+        values = whole[sample.rows]
+    if sample.name == "lse":
+        return np.where(values == -np.inf, options.empty_lse, values * options.lse_unit)
+    return values[:, sample.columns]
 
 
 def _sampled_keys(problem: Problem, sample: Sample) -> Array:

@@ -32,7 +32,8 @@ class _OtherSoftmax(Unit):
 
     def strip(self, head: int, rows: slice, keys: slice) -> Strip:
         strip = super().strip(head, rows, keys)
-        strip.u, strip.total = self.softmax(strip)
+        strip.u, total = self.softmax(strip)
+        strip.total = np.where(strip.empty, 1, total)
         strip.log_u = np.log(strip.u, where=strip.u > 0, out=np.full_like(strip.u, -np.inf))
         strip.p = strip.u / strip.total
         return strip
@@ -183,7 +184,9 @@ def _not_rescaled(
     tile: int, stale: tuple[str, ...], of_tile_alone: bool, strip: Strip
 ) -> tuple[Array, Array]:
     too_large = np.exp(strip.log_u - _running_maxima(strip, tile, of_tile_alone))
-    total = too_large.sum(1, keepdims=True) if "sum" in stale else strip.total
+    total = strip.total
+    if "sum" in stale:
+        total = strip.denominator(strip.row_max, too_large.sum(1, keepdims=True))[0]
     return too_large if "output" in stale else strip.u, total
 
 
@@ -206,6 +209,7 @@ def _merged(tile: int, power: float, strip: Strip) -> tuple[Array, Array]:
     keys = strip.unit.sizes[2]
     late = np.arange(strip.keys.start, strip.keys.stop) >= _split(keys, tile)
     sums = [np.sum(strip.u, 1, keepdims=True, where=part) for part in (~late, late)]
+    sums[0] += strip.sink_term(strip.row_max)
     shares = [np.where(x > 0, x**power, 0) for x in sums]
     first, second = (share / np.where(x > 0, x, 1) for share, x in zip(shares, sums, strict=True))
     strip.row_max = strip.row_max * power

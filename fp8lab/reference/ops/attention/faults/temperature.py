@@ -12,7 +12,7 @@ import numpy as np
 from ....contract.common_values import likely_sources
 from ....contract.fault import Fault, Sample
 from ....numerics.arrays import Array
-from ..exact import Strip, Unit
+from ..exact import HIDING_BIAS, Strip, Unit
 from ..problem import FORWARD, Key, Problem
 from .rerun import fault, with_keys
 
@@ -30,22 +30,25 @@ def fitted_scores(
         for name, x in sample.actual.items()
         if name in FORWARD
     }
-    if not all(np.isfinite(x).all() for x in rows.values()):
+    judged = ~strip.empty & (strip.lse > -HIDING_BIAS)
+    if not all(np.isfinite(x).all(where=judged) for x in rows.values()):
         return
     out, lse = rows.get("out"), rows["lse"] / problem.options.lse_unit if "lse" in rows else None
+
+    out = None if out is None else np.where(judged, out, 0)
 
     def fitted(log_factor: float, with_gain: bool = False) -> tuple[float, float]:
         """The squared error that this factor leaves, and the best factor on V to go with it."""
         s, _ = strip.logits(strip.dots * math.exp(log_factor))
-        top = s.max(1, keepdims=True)
+        top = np.where(strip.empty, 0, np.maximum(s.max(1, keepdims=True), strip.first_maximum))
         u = np.exp(s - top)
-        total = u.sum(1, keepdims=True)
+        total, own_lse = strip.denominator(top, u.sum(1, keepdims=True))
         gain, misfit = 1.0, 0.0
         if out is not None and (lse is None or with_gain):
-            own = strip.dropped(u / total) @ strip.v
+            own = strip.dropped(u / total) @ strip.v * judged
             gain = float(np.vdot(own, out) / np.vdot(own, own))
             misfit = float(np.sum((out - gain * own) ** 2))
-        return misfit if lse is None else float(np.sum((top + np.log(total) - lse) ** 2)), gain
+        return misfit if lse is None else float(np.sum((own_lse - lse) ** 2, where=judged)), gain
 
     start = min(np.arange(-8, 12.1, 0.8), key=lambda x: fitted(x)[0])
     best = _least(lambda x: fitted(x)[0], start - 0.8, start + 0.8, 12 if lse is None else 26)

@@ -10,14 +10,15 @@ from benchmarks.faults import edits
 from benchmarks.faults.catalogue import FAULTS, SOUND
 from benchmarks.faults.problems import make_problem
 from benchmarks.faults.running import as_float64, call, run, truth_of
+from fp8lab.reference.contract.operation import BUILT_IN
 
-OPERATIONS = {"attention", "scaled_matmul", "grouped_matmul", "quantize"}
+OPERATIONS = set(BUILT_IN) - {"attention_backward"}
 KINDS = {
     "nonfinite", "unwritten", "gain", "misplaced", "tail", "saturation", "underflow",
     "rounding_mode", "format_mixup", "scale_layout", "input_quantization", "accumulator",
     "softmax_scale", "causal_alignment", "mask_offset", "head_mapping", "gqa_reduction",
     "sequence_leak", "online_softmax", "missing_delta", "lse_base", "group_mapping",
-    "nondeterministic",
+    "nondeterministic", "mask", "bias", "sinks", "lse_sinks",
 }  # fmt: skip
 ENTRIES = {entry.name: entry for entry in (*FAULTS, *SOUND)}
 

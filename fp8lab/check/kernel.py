@@ -135,11 +135,10 @@ def compare_kernel(
 
     arguments = Arguments.of(ref, inputs, options, dout)
     # Under a recipe, the exact values are those of the inputs after the recipe's casts.
-    default = parameters_of(operation).get("recipe")
-    recast = default is not None and "recipe" in {*for_ref, *getattr(ref, "keywords", ())}
-    uncast = partial(run_ref, recipe=default.default) if default and recast else run_ref
-    if operation and operation.without_casts:
-        uncast, recast = partial(run_ref, **operation.without_casts), True
+    plain = operation.without_casts if operation else {}
+    given = {**getattr(ref, "keywords", {}), **options, **for_ref}
+    recast = any(given.get(k, parameters_of(operation)[k].default) != x for k, x in plain.items())
+    uncast = partial(run_ref, **plain)
     report = operations.compare_kernel(expected, uncast, recast, run_impl, arguments, logic, model)
     return _warned(report, outputs, optional)
 

@@ -1,0 +1,1 @@
+"""`kernels.moe`: sort the tokens by expert, two grouped matmuls, and the weighted sum."""

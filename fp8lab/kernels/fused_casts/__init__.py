@@ -1,0 +1,1 @@
+"""RMSNorm and SwiGLU, each in one pass with the cast that follows it."""

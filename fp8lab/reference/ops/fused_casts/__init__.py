@@ -1,0 +1,1 @@
+"""RMSNorm and SwiGLU, each fused with the cast that follows it."""

@@ -1,0 +1,1 @@
+"""A mixture-of-experts layer: two grouped matmuls with a gated activation between them."""

@@ -1,1 +1,2 @@
-"""Attention over a paged KV cache: the pages are gathered, and `attention` does the rest."""
+"""Attention over a paged KV cache. Start at `operation.py`: `problem.py` gathers each request's
+keys, and `attention` solves the rest. `faults/` and `cases.py` serve failures and sweeps."""

@@ -41,7 +41,7 @@ def paged_shape(
     cache_layout: str = "nhd",
     v_dim: int | None = None,
 ) -> PagedShape:
-    """Check that the arguments' shapes agree. With no `v_cache`, V is K's first `v_dim` channels."""
+    """Check that the arguments' shapes agree. With no `v_cache`, V is a part of K."""
     check_choice(cache_layout, CACHE_AXES, "cache_layout")
     axes, of_q, of_k = CACHE_AXES[cache_layout], _shape(q, "q"), _shape(k_cache, "k_cache")
     if len(of_q) not in ((3, 4) if cu_seqlens_q is None else (3,)) or 0 in of_q[-2:]:

@@ -1,0 +1,1 @@
+"""The mistakes that paging and split-KV add to those of attention."""

@@ -77,18 +77,20 @@ class Terms:
 
 
 class Fits:
-    """The gains of one slice: of the whole, of each tile of rows, and of each column.
+    """The gains of one slice: of the whole, of each tile or group of rows, and of each column.
 
     Rows are added a few at a time. For each part it keeps the six sums of `_moments`, followed by
     the `error` that each extreme and each replay would give.
     """
 
-    def __init__(self, shape: tuple[int, ...], first: Terms) -> None:
+    def __init__(self, shape: tuple[int, ...], first: Terms, groups: Array | None = None) -> None:
         self.rows, self.columns = shape[0], shape[1]
         self.extremes = len(first.extremes)
         self.tests_columns = self.columns > 1 and self.rows >= limits.PART_ROWS
         depth = 6 + self.extremes + len(first.replayed)
         self._tiles = np.zeros((depth, -(-self.rows // limits.PART_ROWS)))
+        self._members = np.zeros((self.rows, 0), bool) if groups is None else groups
+        self._groups = np.zeros((depth, self._members.shape[1]))
         self._columns = np.zeros((depth, self.columns * self.tests_columns))
         # Each column's sums of the noise times the exact value, the residual and the noise.
         self._noise = np.zeros((3, self._columns.shape[1]))
@@ -104,6 +106,7 @@ class Fits:
         ]
         tiles = np.add.reduceat(by_row, np.arange(0, len(exact), limits.PART_ROWS), axis=1)
         self._tiles[:, first_row // limits.PART_ROWS :][:, : tiles.shape[1]] += tiles
+        self._groups += np.array(by_row) @ self._members[first_row : first_row + len(exact)]
         if self.tests_columns:
             sums = (*_moments(weight, error), *(_dot(exact, x) for x in others))
             for total, part in zip(self._columns, sums, strict=True):
@@ -114,6 +117,7 @@ class Fits:
     def joined(self, other: Fits) -> Fits:
         """These fits, with the sums of another's rows added to them."""
         self._tiles += other._tiles
+        self._groups += other._groups
         self._columns += other._columns
         self._noise += other._noise
         return self
@@ -122,7 +126,12 @@ class Fits:
         return self._gain(self._tiles.sum(1))
 
     def wrong_parts(self) -> Array:
-        """Marks the tiles of rows whose own gain is wrong, or if none is, such columns."""
+        """Marks the groups or the tiles of rows whose gain is wrong, or else such columns."""
+        groups = self._gain(self._groups)
+        wrong = groups.beyond(limits.PART_SIGMAS) & (groups.count >= limits.FEWEST_ELEMENTS)
+        if wrong.any():  # groups that share rows with a wrong one have a part of its gain
+            off = np.where(wrong, np.abs(groups.error / groups.weight), 0)
+            return np.asarray(self._members[:, off > off.max() / 2].any(1, keepdims=True))
         if self.rows > limits.PART_ROWS:
             wrong = self._gain(self._tiles).beyond(limits.PART_SIGMAS)
             wrong[-1] &= not 0 < self.rows % limits.PART_ROWS < limits.FEWEST_ELEMENTS

@@ -80,6 +80,8 @@ class Judge:
         judged, replays = rows(self.finite), None
         if replay and expected.replay:
             replays = expected.replay(piece.place).reshape(-1, *judged.shape)
+        groups = expected.membership
+        of_rows = groups and groups.axis == expected.axes[0] and len(groups.ids) == len(judged)
         return Rows(
             actual=rows(self.actual),
             format=self.stored.format,
@@ -90,6 +92,7 @@ class Judge:
             bias=rows(expected.bias),
             signed_bias=rows(expected.signed_bias),
             replays=replays,
+            groups=groups.table if groups and of_rows else None,
         )
 
     def final_scores(

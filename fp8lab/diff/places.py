@@ -14,7 +14,7 @@ from .slices import Slice, slices_of
 
 _MOST_RUNS = 4
 _MOST_SEGMENTS = 3
-_NOUNS = dict.fromkeys(ROW_AXES, "row") | {"dim": "channel"}
+_NOUNS = dict.fromkeys(ROW_AXES, "row") | {"dim": "channel", "scale_group": "scale group"}
 _PLURALS = {"batch": "batches", "index": "indices"}
 
 
@@ -31,6 +31,14 @@ def locate(mask: Array, expected: Expected) -> tuple[dict[str, list[int]], str]:
         if not (expected.segments and axis == expected.segments.axis)
         and (len(where[axis]) < size or (axis == "head" and size > 1))
     ]
+    if groups := expected.membership:
+        blamed = groups.blamed(np.isin(np.arange(sizes[groups.axis]), where[groups.axis]))
+        where[groups.name] = np.flatnonzero(blamed).tolist()
+        if 0 < blamed.sum() < groups.table.any(0).sum() and len(where[groups.axis]) < len(
+            groups.ids
+        ):
+            own = _name(groups.axis, where[groups.axis], sizes[groups.axis])
+            words[words.index(own)] = f"{_name(groups.name, where[groups.name], 0)} ({own})"
     if expected.segments:
         offsets, name = np.array(expected.segments.offsets), expected.segments.name
         rows = np.array(where[expected.segments.axis], int)

@@ -22,7 +22,7 @@ class Rows:
 
     The kernel's `actual` values were rounded to `format`, on the scale of `descale`. The other
     fields are those of `Expected`. None stands for zeros, or for a descale of 1. With a `gain`,
-    they are to be multiplied by it first.
+    they are to be multiplied by it first. `groups` is the `Membership.table` of the rows.
     """
 
     actual: Array
@@ -35,6 +35,7 @@ class Rows:
     signed_bias: Array | None
     replays: Array | None
     gain: Array | None = None
+    groups: Array | None = None
 
     def chunk(self, rows: slice) -> Rows:
         """These rows in float64, with zeros for the elements that are not judged."""
@@ -139,7 +140,7 @@ def score(whole: Rows, brief: bool = False, enough: float = np.inf) -> Score:
                 sums.add_errors(part, noise, error)
             if noise is not None and sums.fitting:
                 terms = _terms(part, noise, allowed)
-                sums.fits = sums.fits or Fits(errors.shape, terms)
+                sums.fits = sums.fits or Fits(errors.shape, terms, whole.groups)
                 sums.fits.add(rows.start, terms)
         return sums
 

@@ -12,6 +12,8 @@ except ImportError as error:
 from .attn.api import attention, attention_backward
 from .attn.inputs import draw_dropout_seed
 from .delayed import DelayedScalingAttention
+from .experts.api import moe
+from .fused_casts.api import rms_norm_quantize, swiglu_quantize
 from .hopper.support import FallbackWarning
 from .linear_layer.function import linear
 from .linear_layer.module import Linear, convert
@@ -45,7 +47,10 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_fp8_func",
     "grouped_matmul",
     "linear",
+    "moe",
     "quantize",
+    "rms_norm_quantize",
     "scaled_dot_product_attention",
     "scaled_matmul",
+    "swiglu_quantize",
 ]

@@ -30,15 +30,28 @@ from .ops.attention.recipes import (
     ROCM_MAIN,
     Recipe,
 )
+from .ops.fused_casts.operation import RMS_NORM_QUANTIZE, SWIGLU_QUANTIZE
 from .ops.linear.operation import LINEAR
 from .ops.linear.recipes import LINEAR_RECIPES, LinearCast, LinearRecipe
 from .ops.matmul.operation import GROUPED_MATMUL, SCALED_MATMUL
+from .ops.moe.operation import MOE
 from .ops.quantize.operation import QUANTIZE
 
 attention, attention_backward = ATTENTION, ATTENTION_BACKWARD
 scaled_matmul, grouped_matmul, quantize = SCALED_MATMUL, GROUPED_MATMUL, QUANTIZE
 linear = LINEAR
-for _operation in (linear, attention, attention_backward, scaled_matmul, grouped_matmul, quantize):
+moe, rms_norm_quantize, swiglu_quantize = MOE, RMS_NORM_QUANTIZE, SWIGLU_QUANTIZE
+for _operation in (
+    moe,
+    rms_norm_quantize,
+    swiglu_quantize,
+    linear,
+    attention,
+    attention_backward,
+    scaled_matmul,
+    grouped_matmul,
+    quantize,
+):
     BUILT_IN[_operation.name] = _operation
 
 __all__ = [
@@ -97,10 +110,13 @@ __all__ = [
     "encode",
     "grouped_matmul",
     "linear",
+    "moe",
     "pack_fp4",
     "quantize",
     "recipe_costs",
+    "rms_norm_quantize",
     "scaled_matmul",
+    "swiglu_quantize",
     "swizzle_scales",
     "tensor_core_dot",
     "unpack_fp4",

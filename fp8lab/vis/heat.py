@@ -8,7 +8,7 @@ import numpy as np
 
 from ..diff import TensorResult
 from ..reference.numerics.arrays import Array
-from .layout import LIMIT_WORDS, Layout, Side, reduce_at, shown_failing
+from .layout import LIMIT_WORDS, Layout, Side, reduce_at, shown_failing, sorted_by_group
 
 _COLUMNS, _ROWS, _MOST_PARTS = 52, 4, 12
 _FEWEST_ELEMENTS = 16  # for a smaller tensor, the report's words say it all
@@ -28,6 +28,7 @@ def heat_map(result: TensorResult) -> list[str]:
     """
     if result.error.size < _FEWEST_ELEMENTS:
         return []
+    result, order = sorted_by_group(result)
     layout = Layout(result.expected)
     row_starts, labels = _rows(layout.down)
     column_starts, dividers = _columns(layout.across)
@@ -48,6 +49,8 @@ def heat_map(result: TensorResult) -> list[str]:
     if "X" in signs or "#" in signs:
         key += f" {LIMIT_WORDS[result.unit]}"
     sides = f"across: {layout.across.title}"
+    if order is not None:
+        sides += f", sorted by {layout.part_name}"
     if len(dividers):
         sides += f", with | before each {layout.across.labels[0].split()[0]}"
     if layout.down.length > 1:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -13,6 +13,7 @@ from ..diff import Finding, Outcome, TensorResult
 from .breakdown import draw_breakdown
 from .canvas import Picture
 from .comparison import Comparison
+from .layout import sorted_by_group
 from .summary import draw_summary
 from .text import failed_results
 
@@ -56,25 +57,37 @@ def albums(
 def _album(result: TensorResult, outcome: Outcome, tile: int | None) -> Album:
     name = result.name
     findings = {n: f for n, f in enumerate(outcome.findings, 1) if name in f.tensors}
-    comparison = Comparison(result, findings)
     title = [f"{name}, of shape {result.actual.shape}"]
+    shown, order = sorted_by_group(result)
+    if order is not None and (groups := result.expected.membership):
+        axis, noun = groups.axis, groups.name
+        title[0] += (
+            f", sorted by {noun}. A {axis} is drawn once, under a failing {noun} if it has one"
+        )
+        for n, f in findings.items():
+            rows = np.flatnonzero(np.isin(order, f.where.get(axis, order))).tolist()
+            findings[n] = replace(f, where={**f.where, axis: rows})
+    comparison = Comparison(shown, findings)
     title += [f"Finding {n} ({f.kind}): {f.place}: {f.cause}" for n, f in findings.items()]
     whole = Picture(
         name, partial(comparison.draw, title), f"{name}: the reference, the kernel and the error"
     )
     summary = Picture(
         f"{name}.summary",
-        partial(draw_summary, result, title, tile),
+        partial(draw_summary, shown, title, tile),
         f"{name}: where the errors are, and how large",
     )
     by_input = []
     if (found := result.breakdown) and found.rows:
         draw = partial(draw_breakdown, found, title)
         by_input = [Picture(f"{name}.{found.noun}s", draw, f"{name}: the error by {found.noun}")]
-    return Album(result, whole, summary, list(_part_pictures(comparison, findings)), by_input)
+    parts = list(_part_pictures(comparison, findings, in_order=order is None))
+    return Album(result, whole, summary, parts, by_input)
 
 
-def _part_pictures(comparison: Comparison, findings: Mapping[int, Finding]) -> Iterator[Picture]:
+def _part_pictures(
+    comparison: Comparison, findings: Mapping[int, Finding], in_order: bool
+) -> Iterator[Picture]:
     result, noun = comparison.result, comparison.layout.part_name
     if noun is None:
         return
@@ -84,7 +97,7 @@ def _part_pictures(comparison: Comparison, findings: Mapping[int, Finding]) -> I
     for i in sorted(worst, key=lambda i: -worst[i]):
         start, stop = spans[i]
         caption = f"{result.name}, {noun} {i}"
-        if segments := result.expected.segments:
+        if in_order and (segments := result.expected.segments):
             if segments.labels and stop - start == 1:
                 continue  # the whole tensor's picture shows that one column as well
             caption += f": {segments.label(i)}, {segments.axis}s {start}-{stop - 1}"

@@ -11,7 +11,8 @@ import numpy as np
 
 from ..diff import TensorResult
 from ..reference.contract.axes import ROW_AXES
-from ..reference.contract.expected import Expected
+from ..reference.contract.expected import Expected, Segments
+from ..reference.contract.limits import NEARLY_ALL
 from ..reference.numerics.arrays import Array
 
 # For each `TensorResult.unit`, the words for the error at which an element fails.
@@ -92,6 +93,33 @@ class Layout:
         labels, period = tuple(f"{prefix}{i}" for i in range(count)), length // count
         edges = tuple(range(0, length + 1, period))
         return Side(title, length, edges, labels, period if period > 1 else None)
+
+
+def sorted_by_group(result: TensorResult) -> tuple[TensorResult, Array | None]:
+    """A matrix whose rows belong to groups, such as experts, with each group's rows as a segment,
+    and the order of those rows. A row goes with a group that the failures point to if it has one,
+    and else with its first. The result stays as it is if the failures do not go by group."""
+    expected, groups = result.expected, result.expected.membership
+    if not groups or expected.axes[:-1] != (groups.axis,):
+        return result, None
+    failing, ids = np.asarray(result.affected.any(1)), groups.ids
+    blamed, has_group = groups.blamed(failing), groups.table.any(1)
+    scattered = (blamed == groups.table.any(0)).all() and failing[has_group].mean() < NEARLY_ALL
+    if (failing & ~has_group).any() or scattered:
+        return result, None
+    own = ids[np.arange(len(ids)), np.argmax((ids >= 0) * (1 + blamed[ids]), axis=1)]
+    order = np.argsort(own, kind="stable")[np.count_nonzero(~has_group) :]
+    offsets = np.searchsorted(own[order], np.arange(len(blamed) + 1))
+    frame = Expected(
+        expected.exact[order],
+        axes=expected.axes,
+        segments=Segments(groups.axis, tuple(offsets.tolist()), groups.name),
+        valid=None if expected.valid is None else expected.valid[order],
+    )
+    moved = {n: getattr(result, n)[order] for n in ("actual", "error", "failing", "affected")}
+    row, column = result.worst_index or (0, 0)
+    worst = int(np.argmax(order == row)), column
+    return replace(result, expected=frame, worst_index=worst, **moved), order
 
 
 def shown_failing(result: TensorResult) -> Array:

@@ -56,14 +56,16 @@ def with_cast(before: Expected, cast: Mapping[str, Any]) -> Expected:
     bias = np.zeros(()) if before.bias is None else before.bias
     slack = bias + ELEMENT_LIMIT * (0 if before.noise is None else before.noise)
 
-    def descales(magnitudes: Array) -> Array:
-        bounds = cast.get("amax_floor", 0), cast.get("amax_cap", np.inf)
-        amax = np.clip(made.blocks.reduce(magnitudes), *bounds)
+    def descales(amax: Array) -> Array:
+        amax = np.clip(amax, cast.get("amax_floor", 0), cast.get("amax_cap", np.inf))
         return descales_for(amax, made.format, cast.get("rule", "amax")).astype(np.float64)
 
-    exact = descales(sizes)
-    least = np.minimum(descales(np.maximum(sizes - slack, 0)), exact) * (1 - FLOAT32_ROUNDINGS)
-    most = np.maximum(descales(sizes + slack), exact) * (1 + FLOAT32_ROUNDINGS)
+    exact = descales(made.blocks.reduce(sizes))
+    low, high = (made.blocks.reduce(x) for x in (np.maximum(sizes - slack, 0), sizes + slack))
+    if made.tensor_descale is not None:
+        low, high = _against_the_tensors_amax(low, high)
+    least = np.minimum(descales(low), exact) * (1 - FLOAT32_ROUNDINGS)
+    most = np.maximum(descales(high), exact) * (1 + FLOAT32_ROUNDINGS)
     below, above = exact - least, most - exact
     scales = Expected(
         exact,
@@ -79,6 +81,14 @@ def with_cast(before: Expected, cast: Mapping[str, Any]) -> Expected:
     )
     storage = Storage(made.format, block=made.block, descales=scales)
     return before.changed(bias=bias + clipped, signed_bias=signed, storage=storage)
+
+
+def _against_the_tensors_amax(low: Array, high: Array) -> tuple[Array, Array]:
+    """Widen the bounds on the blocks' amaxes for NVFP4. It rounds the ratio of each to the
+    tensor's amax, and that may err the other way."""
+    least, most = (x.max(initial=0, where=np.isfinite(x)) for x in (low, high))
+    ratio = most / least if least else 1
+    return np.where(low == least, low, low / ratio), np.minimum(high * ratio, most)
 
 
 def with_descales(results: Mapping[str, Expected]) -> dict[str, Expected]:

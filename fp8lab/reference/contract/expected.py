@@ -13,6 +13,7 @@ import numpy as np
 
 from ..numerics.arrays import Array, as_floats, as_offsets, on_host
 from ..numerics.formats import Format
+from .membership import Membership
 from .rounded import as_formats, budget, replayed
 
 # One slice of a tensor, such as {"sequence": 2, "head": 0}.
@@ -80,6 +81,7 @@ class Expected:
     replay: draws a stack of errors for one slice, so that equal values, which round alike, are not
         taken for a fault. Replays cannot excuse an error of more than `replay_limit` deviations.
     storage: the narrow format in which the kernel stores the result.
+    membership: groups along one axis, such as experts, by which failures are located and drawn.
     hint: advice for a moderate mismatch that nothing explains.
     coverage: a note on how much was computed, if not all.
     caveat: a note on what a passing verdict does not show.
@@ -103,6 +105,7 @@ class Expected:
         emulate: Callable[[], Array] | None = None,
         replay: Callable[[Place], Array] | None = None,
         variants: Sequence[Variant] = (),
+        membership: Membership | None = None,
         hint: str | None = None,
         storage: Storage | None = None,
         coverage: str | None = None,
@@ -125,7 +128,7 @@ class Expected:
         self.segments = None if segments is None else self._segments(segments)
         self.replay, self.replay_limit = replay, min(replay_limit, reach)
         self.signed_bias = lean if signed_bias is None else signed_bias
-        self.storage, self._emulate = storage, emulate
+        self.storage, self.membership, self._emulate = storage, membership, emulate
         self.hint, self.coverage, self.caveat = hint, coverage, caveat
         self.name, self.gradient_of = name, gradient_of
         self.catalogue, self._variants = catalogue or suspects, tuple(variants)
@@ -167,6 +170,7 @@ class Expected:
     def with_values(self, exact: Any, **budget: Any) -> Expected:
         """Other values and another budget, on the same axes and segments."""
         budget.setdefault("valid", self.valid)
+        budget.setdefault("membership", self.membership)
         return Expected(exact, axes=self.axes, segments=self.segments, copy=False, **budget)
 
     @property

@@ -163,20 +163,9 @@ class MatmulFaults(Catalogue):
             yield _fault("gain", "divided", message, changed(out_scale=1 / (own.out_scale or 1)))
 
     def _misread_operands(self) -> Iterator[Fault]:
-        """Each misreading is tried on a, on b, and on both."""
-        own = self.operands
-        ways: dict[tuple[str, str, int], dict[str, Operand]] = defaultdict(dict)
-        for name, x in self.quantized.items():
-            seen = Counter[str]()  # several misreadings may have the same words
-            for kind, words, other in _misread(x, own[name]):
-                seen[words] += 1
-                if other.format != own[name].format or (other.descale != own[name].descale).any():
-                    ways[kind, words, seen[words]][name] = other
-        for (kind, words, _), misread in ways.items():
-            for names in dict.fromkeys((*((name,) for name in misread), tuple(misread))):
-                layout = self.lay_out(*(misread[n] if n in names else x for n, x in own.items()))
-                message = words.format(" and ".join(names))
-                yield _fault(kind, message, message, Changed(replace(self.problem, layout=layout)))
+        for kind, message, misread in misread_operands(self.quantized, self.operands):
+            layout = self.lay_out(*(self.operands | misread).values())
+            yield _fault(kind, message, message, Changed(replace(self.problem, layout=layout)))
 
     def _other_matrices(self, sample: Sample) -> Iterator[Fault]:
         """Find, from a few columns, which group's matrix each row was really multiplied by."""
@@ -229,6 +218,22 @@ class MatmulFaults(Catalogue):
 def _fault(kind: str, variety: str, message: str, run: Changed, **params: Any) -> Fault:
     """`variety` tells this fault from the others of its kind."""
     return Fault(kind, message, run, {"variety": variety, **params}, outputs=("out",))
+
+
+def misread_operands(
+    quantized: Mapping[str, Quantized], own: Mapping[str, Operand]
+) -> Iterator[tuple[str, str, dict[str, Operand]]]:
+    """Each misreading's kind, message and operands by name: each one alone, and all together."""
+    ways: dict[tuple[str, str, int], dict[str, Operand]] = defaultdict(dict)
+    for name, x in quantized.items():
+        seen = Counter[str]()  # several misreadings may have the same words
+        for kind, words, other in _misread(x, own[name]):
+            seen[words] += 1
+            if other.format != own[name].format or (other.descale != own[name].descale).any():
+                ways[kind, words, seen[words]][name] = other
+    for (kind, words, _), misread in ways.items():
+        for names in dict.fromkeys((*((name,) for name in misread), tuple(misread))):
+            yield kind, words.format(" and ".join(names)), {name: misread[name] for name in names}
 
 
 def _misread(x: Quantized, own: Operand) -> Iterator[tuple[str, str, Operand]]:

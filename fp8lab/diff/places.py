@@ -34,9 +34,8 @@ def locate(mask: Array, expected: Expected) -> tuple[dict[str, list[int]], str]:
     if groups := expected.membership:
         blamed = groups.blamed(np.isin(np.arange(sizes[groups.axis]), where[groups.axis]))
         where[groups.name] = np.flatnonzero(blamed).tolist()
-        if 0 < blamed.sum() < groups.table.any(0).sum() and len(where[groups.axis]) < len(
-            groups.ids
-        ):
+        some_groups = 0 < blamed.sum() < groups.table.any(0).sum()
+        if some_groups and len(where[groups.axis]) < len(groups.ids):
             own = _name(groups.axis, where[groups.axis], sizes[groups.axis])
             words[words.index(own)] = f"{_name(groups.name, where[groups.name], 0)} ({own})"
     if expected.segments:

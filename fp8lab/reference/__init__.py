@@ -39,20 +39,9 @@ from .ops.quantize.operation import QUANTIZE
 
 attention, attention_backward = ATTENTION, ATTENTION_BACKWARD
 scaled_matmul, grouped_matmul, quantize = SCALED_MATMUL, GROUPED_MATMUL, QUANTIZE
-linear = LINEAR
-moe, rms_norm_quantize, swiglu_quantize = MOE, RMS_NORM_QUANTIZE, SWIGLU_QUANTIZE
-for _operation in (
-    moe,
-    rms_norm_quantize,
-    swiglu_quantize,
-    linear,
-    attention,
-    attention_backward,
-    scaled_matmul,
-    grouped_matmul,
-    quantize,
-):
-    BUILT_IN[_operation.name] = _operation
+linear, moe = LINEAR, MOE
+rms_norm_quantize, swiglu_quantize = RMS_NORM_QUANTIZE, SWIGLU_QUANTIZE
+BUILT_IN.update({x.name: x for x in globals().values() if isinstance(x, Operation)})
 
 __all__ = [
     "ADA",

@@ -130,15 +130,17 @@ def _with_logic(
         logic = compare_logic(program, Truth(budget, described, moved), insist)
         if not logic.same:
             return logic.failure(report.not_checked)
+        note = logic.note
+        if left_out := [name for name in report.tensors if name not in wanted]:
+            note += f", in {', '.join(wanted)}; that run cannot judge {', '.join(left_out)}"
         if report.ok and not insist:  # the operation's budget has covered the roundings
-            return replace(report, logic="same", notes=(*report.notes, logic.note))
+            return replace(report, logic="same", notes=(*report.notes, note))
         roundings = logic.roundings({}, insist)
     except NotCompared as why:
         return replace(report, notes=(*report.notes, why.note(insist)))
     if roundings.harms and report.verdict == "fault":
         report = replace(report, findings=with_harms(report, roundings.harms).findings)
-    notes = (*report.notes, logic.note)
-    return replace(report, logic="same", roundings=roundings.sites, notes=notes)
+    return replace(report, logic="same", roundings=roundings.sites, notes=(*report.notes, note))
 
 
 def _defined(x: Expected) -> Array | None:

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from ..reference.contract import limits
+from ..reference.contract.expected import Place
 from ..reference.contract.fault import Sample
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.casts import step_at
@@ -54,12 +55,15 @@ def _row_norms(x: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def sample_of(judges: Mapping[str, Judge], name: str) -> FailingSample:
-    """The consecutive rows of the tensor `name` that have the most error, in its worst slice."""
+def sample_of(judges: Mapping[str, Judge], name: str, place: Place | None = None) -> FailingSample:
+    """The consecutive rows of the tensor `name` that have the most error, in its worst slice or in
+    the failing one at `place`."""
     judge = judges[name]
     expected, stored = judge.expected, judge.stored
     weights = [
-        (piece, np.minimum(found.error / found.limit, 1) ** 2) for piece, found in judge.failing
+        (piece, np.minimum(found.error / found.limit, 1) ** 2)
+        for piece, found in judge.failing
+        if place in (None, piece.place)
     ]
     valid = judge.finite
     if not weights:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -97,10 +98,10 @@ class Search:
             return True
         return match.distance < limits.BEATS_GAIN * sample.distance(sample.exact * factor)
 
-    def _distance(self, fault: Fault) -> float | None:
+    def _distance(self, fault: Fault, sample: FailingSample | None = None) -> float | None:
         """How far the fault is from the sample; None for a convention that has no preview, which
         may differ from the reference in its budget alone."""
-        sample, rerun = self.sample, rerun_of(fault)
+        sample, rerun = sample or self.sample, rerun_of(fault)
         try:
             values = rerun.preview(sample)
             if values is None and fault.fix is None:
@@ -184,12 +185,32 @@ class Search:
         stride = -(-len(passing) // limits.PASSING_SLICES_CHECKED) or 1
         places += [(sample.name, piece) for piece in passing[::stride]]
         causes = set(self.failing) - set(self.consequences)
-        for rank, (distance, fault) in enumerate(self._nearest[: limits.MOST_CONFIRMED]):
+        for rank in self._worth_confirming():
+            distance, fault = self._nearest[rank]
             explained = self._explained(fault, places)
             # Zeros say little, so a fault that gives them must account for every failing tensor.
             if explained and (np.any(sample.values) or explained.keys() >= causes):
                 return Match(fault, explained, self._ties(rank, places), distance)
         return None
+
+    def _worth_confirming(self) -> Iterator[int]:
+        """The ranks of the nearest faults, and then of as many more that are near other samples
+        too. A sample of one row, as in decoding, can leave dozens that fit it equally well."""
+        most, nearest = limits.MOST_CONFIRMED, self._nearest
+        yield from range(min(most, len(nearest)))
+        if len(nearest) <= most:
+            return
+        lead, failing = self._lead_name, self.lead.failing
+        pieces = failing[:: -(-len(failing) // most) or 1]
+        samples = [sample_of(self.judges, name) for name in self.failing if name != lead]
+        samples += [sample_of(self.judges, lead, piece.place) for piece, _ in pieces]
+
+        def is_near(fault: Fault) -> bool:
+            own = (x for x in samples if x.name in (fault.outputs or (lead,)))
+            return all((self._distance(fault, x) or 0) < limits.FAULT_DISTANCE for x in own)
+
+        further = (rank for rank in range(most, len(nearest)) if is_near(nearest[rank][1]))
+        yield from islice(further, most)
 
     def _ties(self, rank: int, places: Sequence[tuple[str, Slice]]) -> list[Fault]:
         """Up to two faults of other kinds that fit the sample's slice as well as this one does."""

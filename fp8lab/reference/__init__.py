@@ -35,11 +35,12 @@ from .ops.linear.operation import LINEAR
 from .ops.linear.recipes import LINEAR_RECIPES, LinearCast, LinearRecipe
 from .ops.matmul.operation import GROUPED_MATMUL, SCALED_MATMUL
 from .ops.moe.operation import MOE
+from .ops.paged.operation import PAGED_ATTENTION
 from .ops.quantize.operation import QUANTIZE
 
 attention, attention_backward = ATTENTION, ATTENTION_BACKWARD
 scaled_matmul, grouped_matmul, quantize = SCALED_MATMUL, GROUPED_MATMUL, QUANTIZE
-linear, moe = LINEAR, MOE
+paged_attention, linear, moe = PAGED_ATTENTION, LINEAR, MOE
 rms_norm_quantize, swiglu_quantize = RMS_NORM_QUANTIZE, SWIGLU_QUANTIZE
 BUILT_IN.update({x.name: x for x in globals().values() if isinstance(x, Operation)})
 
@@ -101,6 +102,7 @@ __all__ = [
     "linear",
     "moe",
     "pack_fp4",
+    "paged_attention",
     "quantize",
     "recipe_costs",
     "rms_norm_quantize",

@@ -65,7 +65,7 @@ class ModuleResult:
             expected=first.expected.changed(catalogue=None),
             _sensitivity=lambda by_channel: None if by_channel else least,
         )
-        why = None if report.ok else report.notes[0]
+        why = None if report.ok else "its results are NaN, or zeros would pass too"
         return replace(self, why=why, report=replace(report, tensors={name: first}, _stored={}))
 
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter
 
 from . import canvas
 from .text import printable
 
-_PLOT, _GAP, _BELOW, _ABOVE = 250, 45, 110, 85  # pixels
-_MOST_TICKS, _NAME_WIDTH = 32, 36
-_DECADES = 4  # of the axis, at most, below the errors that have built up
+_PLOT, _GAP, _BELOW, _ABOVE = 250, 45, 185, 70  # pixels
+_MOST_TICKS, _NAME_WIDTH = 48, 40
+_LEAST = 1e-3  # errors under this share of the median one are drawn next to zero
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,16 @@ class Series:
 def draw_depth(names: Sequence[str], plots: Sequence[Series], wrong: Sequence[str]) -> Figure:
     height = _BELOW + len(plots) * (_PLOT + _GAP) - _GAP + _ABOVE
     title = (
-        "Error by depth: rms error over the reference's rms, for each module in the order of its "
-        "return. Zero is drawn at the bottom, and NaN or Inf at the top."
+        "Error by depth: rms error over the reference's rms, with the modules in the order in "
+        "which they return. NaN and Inf are at the top."
     )
     figure = canvas.new_figure(height, [title])
     for row, plot in enumerate(reversed(plots)):
-        axes = canvas.add_axes(figure, 110, _BELOW + row * (_PLOT + _GAP), 1160, _PLOT)
+        axes = canvas.add_axes(figure, 130, _BELOW + row * (_PLOT + _GAP), 1140, _PLOT)
         _draw(axes, plot, {names.index(name): name for name in wrong})
         ticks = _ticks(names)
         labels = [printable(name)[-_NAME_WIDTH:] * (not row) for name in ticks.values()]
-        axes.set_xticks(list(ticks), labels, rotation=30, ha="right", parse_math=False)
+        axes.set_xticks(list(ticks), labels, rotation=55, ha="right", parse_math=False)
     figure.legend(
         *axes.get_legend_handles_labels(),
         loc="upper right",
@@ -52,17 +52,17 @@ def draw_depth(names: Sequence[str], plots: Sequence[Series], wrong: Sequence[st
 
 def _draw(axes: Any, plot: Series, wrong: dict[int, str]) -> None:
     own, built_up = (np.array(x, np.float64) for x in (plot.own, plot.built_up))
-    shown = [x[np.isfinite(x) & (x > 0)] for x in (own, built_up)]
-    both = np.concatenate(shown) if any(map(len, shown)) else np.array([1e-6])
-    usual = np.median(shown[1] if len(shown[1]) else both)
-    low, high = max(both.min(), usual * 10.0**-_DECADES) / 3, both.max() * 4
-    own, built_up = np.clip(own, low, high), np.clip(built_up, low, high)
+    both = np.concatenate([own, built_up])
+    both = both[np.isfinite(both) & (both > 0)] if np.any((both > 0) & (both < np.inf)) else [1e-6]
+    linear = 10 ** np.floor(np.log10(max(np.min(both), np.median(both) * _LEAST)))
+    top = 3 * np.max(both)
+    own, built_up = np.minimum(own, top), np.minimum(built_up, top)
     size = 3 if len(own) > 100 else 6
     axes.plot(built_up, ".-", color=canvas.ORANGE, linewidth=1, ms=size, label="built up")
     axes.plot(own, "o", color=canvas.BLUE, ms=size, label="the module's own, on the same input")
     if wrong:
         style = {"color": canvas.RED, "ms": 13, "mfc": "none", "mew": 2, "label": "wrong"}
-        axes.plot(list(wrong), np.nan_to_num(own[list(wrong)], nan=low), "s", **style)
+        axes.plot(list(wrong), np.nan_to_num(own[list(wrong)]), "s", **style)
         first = min(wrong)
         right = first > len(own) / 2
         axes.axvline(first, color=canvas.RED, linewidth=0.8, zorder=0)
@@ -70,9 +70,9 @@ def _draw(axes: Any, plot: Series, wrong: dict[int, str]) -> None:
             first, 0.98, f" {printable(wrong[first])} ", transform=axes.get_xaxis_transform(),
             ha="right" if right else "left", va="top", color=canvas.RED, parse_math=False,
         )  # fmt: skip
-    axes.set(yscale="log", ylim=(low / 1.3, high * 1.3), xlim=(-1, len(own)))
+    axes.set_yscale("symlog", linthresh=linear, linscale=0.4)
+    axes.set(ylim=(-linear / 3, 1.5 * top), xlim=(-1, len(own)))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{100 * x:g}%"))
-    axes.yaxis.set_minor_formatter(NullFormatter())
     axes.grid(color="0.92")
     axes.set_axisbelow(True)
     canvas.label(axes, title=plot.title)

@@ -248,11 +248,13 @@ def test_a_fused_module_is_judged_in_its_parent_and_the_unpaired_are_listed(x):
     layers = {name: nn.Linear(16, 16, bias=False) for name in ("gate", "up", "down")}
     reference = Calls(lambda m, x: m.down(F.silu(m.gate(x)) * m.up(x)), **layers)
     model = Calls(fused, both=nn.Linear(16, 32, bias=False), down=deepcopy(reference.down))
+    reference.spare, model.spare = nn.Tanh(), nn.Tanh()
     model.both.weight.data = torch.cat([reference.gate.weight, reference.up.weight]).detach()
     report = compare_models(reference, model, x, dout=x)
     assert (report.ok, list(report.tensors)) == (True, ["down", "(model)"])
     only = "only in the reference"
-    assert report.unpaired == {"gate": only, "up": only, "both": "only in the model"}
+    others = {"both": "only in the model", "spare": "called by neither model"}
+    assert report.unpaired == {"gate": only, "up": only} | others
     assert report.not_checked == ("(model): d(gate.weight)", "(model): d(up.weight)")
     model.function = lambda m, x: fused(m, x, -1)
     assert wrong(compare_models(reference, model, x)) == ["(model)"]
@@ -263,7 +265,7 @@ def test_changes_that_cancel_pass_when_their_parent_is_judged_whole(x):
     scale(model[0].norm, 2), model[0].up.weight.data.div_(2)
     report = compare_models(reference, model, x)
     assert wrong(report) == ["0.norm", "0.up"]
-    assert "the two sides hold other values in weight" in report.modules["0.up"].report.notes
+    assert "other values in weight (off by 50%)" in report.modules["0.up"].report.notes[0]
     report = compare_models(reference, model, x, whole="0")
     assert (report.ok, list(report.tensors)) == (True, ["0", "(model)"])
 

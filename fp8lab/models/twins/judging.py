@@ -16,6 +16,7 @@ from torch.nn import Module
 from ...check import Report, compare_kernel
 from ...check.traced.arguments import Arguments
 from ...check.traced.real_run import run_for_real
+from ...reference.contract.sites import percent
 from ...reference.cores.models import TensorCore
 from ...reference.numerics.formats import Format
 from ...reference.numerics.working import with_progress
@@ -233,7 +234,9 @@ def _hints(code: OwnCode) -> Iterator[str]:
     if len({call.module.training for call in code.pair.calls}) > 1:
         yield "one side is in training mode, and the other is not"
     if code.unequal:
-        yield f"the two sides hold other values in {listed(code.unequal)}"
+        errors = {name: _error(*tensors) for name, tensors in code.unequal.items()}
+        found = [name + (f" (off by {percent(x)})" if x else "") for name, x in errors.items()]
+        yield f"the two sides hold other values in {listed(found)}"
     if own := list(code.pair.unmatched("inputs", 0) | code.pair.unmatched("inputs", 1)):
         yield f"each side is given its own {listed(own)}, so the fault may be in the caller"
     if names := list(dict.fromkeys(call.name for call in code.included)):

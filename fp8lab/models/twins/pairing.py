@@ -60,22 +60,21 @@ def pair_calls(
     sides = {"reference": reference, "model": model}
     counts = [Counter(call.name for call in x.calls.values()) for x in sides.values()]
     names = [set(x.names.values()) for x in sides.values()]
-    inside = {
-        inner.name
-        for x in sides.values()
-        for call in x.calls.values()
-        if matches(call.name, whole)
-        for inner in call.beneath()
-        if inner.name.startswith(f"{call.name}.") or call.name == ROOT
-    }
+    called = counts[0] | counts[1]
+    wholes = {name for name in called if matches(name, whole)}
+    inside = {name for name in names[0] | names[1] if wholes & _ancestors(name)}
     unpaired = {
         name: f"only in the {side}"
         for side, x in sides.items()
         for name in x.names.values()
         if name not in names[0] or name not in names[1]
     }
+    parents = {x for name in called for x in _ancestors(name)}
+    for name in reference.names.values():
+        if name not in called and name not in parents:
+            unpaired.setdefault(name, "called by neither model")
     pairs = []
-    for name in counts[0] | counts[1]:
+    for name in called:
         if name not in unpaired and counts[0][name] != counts[1][name]:
             unpaired[name] = (
                 f"called {_times(counts[0][name])} by the reference "
@@ -98,6 +97,10 @@ def pair_calls(
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _ancestors(name: str) -> set[str]:
+    return {ROOT, *(name[:i] for i, x in enumerate(name) if x == ".")} - {name}
 
 
 def _times(count: int) -> str:

@@ -21,8 +21,8 @@ from .values import are_alike, is_mask, mapped, scratch_state, shared, tensors_i
 # A replay has repeated a call if it is within this many of its dtype's epsilon, as sums on a GPU
 # come in any order. This decides what is judged together, and never a verdict.
 _REPEATS = 8
-# A weight's gradient is judged in about this many numbers at most. Each costs some 200 bytes, and
-# the size of a weight, unlike that of an activation, is not the user's choice.
+# The gradients of a module's weights are judged in about this many numbers at most. Each costs some
+# 200 bytes, and the size of a weight, unlike that of an activation, is not the user's choice.
 _MOST_ELEMENTS = 1 << 20
 _KEYWORDS = parameters_of(compare_kernel).keys()  # which no input may be named after
 
@@ -51,7 +51,7 @@ class OwnCode:
         self.given: dict[str, Slots] = {}
         self.wanted: dict[str, Slots] = {}
         self.weights: dict[str, list[tuple[Tensor, Tensor]]] = {}
-        self.unequal: list[str] = []  # the weights whose values differ by more than rounding
+        self.unequal: dict[str, tuple[Tensor, Tensor]] = {}  # weights with other values
         self.lone: list[str] = []  # the reference's parameters that are not among the `weights`
         self._find_tensors()
         self._find_weights()
@@ -144,9 +144,12 @@ class OwnCode:
             collect(call, "written", arguments)
             results = {name: self._comparable(name, found.get(name)) for name in self.wanted}
             gradients = _gradients(found, leaves, douts or {})
+        most_rows = -(
+            -sum(leaves[x].numel() for x in leaves if x in self.weights) // _MOST_ELEMENTS
+        )
         for name, x in gradients.items():
             label = f"d{name}" if name.isidentifier() else f"d({name})"
-            rows = _rows_to_sum(leaves[name]) if name in self.weights else 1
+            rows = min(most_rows, leaves[name].shape[:-1].numel()) if name in self.weights else 1
             label += f" in sums of {rows} rows" * (rows > 1)
             if (x is not None) if names is None else (label in names):
                 results[label] = _summed(torch.zeros_like(leaves[name]) if x is None else x, rows)
@@ -233,7 +236,7 @@ class OwnCode:
                     names[a] = names[b] = names.get(a) or names.get(b) or free
                     self.weights.setdefault(names[a], []).append((a, b))
                     continue
-                self.unequal.append(name)
+                self.unequal[name] = a, b
             self.lone += [name] * a.requires_grad
 
     def _relative(self, name: str) -> str:
@@ -249,10 +252,6 @@ def _replaced(pair: Pair, replaceable: Mapping[Call, Pair]) -> list[Pair]:
         if not (alone := {x for x in met if not reached.issuperset(replaceable[x].calls)}):
             return list(dict.fromkeys(replaceable[x] for x in met))
         closed -= alone
-
-
-def _rows_to_sum(weight: Tensor) -> int:
-    return min(-(-weight.numel() // _MOST_ELEMENTS), weight.shape[:-1].numel())
 
 
 def _summed(x: Tensor, rows: int) -> Tensor:

@@ -19,7 +19,7 @@ from . import names, output
 from .descales import is_fp8, with_descale
 from .dumps import Dump, offsets_of, read_dumps
 
-_FORWARD, _GRADIENTS = ("out", "lse"), ("dq", "dk", "dv")
+_FORWARD, _GRADIENTS = ("out", "lse"), ("dq", "dk", "dv", "dbias", "dsinks")
 _CUDNN = {f"{kind}_{end}" for kind in ("scale", "descale") for end in SUFFIXES.values()}
 
 
@@ -34,6 +34,8 @@ def run(options: Namespace) -> int:
     ]
     roles = (*names.INPUTS, *_FORWARD, *_GRADIENTS, *["delta"] * options.backward)
     found = {role: name for role in roles if (name := names.find(held, role))}
+    if "mask" in found and "bias" not in found and _is_additive(dump.entries[found["mask"]]):
+        found["bias"] = found.pop("mask")
     _check_complete(found, dump, held, options.backward)
     _check_no_rivals(found, held, given, options)
     settings, used = _settings(options, dump, names.split(found["q"])[0])
@@ -86,7 +88,9 @@ def _judged(
     for role, name in found.items():
         offsets = settings.get("cu_seqlens_k" if role in KEY_SIDE else "cu_seqlens_q")
         layout = settings.get("layout") or ("bshd" if offsets is None else "thd")
-        if "fp8_params" in settings:
+        if role == "mask":
+            tensors[role] = _as_boolean(dump.entries[name])
+        elif "fp8_params" in settings:
             tensors[role] = dump.tensor(name)
         else:
             tensors[role], taken = with_descale(dump, name, layout, offsets)
@@ -113,6 +117,18 @@ def _judged(
     return report, notes
 
 
+def _is_additive(mask: Any) -> bool:
+    """torch adds a mask of floats to the scores. One of zeros and ones is meant otherwise."""
+    if not isinstance(mask, np.ndarray) or mask.dtype.kind in "iub":
+        return False
+    return not (mask.any() and np.isin(mask, (0, 1)).all())
+
+
+def _as_boolean(mask: Any) -> Any:
+    """C and CUDA code holds a mask in zeros and ones. Anything else the reference refuses."""
+    return mask != 0 if isinstance(mask, np.ndarray) and np.isin(mask, (0, 1)).all() else mask
+
+
 def _check_no_rivals(
     found: dict[str, str], held: list[str], given: Collection[str], options: Namespace
 ) -> None:
@@ -128,6 +144,7 @@ def _check_no_rivals(
 
 def _check_complete(found: dict[str, str], dump: Dump, held: list[str], backward: bool) -> None:
     wanted = ["q", "k", "v", *["dout"] * (backward or not found.keys().isdisjoint(_GRADIENTS))]
+    wanted += [name[1:] for name in ("dbias", "dsinks") if name in found]
     missing = [role for role in (*wanted, *["lse"] * backward) if role not in found]
     results = _GRADIENTS if backward else (*_FORWARD, *_GRADIENTS)
     if found.keys().isdisjoint(results):

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable
 
 from ..reference import attention
 
-_TENSORS = ("q", "k", "v", "out")  # those that may have a gradient
-INPUTS = ("q", "k", "v", "dout")
+_TENSORS = ("q", "k", "v", "out", "lse", "bias", "sinks")  # those that may have a gradient
+INPUTS = ("q", "k", "v", "dout", "mask", "bias", "sinks", "dlse")
 OFFSETS = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k")
 # The reference's keywords that a dump may hold under their own name.
-_NOT_IN_DUMPS = (*_TENSORS, *OFFSETS, "dout", "fp8_params", "return_amax", "sample_heads", "like")
+_NOT_IN_DUMPS = (*INPUTS, *OFFSETS, "fp8_params", "return_amax", "sample_heads", "like")
 OPTIONS = tuple(name for name in attention.parameters if name not in _NOT_IN_DUMPS)
 
 # fp8lab's name for each spelling, which is in lower case and has no underscores.

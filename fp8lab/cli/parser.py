@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     about = "judge a kernel's results in a dump by fp8lab's reference"
     check = commands.add_parser("check", help=about, description=about)
     operations = check.add_subparsers(dest="operation", required=True)
-    about = "judge out, lse, dq, dk and dv by the q, k, v and dout in the same dump"
+    about = "judge out, lse and the gradients by the inputs in the same dump"
     _attention(_command(operations, "attention", "attention", about))
     return top
 
@@ -100,7 +100,9 @@ def _attention(command: argparse.ArgumentParser) -> None:
     add("--lse-base", choices=("e", "2"))
     add("--lse-layout", choices=("bhs", "bsh", "ht", "th"))
     add("--empty-lse", type=float, metavar="VALUE", help="the LSE of a row that sees no key")
-    add("--backward", action="store_true", help="judge only dq, dk and dv, given out and lse")
+    add("--lse-includes-sinks", action=argparse.BooleanOptionalAction)
+    add("--core", help="the tensor core that ran it, as in ada or sm_100 (default: hopper)")
+    add("--backward", action="store_true", help="judge only the gradients, given out and lse")
     _files(command)
     _outputs(command, report=True)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..interop.arrays import in_own_dtype
-from ..reference.numerics.arrays import Array, on_host
+from ..reference.numerics.arrays import Array
 
 _HIDDEN = -1e4  # to hide a key, models add this, the dtype's lowest value or -inf to its score
 
@@ -32,7 +32,7 @@ class Call:
     def __repr__(self) -> str:
         tensors = {"q": self.q, "k": self.k, "v": self.v, "dout": self.dout}
         words = [f"{name}={None if x is None else x.shape}" for name, x in tensors.items()]
-        words += [f"{name}={value!r}" for name, value in self.options.items()]
+        words += [f"{name}={getattr(x, 'shape', x)!r}" for name, x in self.options.items()]
         if self.unsupported:
             words.append(f"unsupported={self.unsupported!r}")
         return f"Call({', '.join(words)})"
@@ -61,10 +61,13 @@ def from_sdpa(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    sinks: Any = None,
+    heads_last: bool = False,
 ) -> Call:
     """Record a call of torch's `scaled_dot_product_attention` that returned `out`.
 
     The tensors become (batch, seq, head, dim), or packed sequences if the mask shows padding.
+    A call of Hugging Face's own attention may have `sinks` too, and its `out` has `heads_last`.
     """
     batch = tuple(out.shape[:-3])
 
@@ -85,11 +88,12 @@ def from_sdpa(
         align = "top_left" if variant == "UPPER_LEFT" else "bottom_right"
         options = {"causal": True, "causal_align": align}
     elif attn_mask is not None:
-        shape, found = (*q.shape[:2], k.shape[1]), None
-        if len(batch) < 2 and (visible := _visible_keys(on_host(attn_mask), shape)) is not None:
+        (name, term), found = _mask_or_bias(in_own_dtype(attn_mask, "attn_mask"), batch), None
+        if name == "mask" and (term == term[:, :1]).all():
+            visible = np.broadcast_to(term[:, 0], (*q.shape[:2], k.shape[1]))
             found = _padding_and_options(np.tril(visible) if is_causal else visible)
         if found is None:
-            unsupported = "an attn_mask that is not made of padding, causality and a window"
+            options[name] = term
         else:
             queries, keys, options = found
             if not (queries.all() and keys.all()):
@@ -98,21 +102,25 @@ def from_sdpa(
                     options[name] = np.cumsum([0, *kept.sum(1)]).tolist()
     if scale is not None:
         options["softmax_scale"] = float(scale)
+    if sinks is not None:
+        options["sinks"] = in_own_dtype(sinks, "sinks").reshape(-1)
     call = Call(q, k, v, None, options, unsupported)
-    call.follow(out, lambda dout: as_bshd(dout)[real_queries])
+    call.follow(out, lambda dout: (dout if heads_last else as_bshd(dout))[real_queries])
     return call
 
 
-def _visible_keys(mask: Array, shape: tuple[int, int, int]) -> Array | None:
-    """The mask as booleans of (batch, query, key). None if it is a bias, or differs by head."""
-    if mask.dtype != bool:
-        if not ((mask == 0) | (mask <= _HIDDEN + 16)).all():  # bf16 rounds it to -9984
-            return None
-        mask = mask == 0
-    mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
-    if mask.ndim != 4 or (mask != mask[:, :1]).any():
-        return None
-    return np.broadcast_to(mask[:, 0], shape)
+def _mask_or_bias(x: Array, batch: tuple[int, ...]) -> tuple[str, Array]:
+    """The reference's keyword for an `attn_mask`, and its value as (batch, head, query, key)."""
+    x = x.reshape((1,) * (max(len(batch), 1) + 3 - x.ndim) + x.shape)
+    if x.ndim > 4:
+        x = np.broadcast_to(x, (*batch, *x.shape[-3:])).reshape(-1, *x.shape[-3:]).copy()
+    if x.dtype == bool:
+        return "mask", x
+    hidden = x <= _HIDDEN + 16  # bf16 rounds it to -9984
+    if (hidden | (x == 0)).all():
+        return "mask", ~hidden
+    x[hidden] = -np.inf
+    return "bias", x
 
 
 def _padding_and_options(visible: Array) -> tuple[Array, Array, dict[str, Any]] | None:

@@ -20,6 +20,7 @@ from .costs import LayerCosts
 
 FORMAT = "fp8lab-capture"
 _FIELDS = ("q", "k", "v", "dout", "unsupported")
+_ARRAYS = ("mask", "bias", "sinks", "dropout_mask")
 
 
 class Capture(Mapping[str, Call]):
@@ -46,9 +47,7 @@ class Capture(Mapping[str, Call]):
     def record(self, name: str, q: Any, k: Any, v: Any, out: Any, **options: Any) -> None:
         """Add a call that `capture` cannot see, such as flash-attention's. Its torch tensors are
         laid out as `reference.attention` takes them with these `options`."""
-        plain = {
-            key: on_host(x).tolist() if hasattr(x, "dtype") else x for key, x in options.items()
-        }
+        plain = {key: _copied(key, x) for key, x in options.items()}
         call = Call(in_own_dtype(q, "q"), in_own_dtype(k, "k"), in_own_dtype(v, "v"), None, plain)
         call.follow(out)  # to record its dout
         self._add(name, call)
@@ -104,10 +103,20 @@ class Capture(Mapping[str, Call]):
         self._calls[next(free for free in names if free not in self._calls)] = call
 
 
+def _copied(option: str, x: Any) -> Any:
+    """Masks, biases and sinks stay arrays. Offsets and the like become lists."""
+    if not hasattr(x, "dtype"):
+        return x
+    if option not in _ARRAYS:
+        return on_host(x).tolist()
+    return in_own_dtype(x, option) if hasattr(x, "detach") else on_host(x).copy()
+
+
 @contextmanager
 def capture(model: Any = None, *, layers: str | Sequence[str] | None = None) -> Iterator[Capture]:
     """Record q, k and v of each call of torch's `scaled_dot_product_attention` inside this block,
-    and dout when a backward pass reaches it. The model's results do not change.
+    and dout when a backward pass reaches it. The model's results do not change. Hugging Face's
+    attention with sinks, which torch's cannot do, is recorded too if `model` is given.
 
     `model` gives the calls their names. `layers` keeps only those that match one of its patterns,
     such as "*.12.*".

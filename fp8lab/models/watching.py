@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
+from inspect import getmodule, signature
 from typing import Any
 from unittest import mock
 
@@ -13,6 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _SDPA = functional.scaled_dot_product_attention
+_EAGER = "eager_attention_forward"
 
 
 class _Watch(TorchFunctionMode):
@@ -35,6 +37,22 @@ class _Watch(TorchFunctionMode):
         return out
 
 
+def _recording(eager: Callable[..., Any], record: Callable[..., None]) -> Callable[..., Any]:
+    """Hugging Face's `eager_attention_forward`, which takes the sinks from its module."""
+
+    @wraps(eager)
+    def attend(*args: Any, **kwargs: Any) -> Any:
+        results, given = eager(*args, **kwargs), signature(eager).bind(*args, **kwargs).arguments
+        module, tensors = given["module"], (given[name] for name in ("query", "key", "value"))
+        if hasattr(module, "sinks"):
+            dropout = given.get("dropout", 0.0) * module.training
+            own = {"scale": given.get("scaling"), "sinks": module.sinks, "heads_last": True}
+            record(results[0], *tensors, given["attention_mask"], dropout, **own)
+        return results
+
+    return attend
+
+
 @contextmanager
 def watch(model: Any, record: Callable[..., None]) -> Iterator[list[str]]:
     """Call `record(out, *arguments)` after each `scaled_dot_product_attention`. This yields a list
@@ -54,5 +72,9 @@ def watch(model: Any, record: Callable[..., None]) -> Iterator[list[str]]:
             if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
                 undo.enter_context(module.register_forward_pre_hook(partial(enter, name)))
                 undo.enter_context(module.register_forward_hook(leave, always_call=True))
+        with_sinks = (x for x in (() if model is None else model.modules()) if hasattr(x, "sinks"))
+        for source in {getmodule(type(module).forward) for module in with_sinks}:
+            if eager := getattr(source, _EAGER, None):
+                undo.enter_context(mock.patch.object(source, _EAGER, _recording(eager, record)))
         undo.enter_context(_Watch(record))
         yield running

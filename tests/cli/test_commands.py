@@ -229,3 +229,25 @@ def test_saved_tensors_replay_to_the_same_errors(kind, run):
     assert code == 1
     assert again["tensors"]["out"] == first["tensors"]["out"]
     assert [f["where"] for f in again["findings"]] == [f["where"] for f in first["findings"]]
+
+
+def test_check_attention_takes_masks_biases_and_sinks(run, rng):
+    (q, k, v, dout), _ = gaussian(40, 40)
+    mask, bias, sinks = rng.random((40, 40)) < 0.5, rng.normal(size=(2, 40, 40)), np.array([3.0, 4])
+    inputs = {"q": q, "k": k, "v": v, "dout": dout, "s_aux": sinks}
+    found = results(q, k, v, dout, mask=mask, bias=bias, sinks=sinks)
+    found["bias.grad"] = found.pop("dbias")
+    for terms in (
+        {"mask": mask, "attn_bias": bias},
+        {"mask": mask.astype(np.uint8), "bias": bias},
+        {"attn_mask": np.where(mask, bias, -np.inf)},
+    ):
+        np.savez("dump.npz", **inputs, **terms, **found)
+        code, said = run("check attention dump.npz")
+        assert (code, "dbias, dsinks" in said, "not used" in said) == (0, True, False)
+    assert run("check attention dump.npz --only out")[0] == 0
+    assert run("check attention dump.npz --backward")[0] == 0
+    code, said = run("check attention dump.npz --no-lse-includes-sinks --no-images")
+    assert (code, "lse_includes_sinks=True" in said) == (1, True)
+    np.savez("dump.npz", **inputs, **found)
+    assert "lacks bias" in run("check attention dump.npz")[1]

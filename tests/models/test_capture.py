@@ -12,6 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from fp8lab import Capture, capture, reference
 
 SIZES = {"vocab_size": 50, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}
+MIXTURE = {"num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 16, "sliding_window": 5}
+MIXTURE |= {"num_local_experts": 2, "num_experts_per_tok": 1}
+T5 = {"vocab_size": 50, "d_model": 32, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 4}
 ROW = torch.arange(12)
 AHEAD = ROW - ROW[:, None]
 PADDED = (torch.tensor([0, 5])[:, None] <= ROW)[:, None, None]
@@ -31,6 +34,9 @@ def reference_of(call):
         (12, {"attn_mask": torch.where(AHEAD <= 2, 0, -1e9).double()}, {"window": (-1, 2)}),
         (12, {"attn_mask": PADDED & (AHEAD <= 0)}, {"causal": True, "cu_seqlens_q": [0, 12, 19]}),
         (12, {"attn_mask": PADDED}, {"cu_seqlens_q": [0, 12, 24], "cu_seqlens_k": [0, 12, 19]}),
+        (12, {"attn_mask": AHEAD % 3 == 0}, {"causal": False}),
+        (12, {"attn_mask": AHEAD.abs() <= ROW[:4, None, None]}, {"causal": False}),
+        (12, {"attn_mask": torch.where(PADDED, AHEAD / 4, -1e9).double()}, {"causal": False}),
     ],
 )
 def test_the_reference_on_a_captured_call_gives_torchs_gradients(queries, arguments, options):
@@ -83,6 +89,30 @@ def test_hugging_face_models_with_a_padded_batch(kind, more, last):
         model(tokens)
 
 
+@pytest.mark.parametrize(
+    ("kind", "more", "parameter", "option"),
+    [
+        ("gpt_oss", SIZES | MIXTURE, "layers.0.self_attn.sinks", "sinks"),
+        ("t5", T5, "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight", "bias"),
+    ],
+)
+def test_hugging_face_models_with_sinks_or_a_bias(kind, more, parameter, option):
+    """The gradient of the learned parameter sums to that of the captured call's, for each head."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **more)
+    build = transformers.T5EncoderModel if kind == "t5" else transformers.AutoModel.from_config
+    model = build(config).eval()
+    tokens, mask = torch.randint(50, (2, 12)), PADDED[:, 0, 0]
+    with capture(model) as calls:
+        hidden = model(tokens, attention_mask=mask.long()).last_hidden_state
+    (hidden * torch.randn_like(hidden))[mask].sum().backward()
+    call = next(iter(calls.values()))
+    got, wanted = reference_of(call)[f"d{option}"].exact, model.get_parameter(parameter).grad
+    if option == "bias":  # bucket 0 is the diagonal
+        got, wanted = np.einsum("bhii->h", got), wanted[0]
+    np.testing.assert_allclose(got, wanted, rtol=1e-3)
+
+
 @pytest.fixture
 def encoder():
     torch.manual_seed(0)
@@ -107,7 +137,8 @@ def test_saving_and_loading_and_the_table_and_plot(encoder):
     with capture(encoder) as calls:
         encoder(torch.randn(1, 20, 32)).square().sum().backward()
         x = torch.randn(1, 1, 4, 8)
-        sdpa(x, x, x, attn_mask=torch.randn(4, 4))
+        sdpa(x, x, x, attn_mask=torch.randn(4, 4), dropout_p=0.1)
+        sdpa(x, x, x, attn_mask=torch.eye(4, dtype=torch.bool).flip(0))
     calls.save("calls.safetensors")
     calls.save("calls.safetensors")
     name = "layers.0.self_attn"
@@ -116,13 +147,16 @@ def test_saving_and_loading_and_the_table_and_plot(encoder):
     )
     again = Capture.load("calls.safetensors")
     assert repr(again) == repr(calls)
+    for call, option in (("attention", "bias"), ("attention#2", "mask")):
+        saved, loaded = (x[call].options[option] for x in (calls, again))
+        np.testing.assert_array_equal(loaded, saved, strict=True)
 
     costs, call = again.costs(["fp8lab", "fa3"]), calls[name]
     wanted = reference.recipe_costs(call.q, call.k, call.v, call.dout, recipes="fp8lab")["fp8lab"]
     assert costs[name]["fp8lab"] == wanted
     rows = [line.split() for line in str(costs).splitlines()]
     assert ["dq", name, f"{wanted['dq'].total:.2%}", "-"] in rows
-    assert "attention is left out, as it has an attn_mask" in str(costs)
+    assert "attention is left out, as it has dropout" in str(costs)
     assert costs.plot("costs.png").read_bytes().startswith(b"\x89PNG")
 
     for path, write in (("mine.safetensors", calls.save), ("mine.png", costs.plot)):
@@ -135,7 +169,9 @@ def test_saving_and_loading_and_the_table_and_plot(encoder):
 def test_another_kernels_call_can_be_recorded():
     q, calls = torch.randn(6, 2, 8, requires_grad=True), Capture()
     out, offsets = q * 2, torch.tensor([0, 2, 6])
-    calls.record("flash", q, q, q, out, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+    calls.record(
+        "flash", q, q, q, out, cu_seqlens_q=offsets, cu_seqlens_k=offsets, sinks=q[0, :, 0]
+    )
     for _ in range(2):
         out.sum().backward(retain_graph=True)
     assert (calls["flash"].dout == 2).all()

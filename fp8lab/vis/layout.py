@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from textwrap import shorten
 
 import numpy as np
 
@@ -55,8 +54,7 @@ class Layout:
         if segments:
             parts = range(len(segments.offsets) - 1)
             labels = tuple(
-                f"{segments.name} {i}\n{shorten(segments.label(i), 16, placeholder=' …')}"
-                for i in parts
+                f"{segments.name} {i}\n{segments.label(i).partition(',')[0]}" for i in parts
             )
             self.across = replace(self.across, edges=segments.offsets, labels=labels)
 

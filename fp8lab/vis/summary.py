@@ -107,7 +107,7 @@ def _grid_sides(expected: Expected, tile: int | None) -> tuple[_GridSide, _GridS
     """Down and across. Sequences, batches, groups and heads are chosen before other axes."""
     longer = [axis for axis, n in zip(expected.axes, expected.shape, strict=True) if n > 1]
     preferred = [expected.segments.axis] if expected.segments else []
-    preferred += [axis for axis in SLICED_AXES if axis in longer]
+    preferred += [axis for axis in SLICED_AXES if axis in longer and axis not in preferred]
     others = [axis for axis in longer if axis not in preferred]
     across, down, *_ = *preferred, *(others if preferred else others[::-1]), None, None
     if across == "head" and down:
@@ -207,6 +207,8 @@ def errors_along_axes(result: TensorResult) -> Iterator[AxisErrors]:
         title = f"{name} (lines between {segments.name}s)" if lines else name
         yield AxisErrors(title, largest, *sums, has_tiles=False, lines=lines)
         lengths = np.diff(segments.offsets)
+        if lengths.max() == 1:
+            continue
         rows = np.arange(length) - np.repeat(segments.offsets[:-1], lengths)
         by_row = np.zeros(lengths.max(), largest.dtype)
         np.maximum.at(by_row, rows, largest)

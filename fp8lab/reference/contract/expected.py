@@ -28,7 +28,8 @@ _ROUNDED_HINT = (
 @dataclass(frozen=True)
 class Segments:
     """An axis cut at `offsets` into parts, such as packed sequences. `name` says what they are.
-    `labels` may describe each part, in place of its length."""
+    `labels` may describe each part, in place of its length. Where there is little room, a label
+    ends at its first comma."""
 
     axis: str
     offsets: tuple[int, ...]

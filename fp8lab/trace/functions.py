@@ -33,6 +33,9 @@ class WideFunctions(TorchFunctionMode):
             self.controls.facts.stop(f"takes floats out of torch, at {line}")
         if function in (torch.tensor, torch.as_tensor) and kwargs.get("dtype") in NARROW:
             return function(*args, **kwargs | {"dtype": torch.float32}).to(kwargs["dtype"])
+        if function is torch.lstm:  # oneDNN hands its backward pass a workspace of raw bytes
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                return function(*args, **kwargs)
         if function is torch.nn.functional.scaled_dot_product_attention:
             q, k = [*args, *(kwargs[x] for x in ("query", "key") if x in kwargs)][:2]
             if math.prod(q.shape[:-1]) * k.shape[-2] > _MOST_SCORES * (4 if q.is_cuda else 1):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -125,37 +125,53 @@ class _Judge:
         """Call this for the inner calls first."""
         layers = self.settings.layers
         if layers is None or matches(pair.calls[0].name, layers):
-            try:
-                code, real = self._replayed(pair)
-            except Exception as error:
-                if pair.name == ROOT:
-                    raise
-                first = str(error).strip().partition("\n")[0]
-                self.unpaired[pair.name] = f"fails when run alone: {type(error).__name__}: {first}"
-                return
-            if code.wanted:
-                self.results[pair.name] = self._judged(code, real)
+            for code in self._smallest_first(pair):
+                if self._settled_by(code):
+                    break
         if pair.replaceable:
             self._replaceable |= dict.fromkeys(pair.calls, pair)
 
-    def _replayed(self, pair: Pair) -> tuple[OwnCode, list[dict[str, Tensor]]]:
-        """As little code as repeats the calls, with each side's results on the shared input."""
+    def _smallest_first(self, pair: Pair) -> Iterator[OwnCode]:
+        """With all inner calls replaced, then with those that take all of the rows, then with none.
+        The rows that an expert takes depend on the data, so its recorded result may not fit."""
 
-        def results(code: OwnCode) -> list[dict[str, Tensor]]:
+        def rows(x: Pair) -> list[int]:
+            return [a.tensor.shape[:-1].numel() for a, _ in x.slots("inputs")][:1]
+
+        yield OwnCode(pair, self._replaceable, self.recordings)
+        dense = {call: x for call, x in self._replaceable.items() if rows(x) == rows(pair)}
+        yield OwnCode(pair, dense, self.recordings)
+        yield OwnCode(pair, {}, self.recordings)
+
+    def _settled_by(self, code: OwnCode) -> bool:
+        """False if the code needs more from the calls that are replaced than their results."""
+        pair = code.pair
+        try:
+            repeats = code.repeats()
+            if code.replaced and not repeats:
+                return False
             inputs, douts = code.inputs(), code.douts()
             with seeded(self.seeds):
                 ours = code.run(0, inputs, None, douts)
             with seeded(self.seeds):
-                return [ours, code.run(1, inputs, ours, douts)]
-
-        code = OwnCode(pair, self._replaceable, self.recordings)
-        if code.replaced:
-            with suppress(Exception):  # the code may need more from a module than its result
-                if code.repeats():
-                    return code, results(code)
-            code = OwnCode(pair, {}, self.recordings)
-        pair.replaceable &= code.repeats()
-        return code, results(code)
+                theirs = code.run(1, inputs, ours, douts)
+        except Exception as error:
+            if code.replaced:
+                return False
+            if pair.name == ROOT:
+                raise
+            first = str(error).strip().partition("\n")[0]
+            self.unpaired[pair.name] = f"fails when run alone: {type(error).__name__}: {first}"
+            pair.replaceable = False
+            return True
+        pair.replaceable &= repeats
+        if code.wanted:
+            result = self._judged(code, (ours, theirs))
+            if code.misfit and result.report is not None and result.report.logic == "not run":
+                return False
+            self.results[pair.name] = result
+            self._wrong |= {pair.calls[0]: pair.name} if result.is_wrong else {}
+        return True
 
     def _judged(self, code: OwnCode, real: Sequence[Mapping[str, Tensor]]) -> ModuleResult:
         pair, (ours, theirs) = code.pair, code.pair.calls
@@ -182,7 +198,6 @@ class _Judge:
                 result, why="the sides differ, and both draw random numbers: call eval()"
             )
         if report.findings:
-            self._wrong[ours] = pair.name
             report = replace(report, notes=(*_hints(code), *report.notes))
         return result.with_report(report)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...check.running import parameters_of
+from ...reference.numerics.arrays import dtype_name
+from ..report import listed
 from .recording import ROOT, Call, Recording
 from .values import are_alike, is_mask, is_plain
 
@@ -127,10 +129,10 @@ def _obstacle(pair: Pair) -> str | None:
     activation, which has errors from earlier modules. And a module must not be blamed for the
     options that its caller gave it.
     """
-    for side, who in enumerate(("reference", "model")):
-        for path, x in pair.unmatched("inputs", side).items():
-            if not is_plain(x) or (x.is_floating_point() and not is_mask(x)):
-                return f"is given {path} as {_form(x)} only in the {who}"
+    lone = [pair.unmatched("inputs", side).values() for side in (0, 1)]
+    for x in (*lone[0], *lone[1]):
+        if not is_plain(x) or (x.is_floating_point() and not is_mask(x)):
+            return f"is given {_forms(lone[1])} where the reference has {_forms(lone[0])}"
     ours, theirs = (_options(call) for call in pair.calls)
     for name in [*pair.calls[0].arguments, *pair.calls[1].arguments]:
         if name in ours and name in theirs and ours[name] != theirs[name]:
@@ -139,9 +141,7 @@ def _obstacle(pair: Pair) -> str | None:
     for side in (0, 1):
         for path in list(outputs[side])[:1]:
             if path in pair.unmatched("outputs", side):
-                forms = [
-                    ", ".join(map(_form, list(x.values())[:3])) or "no tensor" for x in outputs
-                ]
+                forms = [_forms(x.values()) for x in outputs]
                 return f"returns {forms[1]} where the reference has {forms[0]}"
     return None
 
@@ -152,7 +152,10 @@ def _options(call: Call) -> dict[str, Any]:
     return {name: x for name, x in (defaults | call.arguments).items() if type(x) in plain}
 
 
-def _form(x: Tensor) -> str:
-    if not is_plain(x):
-        return f"a {'nested tensor' if x.is_nested else type(x).__name__}"
-    return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
+def _forms(tensors: Iterable[Tensor]) -> str:
+    def form(x: Tensor) -> str:
+        if not is_plain(x):
+            return f"a {'nested tensor' if x.is_nested else type(x).__name__}"
+        return f"{dtype_name(x)}{list(x.shape)}"
+
+    return listed(map(form, tensors)) or "nothing"

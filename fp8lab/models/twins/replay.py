@@ -53,6 +53,7 @@ class OwnCode:
         self.weights: dict[str, list[tuple[Tensor, Tensor]]] = {}
         self.unequal: dict[str, tuple[Tensor, Tensor]] = {}  # weights with other values
         self.lone: list[str] = []  # the reference's parameters that are not among the `weights`
+        self.misfit = False  # whether some run gave a replaced call other shapes than it had
         self._find_tensors()
         self._find_weights()
         self._masks = {
@@ -123,6 +124,10 @@ class OwnCode:
             inner, arguments = next(turns[module]), named_arguments(module, args, kwargs)
             if inner not in self._closed:
                 return run(module, arguments, len(args))
+            for path, x in tensors_in(arguments).items():
+                if path in arguments and x.shape != inner.tensors["inputs"].get(path, x).shape:
+                    self.misfit = True
+                    raise LookupError(f"{inner.name} is given another shape than was recorded")
             collect(inner, "inputs", arguments)
             return filled(inner, "outputs", inner.result, "out")
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..reference.numerics.formats import E2M1
 from .controls import Controls
 from .facts import Untraceable
 from .operators import MATMULS, ORDERING, STEPS, Operator, operator_of, scaled_mm
@@ -72,6 +73,9 @@ class WideOperators(TorchDispatchMode):
     def _opened(self, op: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Trace the operators inside this one. If it is native code, its writes go unseen."""
         devices = {x.device.type for x in _tensors([*args, *kwargs.values()])}
+        # Packed FP4 is bytes to torch, so it shows only where a custom op is told to cast to it.
+        if any(isinstance(x, str) and x == E2M1.name for x in args):
+            self.facts.formats.add(E2M1)
         with self:
             if operator.composite:
                 return op.decompose(*args, **kwargs)

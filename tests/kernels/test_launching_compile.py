@@ -14,11 +14,12 @@ from torch.utils._pytree import tree_leaves
 
 from fp8lab import kernels
 from fp8lab.kernels.launching import forget_plans, launch, planned
+from fp8lab.kernels.linear_layer import passes
 from fp8lab.kernels.matmul.api import _grouped_matmul, _scaled_matmul
 from fp8lab.kernels.matmul.launch import _multiply
 from fp8lab.kernels.quantization.api import _quantize
 from fp8lab.kernels.replay import Replay
-from fp8lab.reference import Quantized
+from fp8lab.reference import LINEAR_RECIPES, Quantized
 
 from ..matmuls import operands
 from .stub_driver import build, stub_gpu
@@ -114,6 +115,28 @@ def test_quantize(block, gpu):
     for _ in range(3):
         _, swapped = function(torch.ones(64, 128))
     assert replace(swapped).block == (None if block is None else (32, 1))  # which checks its fields
+
+
+@pytest.mark.long
+def test_a_quantize_with_a_seed_and_a_descale_for_the_tensor(gpu):
+    def function(x, seed):
+        options = {"block": 16, "rule": "nvfp4", "rounding": "stochastic"}
+        made = kernels.quantize(x, "e2m1", seed=seed, **options)
+        return made, made.tensor_descale
+
+    assert_replayed(gpu, function, _quantize, lambda: [torch.ones(64, 128), torch.tensor(3)])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["rowwise", "tensorwise", "blockwise"])
+def test_each_pass_of_a_linear_is_one_replay(name, gpu):
+    text, x = LINEAR_RECIPES[name].text, partial(torch.ones, 256, 256, dtype=torch.bfloat16)
+    forward, backward = planned(passes._forward), planned(passes._backward)
+    options = (text, torch.bfloat16, True, True)
+    assert_replayed(gpu, forward, forward, lambda: [x(), x(), x()[0], *options])
+    kept = forward(x(), x(), None, *options)[1:]
+    options = (text, torch.bfloat16, torch.float32, True, True)
+    assert_replayed(gpu, backward, backward, lambda: [x(), kept, None, *options])
 
 
 def test_views_workspaces_and_results_of_any_form(gpu):

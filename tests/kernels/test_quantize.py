@@ -1,5 +1,7 @@
 """These run on a Hopper GPU if there is one, and otherwise in the simulator."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -74,6 +76,34 @@ def test_every_rule_at_its_thresholds_and_on_special_blocks(rule, format, block,
     )
 
 
+@pytest.mark.parametrize("block", [16, (16, 16), (3, 6)], ids=str)
+@pytest.mark.parametrize("rule", ["nvfp4", "nvfp4_te", "mx_floor"])
+def test_fp4_is_packed_and_equals_the_reference(rule, block, device, rng):
+    x = uneven(rng, (2, 38, 72), device)
+    x[0, :16], x[1, 0, 0], x[1, 20, 20] = 0, torch.nan, torch.inf
+    x[1, 30, :16] = torch.arange(16) / 4 * 2.0**-8  # ties, under a power of two
+    options = {"block": block, "rule": rule}
+    got, turned = kernels.quantize(x, "e2m1", **options, transposed=True)
+    assert (got.codes.shape, got.codes.dtype) == ((2, 38, 36), torch.uint8)
+    assert_same_codes(got, reference.quantize(x, "e2m1", **options))
+    assert_same_codes(turned, reference.quantize(x.mT, "e2m1", block=turned.block, rule=rule))
+
+
+@pytest.mark.parametrize(("format", "block"), [("e2m1", 16), ("e4m3", None), ("e5m2", (3, 6))])
+def test_stochastic_rounding_is_unbiased_and_follows_its_seed(format, block, device, rng):
+    x = uneven(rng, (64, 96), device)
+    cast = partial(kernels.quantize, x, format, block=block, rounding="stochastic")
+    got, turned = cast(seed=7, transposed=True)
+    wanted = reference.quantize(x, format, block=block, rounding="stochastic", seed=0)
+    compare(got, wanted).check()
+    np.testing.assert_array_equal(got.decoded(), turned.decoded().T)
+    np.testing.assert_array_equal(got.decoded(), cast(seed=torch.tensor(7)).decoded())
+    assert (cast().decoded() != cast().decoded()).mean() > 0.2
+    for rounding in ("nearest_even", "toward_zero"):
+        report = compare(reference.quantize(x, format, block=block, rounding=rounding), wanted)
+        assert "not stochastically" in report.findings[0].message
+
+
 def test_amax_floor_and_cap(device, rng):
     x = uneven(rng, (40, 64), device, torch.float16)
     x[0, 0], x[1, 0] = torch.inf, torch.nan
@@ -122,6 +152,10 @@ def test_large_tensors_and_the_host_never_waits(block, rng):
         ({"format": "e4m3fnuz"}, "format must be e4m3, e5m2 or e2m1 in this kernel, got e4m3fnuz"),
         ({"rule": "nvfp8"}, "rule must be one of"),
         ({"block": (1, 32)}, "block must have at most one size for each of 1 axes"),
+        ({"x": torch.ones(3), "format": "e2m1"}, "x must be even on its last axis"),
+        ({"rounding": "toward_zero"}, "rounding must be one of"),
+        ({"seed": 1}, "seed needs rounding='stochastic'"),
+        ({"rounding": "stochastic", "seed": 0.5}, "seed must be one integer"),
         ({"transposed": True}, "x must have two or more axes"),
     ],
 )

@@ -69,7 +69,7 @@ def _values(rng: np.random.Generator, shape: tuple[int, int], pattern: str) -> A
     if pattern == "outlier_features":
         # A scale along the rows flushes the small columns, and one along the columns does not. On
         # milder values, a cast under a power of two is the same along either axis.
-        exponents -= 16 * (rng.random(columns) < 0.5) * (np.arange(columns) > 0)
+        exponents -= 16 * (rng.random(columns) < 0.8) * (np.arange(columns) > 0)
     x = rng.standard_normal(shape) * np.exp2(exponents)
     if pattern == "zero_rows":
         x[1::7] = 0

@@ -9,6 +9,7 @@ import numpy as np
 from ...contract.expected import Expected
 from ...numerics.arrays import Array
 from ...numerics.casts import round_to, step_at
+from ...numerics.formats import BF16
 from ..matmul import solve as matmul
 from ..matmul.epilogue import Epilogue
 from ..matmul.problem import Problem, dense
@@ -42,11 +43,11 @@ def product(layer: Layer, name: str, a: CastOperand, b: CastOperand) -> Expected
 
 
 def problem_of(layer: Layer, name: str, a: CastOperand, b: CastOperand) -> Problem:
-    """A layer in 16 bits may round its product before it adds the bias, and may round dw before it
-    widens that to the dtype of w."""
+    """A layer may round its product to 16 bits before it adds the bias. One whose x has 16 bits
+    may round dw to those before it widens that to the dtype of w."""
     epilogue, recipe = Epilogue(), layer.recipe
     if name == "out" and layer.bias is not None:
-        epilogue = Epilogue(layer.bias.astype(np.float64), product_format=layer.half)
+        epilogue = Epilogue(layer.bias.astype(np.float64), product_format=layer.half or BF16)
     elif name == "dw" and not half_format(layer.tensors["w"]):
         epilogue = Epilogue(product_format=layer.half)
     accumulator = recipe and (

@@ -18,6 +18,7 @@ from ...numerics.casts import decode, encode, round_to, step_at
 from ...numerics.formats import BF16, FP16, Format
 from ...numerics.quantized import Quantized
 from ...numerics.scaling import CASTS, RULES, descales_for, quantize, scale_format_of, scaled_values
+from .draws import with_their_draw
 from .misreadings import LOOKALIKES, reordered
 from .ties import with_their_ties
 
@@ -69,8 +70,10 @@ class CastFaults(Catalogue):
         return self._quantized(cast=cast) if self._can_rerun else None
 
     def with_ties_of(self, theirs: Array) -> Array:
-        """The right codes, with each tie broken as in the kernel's if that is right too."""
+        """The right codes, with each tie or draw as in the kernel's if that is right too."""
         own = self.right.decoded()
+        if self._is_stochastic and self._is_intact:
+            return with_their_draw(own, theirs, self._scaled, self.format)
         to_nearest = self.options.get("rounding", "nearest_even") == "nearest_even"
         if np.array_equal(own, theirs) or not (to_nearest and self._can_rerun):
             return own
@@ -89,6 +92,8 @@ class CastFaults(Catalogue):
                 yield Fault(kind, message, run, {"variety": rule}, f'rule="{rule}"')
 
     def faults(self, sample: Sample | None) -> Iterator[Fault]:
+        if self._is_stochastic and self._is_intact and (sample is None or sample.name == "codes"):
+            yield from self._without_chance()
         if not self._can_rerun:
             return
         if sample is None or sample.name == "codes":
@@ -101,6 +106,12 @@ class CastFaults(Catalogue):
     def _of_codes(self) -> Iterator[Fault]:
         for kind, message, cast in _casts(self.format):
             yield Fault(kind, message, _OtherRounding(self._scaled, cast), {"variety": message})
+
+    def _without_chance(self) -> Iterator[Fault]:
+        for words, rounding in (("to nearest", "nearest_even"), ("toward zero", "toward_zero")):
+            message = f"the cast rounds {words}, and not stochastically: check its random numbers"
+            run = _OtherRounding(self._scaled, _plain(self.format, rounding=rounding))
+            yield Fault("rounding_mode", message, run, {"variety": message})
 
     def _of_stored_descales(self, theirs: Array | None) -> Iterator[Fault]:
         """The codes are right, but what is stored beside them is not. `theirs` is the kernel's."""
@@ -160,10 +171,18 @@ class CastFaults(Catalogue):
                 message = "the scales are too small, and range is lost: check what the amax covers"
                 yield scaled_by("underflow", "too_small", message, theirs)
 
-    @cached_property
+    @property
+    def _is_stochastic(self) -> bool:
+        return self.options.get("seed") is not None
+
+    @property
     def _can_rerun(self) -> bool:
-        """Not if the rounding is random, or if the input has been overwritten since the cast."""
-        if self.options.get("seed") is not None or self.x.shape != self.right.shape:
+        return not self._is_stochastic and self._is_intact
+
+    @cached_property
+    def _is_intact(self) -> bool:
+        """Whether the input has not been overwritten since the cast."""
+        if self.x.shape != self.right.shape:
             return False
         return np.array_equal(self._quantized().decoded(), self.right.decoded(), equal_nan=True)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,6 +13,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from ..reference.numerics.arrays import Array
 from .errors import SimulationError, kernel_line
 from .memory import Memory
+from .tracer import TRACER
 from .values import compact, flushed, handle_of, storage_of
 
 _ATOMICS = {
@@ -104,6 +106,22 @@ class AccessBuilder(InterpreterBuilder):  # type: ignore[misc]
             raise SimulationError(f"{kernel_line()}: a tensor descriptor's {error}") from None
 
     def create_descriptor_load(self, descriptor: Any, offsets: Any, *_: Any) -> Any:
+        """Most blocks are plain strided copies, which need no address for each element."""
+        dtype, starts = descriptor.base.dtype.element_ty, [x.data.item() for x in offsets]
+        size, block = size_of(dtype), descriptor.block_shape
+        strides = [size * x.data.item() for x in descriptor.strides]
+        inside = [
+            min(n, x.data.item() - at)
+            for n, x, at in zip(block, descriptor.shape, starts, strict=True)
+        ]
+        plain = min(inside) > 0 and min(*starts, *strides) >= 0 and starts[-1] * size % 16 == 0
+        if plain and descriptor.padding != ir.PADDING_OPTION.PAD_NAN and not TRACER.get():
+            first = descriptor.base.data.item() + sum(map(operator.mul, starts, strides))
+            found = self.memory.strided(first, inside, strides, storage_of(dtype))
+            if found is not None:
+                data = np.zeros(block, found.dtype)
+                data[tuple(map(slice, inside))] = found
+                return TensorHandle(data, dtype)
         return self._padded_load(*_addressed(descriptor, offsets), descriptor.padding)
 
     def create_descriptor_store(self, descriptor: Any, value: Any, offsets: Any) -> None:
@@ -175,8 +193,16 @@ def _selected(value: Any, pointers: Any, lanes: Array | None) -> Array:
     return data if lanes is None else data[lanes]
 
 
-def _addressed(descriptor: Any, offsets: Any) -> Any:
-    try:
-        return descriptor.materialize_pointers(offsets)
-    except AssertionError as error:
-        raise SimulationError(f"{kernel_line()}: a tensor descriptor's {error}") from None
+def _addressed(descriptor: Any, offsets: list[Any]) -> tuple[Any, Array | None]:
+    """The pointers to a block, and its mask if a part of it lies outside the tensor."""
+    size, rank = size_of(descriptor.base.dtype.element_ty), len(offsets)
+    if offsets[-1].data.item() * size % 16:
+        raise SimulationError(f"{kernel_line()}: a descriptor's block must start 16-byte aligned")
+    addresses, mask = descriptor.base.data.view(np.int64), None
+    for axis, length in enumerate(descriptor.block_shape):
+        start, stop = offsets[axis].data.item(), descriptor.shape[axis].data.item()
+        at = np.arange(start, start + length).reshape(-1, *[1] * (rank - axis - 1))
+        addresses = addresses + at * (size * descriptor.strides[axis].data.item())
+        if start < 0 or start + length > stop:
+            mask = (at >= 0) & (at < stop) & (True if mask is None else mask)
+    return TensorHandle(addresses.view(np.uint64), descriptor.base.dtype), mask

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..reference.numerics.arrays import Array
-from .values import flushed
+from .values import compact, flushed
 
 LOG2_E = np.float32(1.4426950408889634)
 
@@ -29,9 +29,9 @@ def fma(x: Array, y: Array, z: Array, for_float32: bool = False) -> Array:
     With `for_float32`, that holds only for rounding to the nearest float32, and is faster."""
     if x.dtype == np.float64:
         return from_libm("fma", "ddd")(x, y, z)
-    product = np.multiply(x, y, dtype=np.float64)  # exact
-    total = product + z
-    if for_float32 and not (total.view(np.int64) << 35 == -1 << 63).any():  # no ties
+    product = x.astype(np.float64) * compact(y).astype(np.float64)  # exact
+    total = product + compact(z).astype(np.float64)
+    if for_float32 and (total.view(np.int64) << 35).min() > -1 << 63:  # no ties
         return total
     back = total - product
     lost = (product - (total - back)) + (z - back)

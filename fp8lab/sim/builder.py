@@ -23,7 +23,7 @@ from .access import AccessBuilder
 from .errors import SimulationError, kernel_line, warn
 from .memory import Memory
 from .tracer import TRACER
-from .values import codes_of, compact, handle_of, values_of
+from .values import codes_of, compact, handle_of, storage_of, values_of
 
 _OPTIONS = asdict(InterpreterOptions()) | {
     "debug": True,  # so that the front end keeps assertions
@@ -86,6 +86,9 @@ class Builder(AccessBuilder):
     def cast_impl(self, source: Any, dtype: Any) -> Any:
         return handle_of(values_of(source), dtype)
 
+    def create_int_cast(self, source: Any, dtype: Any, _: bool) -> Any:
+        return TensorHandle(source.data.astype(storage_of(dtype)), dtype.scalar)
+
     def create_fp_to_fp(self, source: Any, dtype: Any, rounding: Any) -> Any:
         values = values_of(source)
         if source.dtype.is_fp8e5() and dtype.scalar.is_bf16() and not np.isfinite(values).all():
@@ -109,7 +112,7 @@ class Builder(AccessBuilder):
         return TensorHandle(x.data[(slice(None),) * axis + (None,)], x.dtype)
 
     def create_broadcast(self, x: Any, shape: list[int]) -> Any:
-        data = np.ascontiguousarray(compact(x.data))
+        data = np.ascontiguousarray(x.data)
         strides = [step * (n > 1) for n, step in zip(data.shape, data.strides, strict=True)]
         return TensorHandle(np.ndarray(shape, data.dtype, data, 0, strides), x.dtype)
 
@@ -211,7 +214,7 @@ class Builder(AccessBuilder):
 
     def _divide(self, lhs: Any, rhs: Any, op: Callable[..., Any]) -> Any:
         divisors = compact(rhs.data)
-        if divisors.min() <= 0:
+        if (divisors.item() if divisors.size == 1 else divisors.min()) <= 0:
             if not divisors.all():
                 warn("an integer is divided by zero, which is undefined on a GPU")
             elif ((lhs.data == np.iinfo(lhs.data.dtype).min) & (divisors == -1)).any():

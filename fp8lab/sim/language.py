@@ -9,7 +9,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from functools import cache, partial, reduce
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import triton
@@ -17,6 +17,7 @@ import triton.language as tl
 from triton.compiler.code_generator import CodeGenerator
 from triton.language.core import base_value
 from triton.language.extra.cuda import libdevice
+from triton.runtime.jit import JITCallable
 
 from . import plans, reductions
 from .builder import Builder
@@ -48,26 +49,27 @@ class Language:
         self._functions: dict[Any, Callable[..., Any]] = {}
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        function = unwrap(function)
         if type(function) is MethodType:
             function, args = function.__func__, (function.__self__, *args)
+        if type(function) is FunctionType and (builtin := _builtin(function)):
+            return plans.run(builtin, args, kwargs, self.builder)
         if isinstance(function, triton.JITFunction):
             if function.fn not in self._functions:
                 self._functions[function.fn] = as_python(function.fn, self)
             return self._functions[function.fn](*args, **kwargs)
-        if function in _REPLACED:
+        if type(function) is tl.constexpr:
+            return self.call(function.value, *args, **kwargs)
+        if not isinstance(function, JITCallable) and function in _REPLACED:
             return _REPLACED[function](self, *args, **kwargs)
-        if builtin := _builtin(function):
-            return plans.run(builtin, args, kwargs, self.builder)
         return function(*map(unwrap, args), **{name: unwrap(x) for name, x in kwargs.items()})
 
     def attribute(self, owner: Any, name: str) -> Any:
-        if type(owner) is tl.constexpr and name != "type":
-            owner = owner.value
-        if type(owner) is tl.tensor and name == "T":
+        if name == "T" and type(owner) is tl.tensor:
             return self.call(tl.permute, owner, (1, 0))
-        found = getattr(owner, name, owner) if name == "value" else getattr(owner, name)
-        is_method = isinstance(found, triton.JITFunction) and isinstance(owner, base_value)
+        if name == "value":
+            return getattr(owner, name, owner)
+        found = getattr(owner.value if type(owner) is tl.constexpr else owner, name)
+        is_method = type(found) is triton.JITFunction and isinstance(owner, base_value)
         return MethodType(found, owner) if is_method else found
 
     def item(self, owner: Any, index: Any) -> Any:
@@ -82,16 +84,17 @@ class Language:
 
     def binary(self, name: str, left: Any, right: Any) -> Any:
         if type(left) is not tl.tensor:
-            left, right = _plain(left), _plain(right)
-            if type(left) is not tl.tensor:
-                if isinstance(getattr(type(left), name, None), triton.JITFunction):
-                    return self.call(getattr(type(left), name), left, right)
-                if type(right) is not tl.tensor:
-                    return getattr(operator, name)(left, right)
+            if type(left) is not int or type(right) is not int:
+                left, right = _plain(left), _plain(right)
+            if type(right) is tl.tensor:
                 name, left, right = f"__r{name[2:]}", right, left
-        if not hasattr(tl.tensor, name):
+            elif isinstance(left, base_value) and not isinstance(left, tl.tuple):
+                return self.call(getattr(type(left), name), left, right)
+            else:
+                return getattr(operator, name)(left, right)
+        if (method := getattr(tl.tensor, name, None)) is None:
             raise SimulationError(f"{kernel_line()}: Triton's tensors have no operator {name}")
-        return plans.run(getattr(tl.tensor, name), (left, right), {}, self.builder)
+        return plans.run_operator(method, left, right, self.builder)
 
     def logical(self, is_and: bool, *operands: Callable[[], Any]) -> Any:
         """`and` and `or` go element by element on tensors, and stop early only at a constant."""
@@ -106,6 +109,8 @@ class Language:
         return reduce(combine, tensors) if tensors else value
 
     def holds(self, condition: Any) -> bool:
+        if type(condition) is bool:
+            return condition
         condition = unwrap(condition.condition if type(condition) is tl.condition else condition)
         if type(condition) is not tl.tensor:
             return bool(condition)
@@ -141,9 +146,8 @@ def _builtin(function: Any) -> Any:
         if not hasattr(libdevice, function.__name__):
             raise SimulationError(f"{kernel_line()}: NVIDIA's libdevice has no {function.__name__}")
         return getattr(libdevice, function.__name__)
-    if inspect.isfunction(function) and "_semantic" in inspect.signature(function).parameters:
-        return function
-    return None
+    needs = "_semantic" in inspect.signature(function).parameters and function not in _REPLACED
+    return function if needs else None
 
 
 def _range(

@@ -91,10 +91,15 @@ def _intercepting() -> Iterator[None]:
     with restoring(triton.JITFunction, Autotuner, tl.dtype, tl.target_info, interpreter, handle):
         tl.target_info.current_target = current_target
         tl.dtype.to_ir, interpreter._get_np_dtype = to_ir, storage_of
-        handle.__post_init__ = lambda _: None  # a slow check of the storage
+        handle.__init__ = _unchecked_handle
         Autotuner.run, triton.JITFunction.run = run_tuned, run
         triton.JITFunction.fp8lab_needs_no_gpu = True  # read by fp8lab.kernels
         yield
+
+
+def _unchecked_handle(handle: Any, data: Any, dtype: Any) -> None:
+    """Triton's own constructor is slow, and would not let float32 hold a narrower float."""
+    handle.data, handle.dtype, handle.attr = data, dtype, {}
 
 
 _INTERCEPTING, _ANSWERING = _Shared(_intercepting), _Shared(answering)

@@ -81,9 +81,13 @@ class Memory:
 
     def check(self, action: str, used: Array, size: int, program: Any) -> None:
         """Before `read` or `write`, with all of their addresses. There is at least one."""
-        low, high = int(used.min()), int(used.max()) + size
-        self._bounds = low, high
-        if size > 1 and np.bitwise_or.reduce(used, None) % size:
+        if used.size == 1:
+            low = last = bits = used.item()
+        else:
+            low, last = int(np.minimum.reduce(used, None)), int(np.maximum.reduce(used, None))
+            bits = int(np.bitwise_or.reduce(used, None)) if size > 1 else 0
+        low, high = self._bounds = low, last + size
+        if bits % size:
             raise SimulationError(
                 f"{self.kernel_name}, program {program}: the addresses of a {action} are not all "
                 f"multiples of its {size} bytes, which is a fault on a GPU"
@@ -118,12 +122,21 @@ class Memory:
     def _elements(self, addresses: Array, storage: np.dtype[Any]) -> tuple[Array, Array]:
         """An array over the memory that was checked last, and the addresses as indices into it."""
         low, high = self._bounds
-        shape = ((high - low) // storage.itemsize,)
-        interface = {"data": (low, False), "shape": shape, "typestr": storage.str, "version": 3}
         at = (addresses - low).view(np.int64)
         if storage.itemsize > 1:
             at >>= storage.itemsize.bit_length() - 1
-        return np.asarray(SimpleNamespace(__array_interface__=interface)), at
+        return _array_at(low, [(high - low) // storage.itemsize], None, storage), at
+
+    def strided(
+        self, first: int, shape: list[int], strides: list[int], storage: np.dtype[Any]
+    ) -> Array | None:
+        """A view for reading, if it lies within one tensor. No stride is negative."""
+        last = first + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        for span in self._spans.values():
+            if span.start <= first and last + storage.itemsize <= span.stop:
+                self._polled = None
+                return _array_at(first, shape, tuple(strides), storage)
+        return None
 
     def _check_progress(self, action: str, address: int, count: int, program: Any) -> None:
         polled = (address, program) if count == 1 and action != "store" else None
@@ -143,3 +156,8 @@ class Memory:
                 self._tracer.used(
                     span.tensor, span.read_first, span.read, span.written, span.shadow
                 )
+
+
+def _array_at(address: int, shape: list[int], strides: Any, storage: np.dtype[Any]) -> Array:
+    layout = {"shape": tuple(shape), "strides": strides, "typestr": storage.str, "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__={"data": (address, False), **layout}))

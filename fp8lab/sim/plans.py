@@ -8,21 +8,23 @@ placeholders, and its calls of the builder are kept as a plan for all later call
 from __future__ import annotations
 
 import inspect
-import operator
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import triton.language as tl
+from triton.language import constexpr, tensor
 from triton.language.core import base_value
 from triton.language.semantic import TritonSemantic
 
 from .errors import SimulationError, kernel_line
 
 _MOST_PLANS = 50_000
-_PLANS: dict[Hashable, _Plan] = {}
+_PLANS: dict[Hashable, Callable[..., Any]] = {}
+_EVERYTHING = slice(None)
 # Builder methods whose results are the same in every launch: types, and constants with no cast.
-_CONSTANT = re.compile(r"get_(\w+_ty|u?int\d+|fp32|fp64|cache_policy)")
+_CONSTANT = re.compile(r"get_(\w+_ty|u?int\d+|fp32|fp64|cache_policy)|create_make_range")
 
 
 def run(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], builder: Any) -> Any:
@@ -30,16 +32,23 @@ def run(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], builder
     handles: list[Any] = []
     key: tuple[Hashable, ...] = (function, builder.settings, _key(args, handles))
     if kwargs:
-        key += (*kwargs, _key(tuple(kwargs.values()), handles))
-    if (plan := _PLANS.get(key)) is None:
-        if len(_PLANS) >= _MOST_PLANS:
-            _PLANS.clear()
-        plan = _PLANS[key] = _Plan(function, args, kwargs, len(handles), builder)
-    values = handles + plan.values
-    for target, method, sources in plan.steps:
-        call = getattr(builder, method) if type(method) is str else method
-        values[target] = call(*[values[source] for source in sources])
-    return plan.result(values)
+        key += (*kwargs, _key(kwargs.values(), handles))
+    plan = _PLANS.get(key) or _planned(key, function, args, kwargs, len(handles), builder)
+    return plan(builder, *handles)
+
+
+def run_operator(function: Any, left: Any, right: Any, builder: Any) -> Any:
+    """`run`, with a shorter way for the most frequent calls."""
+    kind = type(right)
+    if kind is tensor:
+        plan = _PLANS.get((function, builder.settings, (left.type.name, right.type.name)))
+        if plan:
+            return plan(builder, left.handle, right.handle)
+    elif kind is int and (
+        plan := _PLANS.get((function, builder.settings, (left.type.name, right)))
+    ):
+        return plan(builder, left.handle)
+    return run(function, (left, right), {}, builder)
 
 
 def _key(items: Any, handles: list[Any]) -> tuple[Hashable, ...]:
@@ -47,15 +56,19 @@ def _key(items: Any, handles: list[Any]) -> tuple[Hashable, ...]:
     key: list[Hashable] = []
     for x in items:
         kind = type(x)
-        if kind is tl.constexpr:
+        if kind is constexpr:
             kind = type(x := x.value)
-        if kind is tl.tensor:
+        if kind is tensor:
             handles.append(x.handle)
             key.append(x.type.name)
         elif kind is int or x is None:
             key.append(x)
         elif kind is tuple or kind is list or kind is tl.tuple:
             key.append((tuple, *_key(x, handles)))
+        elif kind is slice and x == _EVERYTHING:
+            key.append(slice)
+        elif kind is tl.dtype:
+            key.append((kind, x.name))
         elif kind is float or kind is slice or isinstance(x, dict | tl.dtype):
             key.append((kind, repr(x)))  # which tells -0.0 from 0.0, and equates NaNs
         elif isinstance(x, base_value):
@@ -66,83 +79,84 @@ def _key(items: Any, handles: list[Any]) -> tuple[Hashable, ...]:
     return tuple(key)
 
 
-class _Placeholder:
-    """Stands for the value at `index`: an argument's handle, or the result of a step."""
+def _planned(
+    key: Hashable, function: Any, args: Any, kwargs: Mapping[str, Any], handles: int, builder: Any
+) -> Callable[..., Any]:
+    """A Python function of the builder and the arguments' handles."""
+    source = _Source()
+    inputs = [_Placeholder(f"handle_{number}") for number in range(handles)]
+    header = f"def plan(builder, {', '.join(x.name for x in inputs)}):"
+    args = [_as_compiled(x, inputs) for x in args]
+    kwargs = {name: _as_compiled(x, inputs) for name, x in kwargs.items()}
+    if "_generator" in inspect.signature(function).parameters:
+        kwargs["_generator"] = None
+    try:
+        result = function(*args, **kwargs, _semantic=_Semantic(Recorder(source, builder)))
+    except SimulationError:
+        raise
+    except Exception as error:
+        raise SimulationError(
+            f"{kernel_line()}: Triton does not accept this use of {function.__name__}. "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    exec("\n    ".join([header, *source.lines, f"return {source.of(result)}"]), source.scope)
+    if len(_PLANS) >= _MOST_PLANS:
+        _PLANS.clear()
+    return _PLANS.setdefault(key, source.scope["plan"])
 
-    def __init__(self, plan: _Plan, index: int) -> None:
-        self.plan, self.index = plan, index
+
+class _Source:
+    """The lines of a plan, and the constants that they name."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.scope: dict[str, Any] = {"__name__": __name__, "with_handle": with_handle}
+
+    def call(self, method: str, *args: Any) -> _Placeholder:
+        name = f"step_{len(self.lines)}"
+        self.lines.append(f"{name} = builder.{method}({', '.join(map(self.of, args))})")
+        return _Placeholder(name)
+
+    def of(self, x: Any) -> str:
+        """An expression for `x`, with real handles."""
+        if isinstance(x, _Placeholder):
+            return x.name
+        if isinstance(x, constexpr):
+            return self.of(x.value)
+        if isinstance(x, tensor):
+            return f"with_handle({self._named(x)}, {self.of(x.handle)})"
+        if isinstance(x, list | tuple | tl.tuple):
+            return f"({''.join(f'{self.of(item)}, ' for item in x)})"
+        if isinstance(x, base_value):  # such as a tensor descriptor
+            handles: list[Any] = []
+            x._flatten_ir(handles)
+            return f"{self._named(x.type)}._unflatten_ir({self.of(handles)}, 0)[0]"
+        return self._named(x)
+
+    def _named(self, x: Any) -> str:
+        self.scope[name := f"constant_{len(self.scope)}"] = x
+        return name
+
+
+class _Placeholder:
+    """Stands for an argument's handle, or for the result of a line."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def get_result(self, number: int) -> _Placeholder:
-        return self.plan.step(operator.getitem, self, number)
+        return _Placeholder(f"{self.name}[{number}]")
 
     def __iter__(self) -> Iterator[_Placeholder]:
         return map(self.get_result, range(2))  # the halves of `tl.split`
 
 
-class _Plan:
-    """Each step is the index of its result, a function or the name of a builder's method, and the
-    indices of its arguments. These count the arguments' handles, and then `values`."""
-
-    def __init__(
-        self, function: Any, args: Any, kwargs: Mapping[str, Any], handles: int, builder: Any
-    ) -> None:
-        self.values: list[Any] = []
-        self.steps: list[tuple[int, Any, list[int]]] = []
-        self._handles = handles
-        inputs = [_Placeholder(self, index) for index in range(handles)]
-        args = [_as_compiled(x, inputs) for x in args]
-        kwargs = {name: _as_compiled(x, inputs) for name, x in kwargs.items()}
-        if "_generator" in inspect.signature(function).parameters:
-            kwargs["_generator"] = None
-        try:
-            result = function(*args, **kwargs, _semantic=_Semantic(Recorder(self, builder)))
-        except SimulationError:
-            raise
-        except Exception as error:
-            raise SimulationError(
-                f"{kernel_line()}: Triton does not accept this use of {function.__name__}. "
-                f"{type(error).__name__}: {error}"
-            ) from error
-        self.result = self._template(result)
-
-    def step(self, method: Any, *args: Any) -> _Placeholder:
-        sources = list(map(self._index, args))
-        self.steps.append((self._index(None), method, sources))
-        return _Placeholder(self, self.steps[-1][0])
-
-    def _index(self, x: Any) -> int:
-        if type(x) is _Placeholder:
-            return x.index
-        if isinstance(x, list | tuple | tl.tuple):
-            x = [item.value if isinstance(item, tl.constexpr) else item for item in x]
-            if any(type(item) is _Placeholder for item in x):
-                return self.step(lambda *items: list(items), *x).index
-        self.values.append(x.value if isinstance(x, tl.constexpr) else x)
-        return self._handles + len(self.values) - 1
-
-    def _template(self, x: Any) -> Callable[[list[Any]], Any]:
-        """A function that makes a value like `x`, with real handles."""
-        if isinstance(x, tl.constexpr):
-            return self._template(x.value)
-        if isinstance(x, tl.tensor):
-            index = self._index(x.handle)
-            return lambda values: with_handle(x, values[index])
-        if isinstance(x, tuple | tl.tuple):
-            parts = list(map(self._template, x))
-            return lambda values: tuple(part(values) for part in parts)
-        if isinstance(x, base_value):  # such as a tensor descriptor
-            handles: list[Any] = []
-            x._flatten_ir(handles)
-            indices = list(map(self._index, handles))
-            return lambda values: x.type._unflatten_ir([values[i] for i in indices], 0)[0]
-        return lambda _: x
-
-
 def with_handle(like: Any, handle: Any) -> Any:
     """A tensor of the same type as `like`. Triton's own constructor is slow."""
-    tensor = object.__new__(tl.tensor)
-    tensor.__dict__ = {**like.__dict__, "handle": handle}
-    return tensor
+    made = object.__new__(tensor)
+    made.handle, made.type, made.dtype = handle, like.type, like.dtype
+    made.shape, made.numel = like.shape, like.numel
+    return made
 
 
 def _as_compiled(x: Any, inputs: list[_Placeholder]) -> Any:
@@ -167,14 +181,21 @@ class _Sequence(tl.tuple):  # type: ignore[misc]
 class Recorder:
     """The builder that the front end sees while a plan is made."""
 
-    def __init__(self, plan: _Plan, builder: Any) -> None:
-        self._plan, self._builder = plan, builder
+    def __init__(self, source: _Source, builder: Any) -> None:
+        self._source, self._builder = source, builder
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._builder, name)
         if not callable(found) or _CONSTANT.fullmatch(name):
             return found
-        return lambda *args: self._plan.step(name, *args)
+        return partial(self._source.call, name)
+
+    def get_null_value(self, dtype: Any) -> Any:
+        return (
+            getattr(self, f"get_{dtype.name}")(0)
+            if dtype.is_int()
+            else self._source.call("get_null_value", dtype)
+        )
 
 
 class _Semantic(TritonSemantic):  # type: ignore[misc]

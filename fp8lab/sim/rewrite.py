@@ -8,7 +8,7 @@ import inspect
 import textwrap
 from collections.abc import Callable
 from functools import cache
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 _LANGUAGE = "__language__"
@@ -27,7 +27,9 @@ def as_python(function: Any, language: Any) -> Callable[..., Any]:
     scope = function.__globals__ | {name: cell.cell_contents for name, cell in cells}
     scope[_LANGUAGE] = language
     made: dict[str, Any] = {}
-    exec(_compile(function), scope, made)
+    code = function.__code__
+    modules = frozenset(x for x in code.co_names if type(scope.get(x)) is ModuleType)
+    exec(_compile(function, modules - {*code.co_varnames, *code.co_cellvars}), scope, made)
     (rewritten,) = made.values()
     rewritten.__defaults__ = function.__defaults__
     rewritten.__kwdefaults__ = function.__kwdefaults__
@@ -35,10 +37,10 @@ def as_python(function: Any, language: Any) -> Callable[..., Any]:
 
 
 @cache
-def _compile(function: Any) -> CodeType:
+def _compile(function: Any, modules: frozenset[str]) -> CodeType:
     """Code that defines the rewritten function at its own lines."""
     lines, first = inspect.getsourcelines(function)
-    tree = _Rewriter().visit(ast.parse(textwrap.dedent("".join(lines))))
+    tree = _Rewriter(modules).visit(ast.parse(textwrap.dedent("".join(lines))))
     tree = ast.increment_lineno(ast.fix_missing_locations(tree), first - 1)
     return compile(tree, inspect.getfile(function), "exec")
 
@@ -58,6 +60,9 @@ def _later(value: ast.expr) -> ast.Lambda:
 
 class _Rewriter(ast.NodeTransformer):
     """Each method gets a node whose children are rewritten already."""
+
+    def __init__(self, modules: frozenset[str]) -> None:
+        self._modules = modules  # the names of those that the function uses
 
     def visit(self, node: ast.AST) -> Any:
         rewrite = getattr(self, f"_{type(node).__name__}", None)
@@ -130,8 +135,9 @@ class _Rewriter(ast.NodeTransformer):
         return call
 
     def _Attribute(self, node: ast.Attribute) -> ast.AST:
-        read = isinstance(node.ctx, ast.Load)
-        return _call("attribute", node, node.value, node.attr) if read else node
+        if isinstance(node.ctx, ast.Store) or getattr(node.value, "id", "") in self._modules:
+            return node
+        return _call("attribute", node, node.value, node.attr)
 
     def _Subscript(self, node: ast.Subscript) -> ast.AST:
         read = isinstance(node.ctx, ast.Load)

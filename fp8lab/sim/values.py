@@ -5,6 +5,7 @@ Under a tracer they are kept as float32 values instead, and so is fp16.
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,16 @@ from triton.runtime.interpreter import TensorHandle
 
 from ..reference.numerics.arrays import Array
 from ..reference.numerics.casts import code_dtype, decode, encode
-from ..reference.numerics.formats import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, Format
+from ..reference.numerics.formats import (
+    BF16,
+    E4M3,
+    E4M3FNUZ,
+    E5M2,
+    E5M2FNUZ,
+    FP16,
+    Format,
+    as_format,
+)
 from .errors import SimulationError, warn
 from .tracer import TRACER
 
@@ -55,9 +65,12 @@ def values_of(handle: Any) -> Array:
     data = handle.data
     if data.dtype.kind != "u" or not (format := format_of(handle.dtype)):
         return data
-    return (
-        (data.astype(np.uint32) << 16).view(np.float32) if format is BF16 else decode(data, format)
-    )
+    return _all_values(format.name).take(data)
+
+
+@cache
+def _all_values(name: str) -> Array:
+    return decode(np.arange(1 << as_format(name).bits), name)
 
 
 def number_of(handle: Any) -> Any:
@@ -70,7 +83,7 @@ def number_of(handle: Any) -> Any:
 
 def compact(x: Array) -> Array:
     """`x` with only one of the copies that broadcasting made."""
-    return x[tuple(slice(None if n else 1) for n in x.strides)] if 0 in x.strides else x
+    return x[tuple([slice(None if n else 1) for n in x.strides])] if 0 in x.strides else x
 
 
 def flushed(x: Array) -> Array:

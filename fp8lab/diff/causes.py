@@ -110,7 +110,9 @@ def _blank(judge: Judge, piece: Slice, found: Score) -> Array:
     if not actual[finite].any():
         return finite
     level = (actual == actual[:, :1]).all(1)
-    filled = level & ((actual[:, 0] == 0) | (exact != exact[:, :1]).any(1))
+    # Rows of one value are common among descales that are powers of two, and mostly right.
+    unlike = (exact != exact[:, :1]).any(1) & ((actual != exact).mean(1) > 0.5)
+    filled = level & ((actual[:, 0] == 0) | unlike)
     blank = finite & filled[:, None] & found.rows_standing_out()
     over &= ~blank
     if over.any() and np.count_nonzero(over & zero) >= limits.NEARLY_ALL * np.count_nonzero(over):

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..check import Report
-from ..diff import Outcome, TensorResult
+from ..diff import Actual, Outcome, TensorResult
 from ..reference.contract.sites import percent
 from ..vis import text
 
@@ -84,7 +84,8 @@ class ModelReport(Report):
     ) -> ModelReport:
         reports = {name: x.report for name, x in modules.items() if x.report is not None}
         tensors: dict[str, TensorResult] = {}
-        findings, stored = [], {}
+        stored: dict[str, Actual] = {}
+        findings = []
         for name, report in reports.items():
             shown = (report.findings[0].tensors if report.findings else list(report.tensors))[0]
             tensors[name] = replace(report.tensors[shown], name=name)

@@ -52,10 +52,9 @@ def draw_depth(names: Sequence[str], plots: Sequence[Series], wrong: Sequence[st
 
 def _draw(axes: Any, plot: Series, wrong: dict[int, str]) -> None:
     own, built_up = (np.array(x, np.float64) for x in (plot.own, plot.built_up))
-    both = np.concatenate([own, built_up])
-    both = both[np.isfinite(both) & (both > 0)] if np.any((both > 0) & (both < np.inf)) else [1e-6]
-    linear = 10 ** np.floor(np.log10(max(np.min(both), np.median(both) * _LEAST)))
-    top = 3 * np.max(both)
+    sizes = [x for x in (*own, *built_up) if 0 < x < np.inf] or [1e-6]
+    linear = 10 ** np.floor(np.log10(max(min(sizes), np.median(sizes) * _LEAST)))
+    top = 3 * max(sizes)
     own, built_up = np.minimum(own, top), np.minimum(built_up, top)
     size = 3 if len(own) > 100 else 6
     axes.plot(built_up, ".-", color=canvas.ORANGE, linewidth=1, ms=size, label="built up")
@@ -65,7 +64,7 @@ def _draw(axes: Any, plot: Series, wrong: dict[int, str]) -> None:
         axes.plot(list(wrong), np.nan_to_num(own[list(wrong)]), "s", **style)
         first = min(wrong)
         right = first > len(own) / 2
-        axes.axvline(first, color=canvas.RED, linewidth=0.8, zorder=0)
+        axes.axvline(first, color=canvas.RED, linewidth=0.8, zorder=1)
         axes.text(
             first, 0.98, f" {printable(wrong[first])} ", transform=axes.get_xaxis_transform(),
             ha="right" if right else "left", va="top", color=canvas.RED, parse_math=False,

@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fp8lab import Report, compare_models
+from fp8lab import Report, compare_models, kernels
 from fp8lab.cli import main
 
 
@@ -124,6 +124,13 @@ def test_a_fault_in_the_backward_pass_needs_dout(x, spoil, gradient):
     report = compare_models(reference, model, x, dout=torch.randn(12, 16))
     assert wrong(report) == ["down"]
     assert report.findings[0].place.startswith(gradient)
+
+
+def test_a_view_that_is_then_changed_in_place_has_its_backward_judged(x):
+    reference, model = twins(nn.Sequential(nn.Linear(16, 16), nn.ReLU(inplace=True)))
+    x = x.view(2, 6, 16)  # so that the layer returns a view
+    model[0].register_forward_hook(lambda module, args, out: 2 * out - out.detach())
+    assert wrong(compare_models(reference, model, x, dout=x.flip(0))) == ["0"]
 
 
 def test_every_row_of_a_large_weights_gradient_counts(x, monkeypatch):
@@ -260,6 +267,25 @@ def test_a_fused_module_is_judged_in_its_parent_and_the_unpaired_are_listed(x):
     assert wrong(compare_models(reference, model, x)) == ["(model)"]
 
 
+def test_experts_that_get_other_tokens_on_the_two_sides_are_no_fault():
+    def forward(m, x):
+        weights, chosen = m.gate(x := m.pre(x)).float().softmax(-1).topk(2)
+        out = torch.zeros_like(x)
+        for number, expert in enumerate(m.experts):
+            tokens, rank = torch.where(chosen == number)
+            out.index_add_(0, tokens, expert(x[tokens]) * weights[tokens, rank, None].to(x.dtype))
+        return out
+
+    torch.manual_seed(1)
+    experts = nn.ModuleList(nn.Linear(16, 16) for _ in range(8))
+    layers = {"pre": nn.Linear(16, 16), "gate": nn.Linear(16, 8), "experts": experts}
+    reference, model = twins(Calls(forward, **layers))
+    report = compare_models(reference, model.bfloat16(), torch.randn(600, 16))
+    assert (report.ok, report.logic) == (True, "same")
+    assert set(report.modules["(model)"].includes) == {f"experts.{n}" for n in range(8)}
+    assert report.unpaired
+
+
 def test_changes_that_cancel_pass_when_their_parent_is_judged_whole(x):
     reference, model = twins(nn.Sequential(Block()))
     scale(model[0].norm, 2), model[0].up.weight.data.div_(2)
@@ -377,3 +403,17 @@ def test_torchaos_float8_passes(recipe):
     report = compare_models(reference, model, ids, labels=ids, dout=1.0)
     assert report.ok
     assert report.modules["lm_head"].own > 0.01
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise", "mxfp8", "nvfp4"])
+def test_our_conversion_passes_and_is_simulated_without_being_asked(recipe):
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128)).bfloat16()
+    model = kernels.convert(deepcopy(reference), recipe)
+    x, dout = torch.randn(2, 64, 128).bfloat16()
+    report = compare_models(reference, model, x, dout=dout)
+    assert report.ok
+    assert report.modules["2"].own_backward > 0.01
+    scale(model[2], 1.5 if recipe == "nvfp4" else 1.2)
+    assert wrong(compare_models(reference, model, x)) == ["2"]

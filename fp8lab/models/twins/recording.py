@@ -173,12 +173,23 @@ class _Recorder:
             kept = copy_of(x) if whole else x.detach().clone().requires_grad_(x.requires_grad)
             self._copies[x] = kept
             if x.requires_grad:
-                self._undo.enter_context(x.register_hook(partial(self._keep_gradient, kept)))
+                self._follow(x, kept)
         return kept
 
-    def _keep_gradient(self, of: Tensor, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            self.recording.gradients[of] = gradient.detach().clone()
+    def _follow(self, x: Tensor, kept: Tensor) -> None:
+        """Record x's gradient. A view loses its hook if it is changed in place, and then has its
+        part of the gradient of its base."""
+        gradients, base = self.recording.gradients, x._base
+
+        def keep(place: Any, gradient: Tensor | None) -> None:
+            if gradient is not None and kept not in gradients:
+                own = gradient.flatten().clone().as_strided(*place) if place else gradient
+                gradients[kept] = own.detach().clone()
+
+        self._undo.enter_context(x.register_hook(partial(keep, None)))
+        if base is not None and base.grad_fn and base.is_contiguous() and base.dtype == x.dtype:
+            place = x.shape, x.stride(), x.storage_offset() - base.storage_offset()
+            self._undo.enter_context(base.register_hook(partial(keep, place)))
 
 
 def _random_state(devices: Container[str]) -> Tensor:

@@ -15,7 +15,7 @@ from ...numerics.formats import Format
 from ...numerics.scaling import quantize
 
 # Lengths at and beside the edges of tiles.
-_EDGES = (1, 2, 15, 17, 31, 33, 63, 64, 65, 97, 127, 128, 129, 191, 255, 256, 257, 300)
+EDGES = (1, 2, 15, 17, 31, 33, 63, 64, 65, 97, 127, 128, 129, 191, 255, 256, 257, 300)
 _DIMS = (64, 128)
 _KEYWORDS = {name: name for name in ("causal", "window", "softmax_scale", "softcap")}
 _KEYWORDS |= {"cu_seqlens_q": "packed", "cu_seqlens_k": "packed", "alibi_slopes": "alibi"}
@@ -79,7 +79,7 @@ class AttentionCases(Cases):
             names = (x for x in (*self.features, *self.optional) if x not in _TERMS or x in limits)
             drawn = {name for name in names if rng.random() < 0.4}
             sequences = int(rng.integers(2, 6)) if "packed" in drawn else 1 + ("batch" in drawn)
-            edges = (0, 0, *_EDGES) if {"empty", "packed"} <= drawn else _EDGES
+            edges = (0, 0, *EDGES) if {"empty", "packed"} <= drawn else EDGES
             queries, keys = ([pick(rng, edges) for _ in range(sequences)] for _ in range(2))
             keys = keys if "unequal" in drawn else queries
             yield _spec(limits, rng, pick(rng, _PATTERNS), queries, keys, drawn)
@@ -111,7 +111,7 @@ class AttentionCases(Cases):
         self, spec: Spec, rng: np.random.Generator, limits: SweepLimits, padding: float
     ) -> tuple[list[Any], dict[str, Any]]:
         format, half = limits.input_format, limits.dtype == "float16"
-        inputs, options = _drawn(spec, rng, format, half, limits.fixed.get("softmax_scale"))
+        inputs, options = drawn_inputs(spec, rng, format, half, limits.fixed.get("softmax_scale"))
         if limits.fixed.get("layout") == "bhsd":
             inputs = [x.swapaxes(1, 2) for x in inputs]
         if not limits.quantized:
@@ -191,7 +191,7 @@ def _spec(
     }
 
 
-def _drawn(
+def drawn_inputs(
     spec: Spec, rng: np.random.Generator, format: Format, half: bool, scale: float | None
 ) -> tuple[list[Array], dict[str, Any]]:
     """[q, k, v, dout], which lose nothing in an amax cast to `format`, and the options."""

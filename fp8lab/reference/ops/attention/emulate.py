@@ -9,7 +9,7 @@ import numpy as np
 from ...cores.tensor_core import accumulate
 from ...numerics.arrays import Array
 from ...numerics.casts import round_to
-from ...numerics.formats import FP16
+from ...numerics.formats import FP16, Format
 from ...numerics.rounding import InputCast, Rounding
 from .exact import Strip, row_dot, strips, through_cap, weighted_mean
 from .operands import Operand
@@ -145,6 +145,17 @@ class Emulation:
             return self._dot(a, b.T, "sums", skipped, total)
         return total + self._dot(a, b.T, "sums", skipped)
 
+    def _float_dot(self, a: Array, b: Array, site: str) -> Array:
+        def rounded(x: Array, format: Format | None) -> Array:
+            if format is None or site not in self.sites:
+                return x
+            return round_to(x, FP16 if self.problem.half else format)
+
+        b = rounded(b, self.recipe.operand_format)
+        if site == "sums":  # `a` is P or dS, which is rounded already
+            return a @ b.T
+        return rounded(rounded(a, self.recipe.operand_format) @ b.T, self.recipe.score_format)
+
     def _dot(
         self, a: Operand, b: Operand, site: str, skipped: int = 0, start: Array | None = None
     ) -> Array:
@@ -153,12 +164,7 @@ class Emulation:
         modelled = site in self.sites and not self.block_scaled
         left, right = (a.codes(), b.codes()) if modelled else (None, None)
         if not (left and right and a.format and b.format):
-            first, second = a.values, b.values
-            if self.recipe.operand_format and site in self.sites:  # P or dS is rounded already
-                format = FP16 if self.problem.half else self.recipe.operand_format
-                first = round_to(first, format) if site == "scores" else first
-                second = round_to(second, format)
-            return first @ second.T + (0 if start is None else start)
+            return self._float_dot(a.values, b.values, site) + (0 if start is None else start)
         a_codes, b_codes = (np.pad(x, ((0, 0), (skipped, 0))) for x in (left[0], right[0]))
         descale = left[1] * right[1].T
         acc = None if start is None else start / descale

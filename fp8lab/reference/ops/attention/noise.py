@@ -62,6 +62,8 @@ class Noise:
             for name, x in sizes.before_strips().items():
                 self.bias[name] += 2 * _FLOAT32 * np.where(np.isfinite(x), np.abs(x), 0)
         self.signed_bias = unit.zeros() if self.recipe.fast_accumulator else {}
+        self.so_far = unit.zeros() if self.recipe.operand_format else {}
+        self.least_step = problem.o_format.smallest_step  # it matters in float16
         self.over_queries: dict[str, FastSum] = {}
         # Equal rows round alike, so their errors add up in full.
         values = {use: x.values for use, x in unit.operands.items()}
@@ -192,6 +194,7 @@ class Noise:
 
         dp_error = product_error(strip["dout"], strip["v"], strip.undropped_dp, recipe)
         v_dp = strip.dropped(dp_error) ** 2
+        v_dp += self.least_step**2 / 4 if recipe.score_format else 0
         v_delta = v_delta + row_dot(p, v_dp)
         # An element's own error before the cast, and its part of the errors of its row.
         v_own = factor2 * v_dp + self._ds_factor_variance(strip, v_score) * strip.dp_minus_delta**2
@@ -217,6 +220,8 @@ class Noise:
         v_p = strip.dropped(v_cast + v_score + p**2 * v_lse, 2)
         variance["dv"] = (v_p * equal_queries).T @ dout**2
         bias["dv"] = strip.dropped(lost).T @ np.abs(dout)
+        if recipe.operand_format:
+            self._stored_sums(strip)
         strip.add(self.variance, variance)
         strip.add(self.bias, bias)
         if "dsinks" in self.variance:
@@ -231,13 +236,27 @@ class Noise:
             self.over_queries["dk"].add(scale * strip.ds.T, q, strip.keys)
             self.over_queries["dv"].add(strip.dropped(p).T, dout, strip.keys)
 
+    def _stored_sums(self, strip: Strip) -> None:
+        """A 16-bit kernel may keep the gradients in its output's dtype, and add to them after each
+        tile and each head. torch's does on a CPU, with tiles of these sizes."""
+        queries = strip.unit.sizes[0]
+        down = len(strip.q) / (32 if queries < 192 else 64 if queries < 768 else 256)
+        for name, tiles in (("dq", len(strip.k) / 512), ("dk", down), ("dv", down)):
+            part, total = strip.results[name], self.so_far[name][strip.index(name)]
+            # The mean square of a random walk from `total` to `total + part`.
+            squares = (total**2 + (total + part) ** 2) / 2 + np.mean(part**2, 1, keepdims=True) / 6
+            total += part
+            variance = squares * _relative_variance(self.problem.o_format) + self.least_step**2 / 4
+            strip.add(self.variance, {name: tiles * variance})
+            strip.add(self.bias, {name: np.minimum(np.abs(part), self.least_step / 2)})
+
     def _dbias(self, strip: Strip, v_own: Array, v_lse: Array, v_delta: Array) -> None:
         """dbias is taken before dS is cast, but each term may be stored in 16 bits and summed
         later. `v_own` is each term's own variance; the other two are shared by a row."""
         p, terms = strip.p, strip.p * strip.dp_minus_delta
         queries, _, keys = np.shape(strip.unit.bias)
         v_own = v_own + terms**2 * _relative_variance(BF16)
-        least = _LEAST_P * (1 + np.abs(strip.dp_minus_delta)) + self.problem.o_format.smallest_step
+        least = _LEAST_P * (1 + np.abs(strip.dp_minus_delta)) + self.least_step
         lost = np.where(np.abs(terms) < least * 2**10, least, 0) * (p > 0)
         if keys == 1:
             v_own = v_own * self.equal_keys[strip.keys]
@@ -281,11 +300,14 @@ class Noise:
 
 
 def product_error(a: Array, b: Array, dots: Array, recipe: Recipe) -> Array:
-    """The deviation of `dots = a @ b.T`: the tensor core's, and that of rounding both operands."""
+    """The deviation of `dots = a @ b.T`: the tensor core's, that of rounding both operands, and
+    that of storing the result after each of up to four steps, such as its scale and its bias."""
     error = dot_error(a, b, dots, recipe.accumulator)
-    if recipe.operand_format is None:
-        return error
-    return np.sqrt(error**2 + 2 * _relative_variance(recipe.operand_format) * (a**2 @ b.T**2))
+    if recipe.operand_format:
+        error = np.sqrt(error**2 + 2 * _relative_variance(recipe.operand_format) * (a**2 @ b.T**2))
+    if recipe.score_format:
+        error = np.sqrt(error**2 + 4 * _relative_variance(recipe.score_format) * dots**2)
+    return error
 
 
 def score_error(strip: Strip, recipe: Recipe) -> Array:
@@ -295,8 +317,10 @@ def score_error(strip: Strip, recipe: Recipe) -> Array:
     if strip.tanh is not None:
         of_tanh = _TANH_ERROR * np.abs(strip.tanh) + _FLOAT32
         error = error * (1 - strip.tanh**2) + options.softcap * of_tanh
-    if strip.bias is not None:  # the sum with it is rounded to float32
-        error += _FLOAT32 * np.minimum(np.abs(strip.bias), HIDING_BIAS)
+    if strip.bias is not None:  # the sum with it is rounded
+        error += max(_FLOAT32, _relative_variance(recipe.score_format) ** 0.5) * np.minimum(
+            np.abs(strip.bias), HIDING_BIAS
+        )
     return error
 
 

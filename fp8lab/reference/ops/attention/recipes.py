@@ -43,7 +43,8 @@ class Recipe:
     casts. With `keys_backward`, the forward walks its tiles from the last to the first.
     `key_tiles` pairs head dims with the tile that they have unless `key_tile` is changed. With
     an `operand_format`, q, k, v and dout may each be scaled and rounded to it on their way into a
-    matmul. `text` is all of this as JSON.
+    matmul. With a `score_format`, the scores and dP are stored in it between the steps. `text`
+    is all of this as JSON.
     """
 
     name: str
@@ -67,6 +68,7 @@ class Recipe:
     keys_backward: bool = False
     key_tiles: tuple[tuple[int, int], ...] = ()
     operand_format: Format | None = None
+    score_format: Format | None = None
     # Made here, as torch.compile can read an attribute but cannot trace the making of it.
     text: str = field(init=False, repr=False, compare=False)
 
@@ -109,6 +111,7 @@ class Recipe:
         if not (fp8 >= {"q", "k"} or fp8 >= {"dout", "v"}):
             changes["accumulator"] = self.accumulator.half
         if half:
+            changes["ds_includes_scale"] = True  # in which case more of it underflows
             changes |= {name: _IN_FP16 for name in ROUNDINGS if getattr(self, name) == _IN_BF16}
         return replace(self, **changes)
 
@@ -175,6 +178,8 @@ _IN_FP16 = Rounding(FP16, scale=1, admits=(BF16,))
 BF16_RECIPE = replace(
     GENERIC, name="bf16", operand_format=BF16, **dict.fromkeys(ROUNDINGS, _IN_BF16)
 )
+# Attention written as separate torch operations on 16-bit tensors, as Hugging Face's "eager" is.
+BF16_EAGER = replace(BF16_RECIPE, name="bf16_eager", score_format=BF16)
 
 FP8LAB = Recipe(
     "fp8lab",
@@ -264,7 +269,7 @@ CUDNN_MXFP8 = Recipe(
     delta_from_uncast_dout=True,
 ).with_casts(**dict.fromkeys(("v_for_out", "q_for_dk", "k_for_dq", "dout_for_dv"), _MX_TOKENS))
 
-_OURS = GENERIC, FP8LAB, FP8LAB_128, FP8LAB_FAST, FP8LAB_TRAIN, BF16_RECIPE
+_OURS = GENERIC, FP8LAB, FP8LAB_128, FP8LAB_FAST, FP8LAB_TRAIN, BF16_RECIPE, BF16_EAGER
 _PRESETS = *_OURS, FA3, ROCM, ROCM_MAIN, CUDNN, MXFP8, CUDNN_MXFP8
 RECIPES = {recipe.name: recipe for recipe in _PRESETS}
 

@@ -25,6 +25,7 @@ from .recipes import Recipe
 
 _TILE = 32
 _LEAST_LOG = -60  # under this, float32 products would be subnormal, which is slow
+_MOST_LOG = 20  # scores that round otherwise than in the forward can give a P far above 1
 _FOR_GRADIENTS = ("k_for_dq", "q_for_dk", "dout_for_dv")
 _SHARED = 0.5  # the share of `dot_error`, an upper estimate, that all queries have in common
 
@@ -100,7 +101,7 @@ class _Kernels:
             lse_error = forward["lse"] * strip.lse_share
             p -= _single(lse_error + np.log(strip.total))
             p_sink = p_sink * np.exp(-lse_error)
-        np.exp(p, out=p)
+        np.exp(np.minimum(p, _MOST_LOG, out=p), out=p)
         ds = self.dp_error * self._by_key(draw)[1]
         ds += self.dp_minus_delta
         if recipe.operand_format:
@@ -112,7 +113,8 @@ class _Kernels:
         if set(strip.unit.results) & set(SUMMED):
             dp_minus_delta, delta = ds * np.float64(self.dp_size), strip.delta + delta_error
             found = strip.term_gradients(p, dp_minus_delta, p_sink, delta)
-            of_terms = {name: x - strip.results[name] for name, x in found.items()}
+            exact = strip.term_gradients(self.p, strip.dp_minus_delta, strip.p_sink, strip.delta)
+            of_terms = {name: x - exact[name] for name, x in found.items()}
         ds *= through_cap(p, self.tanh)
         for_dq = for_dk = self._cast(recipe.ds_for_dq, "ds", ds, draw, 3) - self.ds
         if recipe.ds_for_dk != recipe.ds_for_dq:
@@ -126,10 +128,9 @@ class _Kernels:
         }
         if recipe.operand_format:
             k, q, dout = (self._rounded(use, draw, 1) - strip[use] for use in _FOR_GRADIENTS)
-            ds = strip.ds * strip.unit.options.softmax_scale
-            errors["dq"] += ds @ k
-            errors["dk"] += ds.T @ q
-            errors["dv"] += strip.dropped(strip.p).T @ dout
+            errors["dq"] += scale * (self.ds @ k)
+            errors["dk"] += scale * (self.ds.T @ q)
+            errors["dv"] += strip.dropped(self.p).T @ dout
         return errors | of_terms
 
     def forward(self, draw: int) -> dict[str, Array]:

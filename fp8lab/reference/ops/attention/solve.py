@@ -178,8 +178,8 @@ def _hint(problem: Problem) -> str | None:
         )
     if problem.recipe.operand_format:
         return (
-            f"the recipe {problem.recipe.name!r} keeps the scores in float32 and P in 16 bits; if "
-            'the kernel casts P or dS to FP8, pass recipe="generic"'
+            f"the recipe {problem.recipe.name!r} keeps P and dS in 16 bits; if "
+            'the kernel casts them to FP8, pass recipe="generic"'
         )
     if problem.recipe.inputs is None and problem.has_float_inputs:
         return (

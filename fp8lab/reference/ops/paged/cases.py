@@ -15,8 +15,7 @@ from ...numerics.blocks import Blocks
 from ...numerics.casts import encode, round_to
 from ...numerics.formats import Format
 from ...numerics.quantized import Quantized
-from ..attention.cases import _EDGES as EDGES
-from ..attention.cases import _drawn as drawn_inputs
+from ..attention.cases import EDGES, drawn_inputs
 from .arguments import CACHE_AXES
 
 _DIMS, _MLA_DIMS, _PAGE_SIZES = (64, 128), [576, 512], (16, 1, 5, 32, 64, 256)

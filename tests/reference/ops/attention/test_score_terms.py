@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from fp8lab import compare, reference
+from benchmarks.faults.operations import attention_terms
+from fp8lab import compare, compare_kernel, reference, sweep, sweep_cases
 from tests.problems import gaussian
 
 from .test_attention import KV, Q, assert_exact
@@ -115,6 +116,103 @@ def test_the_emulation_passes_and_replays_are_of_the_budgets_size(feature, recip
         place = places.get(name, {"sequence": 0, "head": 0})
         replays, budget = x.replay(place), (x.noise + x.bias)[x.index(place)]
         assert 0 < np.sqrt(np.mean(replays**2)) < 1.5 * np.sqrt(np.mean(budget**2)), name
+
+
+def in_bf16(*shapes):
+    torch.manual_seed(0)
+    return [torch.randn(shape).bfloat16() for shape in shapes]
+
+
+def test_compare_kernel_judges_the_gradients_of_keywords():
+    q, k, v, dout, bias = in_bf16(*[(2, 20, 4, 16)] * 4, (4, 20, 20))
+    options = {"dout": dout, "bias": bias, "sinks": torch.randn(4), "dlse": torch.randn(2, 4, 20)}
+
+    def check(kernel):
+        return compare_kernel(reference.attention, kernel, q, k, v, recipe="bf16", **options)
+
+    def sound(q, k, v, **terms):
+        return dense(q.float(), k.float(), v.float(), **terms)
+
+    def faulty(q, k, v, bias, sinks):
+        return sound(q, k, v, bias=bias.detach(), sinks=2 * sinks - sinks.detach())
+
+    report = check(sound)
+    assert (report.ok, report.logic, list(report.tensors)[-2:]) == (
+        True,
+        "same",
+        ["dbias", "dsinks"],
+    )
+    report = check(faulty)
+    assert (report.findings[0].tensors, report.not_checked) == (("dsinks",), ("dbias",))
+
+
+@pytest.mark.parametrize("lowest", [-1e9, torch.finfo(torch.bfloat16).min])
+def test_rows_that_a_finite_bias_hides_need_only_be_finite(lowest):
+    q, k, v, dout = in_bf16(*[(1, 20, 2, 16)] * 4)
+    seen = torch.ones(20, 20, dtype=torch.bool).tril() & (torch.arange(20) >= 5)
+    bias = torch.where(seen, 0, lowest)
+
+    def kernel(q, k, v, bias):
+        return dense(q.float(), k.float(), v.float(), bias=bias)
+
+    with pytest.raises(ValueError, match="dout must be zero in a row whose keys are all hidden"):
+        reference.attention(q, k, v, dout, bias=bias)
+    dout[:, :5] = 0
+    report = compare_kernel(reference.attention, kernel, q, k, v, dout=dout, bias=bias)
+    assert (report.ok, report.logic, "hidden by a finite bias" in str(report)) == (
+        True,
+        "same",
+        True,
+    )
+    expected = reference.attention(q, k, v, bias=bias)
+    out, lse = dense(q.float(), k.float(), v.float(), mask=seen)
+    assert compare({"out": out, "lse": lse}, expected).ok
+    out[0, 0] = torch.nan
+    assert not compare(out, expected).ok
+
+
+def test_a_sample_of_heads_judges_only_the_sums_that_it_completes():
+    (q, k, v, dout), _ = PROBLEMS["more keys"]
+    options = {"bias": np.zeros((2, 4, 1, 150)), "sinks": SINKS}
+    whole, part = (reference.attention(q, k, v, dout, **options, sample_heads=n) for n in (None, 3))
+    for name, share in (("dbias", 3 / 4), ("dsinks", 1 / 2)):
+        valid = part[name].valid
+        assert valid.mean() == share
+        np.testing.assert_allclose(part[name].exact[valid], whole[name].exact[valid])
+
+
+@pytest.mark.parametrize(
+    ("fault", "variety"),
+    {
+        "mask_added": "added", "mask_transposed": "transposed", "bias_before_softcap": "capped",
+        "mask_empty_rows_nan": "empty rows: NaN", "bias_of_kv_head": "KV head's",
+        "dbias_overwritten": "last sequence", "sinks_once_a_split": "repeated",
+        "sinks_without_log2e": "base 2", "sinks_not_in_lse": "lse_includes_sinks=False",
+    }.items(),
+)  # fmt: skip
+def test_a_fault_is_told_from_the_others_of_its_kind(fault, variety, rng):
+    (q, k, v, dout), _ = gaussian(40, 40, heads=4, kv_heads=2, batch=2)
+    mask = (rng.random((40, 40)) < 0.6) & (np.arange(40)[:, None] != 7)
+    options = {"mask": mask, "bias": rng.normal(0, 2, (4, 40, 40)), "softcap": 3.0, "dout": dout}
+    options |= {"sinks": rng.normal(4, 1, 4)} if "sinks" in fault else {}
+    actual = attention_terms.attention(q, k, v, **options, fault=fault, splits=3)
+    finding = compare(actual, reference.attention(q, k, v, **options)).findings[0]
+    assert finding.params["variety"] == variety
+
+
+def test_a_sweep_has_these_features_only_on_request():
+    def features(**limits):
+        return {name for case in sweep_cases(reference.attention, **limits) for name in case.spec}
+
+    assert features(also=("mask", "bias", "sinks")) - features() == {"mask", "bias", "sinks"}
+
+    def kernel(q, k, v, mask=None, sinks=None):
+        return dense(q.float(), k.float(), v.float(), mask=mask)
+
+    skip = "backward", "causal", "window", "softmax_scale", "packed"
+    limits = {"skip": skip, "max_length": 24, "dims": 16, "count": 0, "repeats": 1, "device": "cpu"}
+    assert sweep(reference.attention, kernel, also="mask", **limits).ok
+    assert sweep(reference.attention, kernel, also="sinks", **limits).findings[0].kind == "sinks"
 
 
 @pytest.mark.parametrize(

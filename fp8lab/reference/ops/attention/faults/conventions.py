@@ -104,6 +104,17 @@ class _Budget(_Reading):
         return None
 
 
+class _NarrowScores(_Budget):
+    """Its budget is wide enough to hide a slight gain, which rounding the scores does not give."""
+
+    def preview(self, sample: Sample) -> None:
+        both = sample.actual[sample.name], self.right[sample.name].exact
+        actual, exact = (np.nan_to_num(x[sample.index], posinf=0, neginf=0) for x in both)
+        gain = np.vdot(actual, exact) / (np.vdot(exact, exact) or 1)
+        if 2 * np.linalg.norm(actual - gain * exact) < np.linalg.norm(actual - exact):
+            raise ValueError("a gain explains most of the error")
+
+
 def stricter(problem: Problem) -> Iterator[Fault]:
     core = problem.recipe.accumulator
     if problem.recipe == replace(GENERIC, accumulator=core):
@@ -167,6 +178,15 @@ def conventions(problem: Problem, right: Mapping[str, Expected]) -> Iterator[Fau
             "kernel ran on one of those"
         )
         yield Fault("core", message, _Budget(narrow, problem, right), {"core": "any"}, 'core="any"')
+    if problem.recipe.operand_format and not problem.recipe.score_format:
+        eager = problem.changed(recipe=replace(problem.recipe, score_format=BF16))
+        message = (
+            "scores that are stored in 16 bits, as between torch's separate operations, would "
+            "explain the difference. If the kernel is meant to do that"
+        )
+        yield Fault(
+            "precision", message, _NarrowScores(eager, problem, right), fix='recipe="bf16_eager"'
+        )
     if problem.has_float_inputs:
         own, casts = problem.recipe, list(_other_formats(problem))
         if not any(cast.descale for _, cast in own.casts):  # which the caller has fixed

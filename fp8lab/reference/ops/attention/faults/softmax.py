@@ -27,7 +27,7 @@ _LEAST_LOG = -700.0  # so that no exponential overflows
 
 
 @dataclass(frozen=True)
-class _OtherSoftmax(Unit):
+class OtherSoftmax(Unit):
     softmax: Softmax
 
     def strip(self, head: int, rows: slice, keys: slice) -> Strip:
@@ -60,7 +60,7 @@ def faults(problem: Problem, keys: int) -> Iterator[Fault]:
         only: tuple[str, ...] = FORWARD,
         tiles: tuple[int, ...] = (),
     ) -> Fault:
-        edit = as_subclass(_OtherSoftmax, softmax=softmax)
+        edit = as_subclass(OtherSoftmax, softmax=softmax)
         return fault(problem, kind, variety, message, edit, only=only, tiles=tiles)
 
     for tiles in tiles_by_effect(lambda tile: min(tile, keys)):
@@ -83,7 +83,7 @@ def faults(problem: Problem, keys: int) -> Iterator[Fault]:
     message = "the output is not divided by the softmax's sum: divide after the last tile"
     yield with_softmax("online_softmax", "unnormalised", message, _unnormalised, ("out",))
 
-    for tile, (power, kind, how) in product(_split_tiles(keys), _WRONG_MERGES):
+    for tile, (power, kind, how) in product(_split_tiles(keys), WRONG_MERGES):
         split = _split(keys, tile)
         message = f"two parts, split at key {split}, are merged {how}: weigh each by its sum"
         # A kernel may merge the outputs wrongly, and still store the right LSE.
@@ -124,7 +124,7 @@ def faults(problem: Problem, keys: int) -> Iterator[Fault]:
 
 
 # Each part should be weighted by its sum. These weigh it by a power of its sum.
-_WRONG_MERGES = (
+WRONG_MERGES = (
     (1 / _LN2, "lse_base", "by exp of a base-2 LSE"),
     (_LN2, "lse_base", "by exp2 of a natural LSE"),
     (0, "online_softmax", "with equal weights"),

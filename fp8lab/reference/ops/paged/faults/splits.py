@@ -21,8 +21,7 @@ from ....contract.fault import Fault, Sample
 from ....numerics.arrays import Array
 from ...attention.exact import Strip
 from ...attention.faults.rerun import as_subclass, fault, strip_at
-from ...attention.faults.softmax import _WRONG_MERGES as WRONG_MERGES
-from ...attention.faults.softmax import _OtherSoftmax as OtherSoftmax
+from ...attention.faults.softmax import WRONG_MERGES, OtherSoftmax
 from ...attention.problem import Problem
 from .descales import WHOSE
 

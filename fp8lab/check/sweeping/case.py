@@ -24,7 +24,7 @@ from ..core import core_of, core_option
 from ..naming import named, named_like
 from ..report import Report
 from ..running import run_kernel
-from .memory import default_device, fresh_buffers, placed, torch_module
+from .memory import default_device, fresh_buffers, placed, same_draws, torch_module
 
 _MORE_RUNS = 4  # of a failing case, to see whether its fault moves
 _SAME_PLACE = 0.5  # two runs fail in the same place if they share this much of their failures
@@ -138,6 +138,7 @@ class _Runs:
         with (
             fresh_buffers(buffers),
             torch_module().cuda.device(device) if on_gpu else nullcontext(),
+            same_draws(device, case.seed),
         ):
             actual = run_kernel(
                 self.impl, inputs, options, dout, case.grad, case.outputs,

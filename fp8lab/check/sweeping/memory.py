@@ -66,6 +66,21 @@ def _within(x: Array, device: str, dtype: str, strided: bool, fill: Any) -> Any:
 
 
 @contextmanager
+def same_draws(device: str, seed: int) -> Iterator[None]:
+    """Inside, torch's generators start from `seed`, so a kernel that rounds stochastically gives
+    the same result in each run, and is not taken for one that races. Their state is kept."""
+    if device == "numpy":
+        yield
+        return
+    torch = torch_module()
+    with torch.random.fork_rng([torch.device(device)] if device.startswith("cuda") else []):
+        torch.default_generator.manual_seed(seed)
+        if device.startswith("cuda"):
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+@contextmanager
 def fresh_buffers(fill: float) -> Iterator[None]:
     """Inside, `empty` and its kin give floats that hold `fill`, and bytes of FP8's NaN or 0."""
     from unittest import mock  # only now, as it is slow to import

@@ -34,7 +34,9 @@ def draw_breakdown(breakdown: Breakdown, title: Sequence[str]) -> Figure:
                 axes.text(at, row, labels[at], color="white" if share > 0.6 else "black", **style)
         else:
             at = int(shares.argmax())
-            axes.text(at, row - 0.25, f"{noun} {labels[at]}", **style)
+            side = "left" if at < count / 2 else "right"
+            beside = at + (0.5 + count / 200) * (1 if side == "left" else -1)
+            axes.text(beside, row, f"{noun} {labels[at]}", **style | {"ha": side})
     cell = -(-count // _MOST_CELLS)
     cells = reduce_at(grid, np.arange(0, count, cell), 1, np.fmax)
     extent = (-0.5, cells.shape[1] * cell - 0.5, len(grid) - 0.5, -0.5)
@@ -43,7 +45,7 @@ def draw_breakdown(breakdown: Breakdown, title: Sequence[str]) -> Figure:
     axes.locator_params("x", integer=True, min_n_ticks=1)
     axes.set_yticks(range(len(grid)), list(map(printable, breakdown.rows)), parse_math=False)
     heading = f"How much of the error a wrong weight on one {noun} would explain"
-    label(axes, f"{breakdown.across}; the numbers are the {noun}s'", "", heading)
+    label(axes, f"{breakdown.across}, with the {noun}'s own number in its cell", "", heading)
     bar = add_axes(figure, _LEFT + _WIDTH + 15, 60, 16, height)
     colour_bar(bar, Normalize(0, 1), colours, "share")
     return figure

@@ -97,10 +97,10 @@ class Table:
         return self.entries.take(request * self.shape.table_width + index, mode="wrap")
 
     def label(self, request: int) -> str:
-        """Such as "41 keys in pages 7, 3, 12"."""
+        """Such as "41 keys, in pages 7, 3, 12"."""
         length, pages = self.lengths[request], self.pages_of(request).tolist()
         keys = f"{length} key{'s' * int(length != 1)}"
         if len(pages) > _MOST_LISTED:
-            return f"{keys} in {len(pages)} pages, the last is {pages[-1]}"
-        listed = f" in page{'s' * (len(pages) > 1)} {', '.join(map(str, pages))}"
+            pages[2:-1] = ["..."]
+        listed = f", in page{'s' * (len(pages) > 1)} {', '.join(map(str, pages))}"
         return keys + listed * bool(pages)

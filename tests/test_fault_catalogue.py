@@ -18,7 +18,9 @@ KINDS = {
     "rounding_mode", "format_mixup", "scale_layout", "input_quantization", "accumulator",
     "softmax_scale", "causal_alignment", "mask_offset", "head_mapping", "gqa_reduction",
     "sequence_leak", "online_softmax", "missing_delta", "lse_base", "group_mapping",
-    "nondeterministic", "mask", "bias", "sinks", "lse_sinks",
+    "nondeterministic", "mask", "bias", "sinks", "lse_sinks", "page_table", "wrapped_offset",
+    "cache_layout", "cast_reused", "rotation", "epilogue", "epsilon", "norm", "residual",
+    "activation", "clamp", "gate_order", "routing_weight",
 }  # fmt: skip
 ENTRIES = {entry.name: entry for entry in (*FAULTS, *SOUND)}
 
@@ -58,11 +60,18 @@ def test_sound_entries_are_near_float64(name):
     problem = make_problem(entry, 0)
     results = as_float64(call(entry, entry.impl, problem, 0))
     truth = truth_of(entry, problem)
-    narrow = entry.operation in ("attention", "quantize") or "out_format" in problem.keywords
+    rounds_to_fp8 = (
+        entry.operation in ("attention", "moe")
+        or entry.operation.endswith("quantize")
+        or "out_format" in problem.keywords
+        or problem.keywords.get("recipe") == "generic"
+    )
+    # That NVFP4 layer rounds stochastically with other draws than the truth does.
+    bound = 0.25 if name == "linear/sound_nvfp4_divided" else 0.08 if rounds_to_fp8 else 0.004
     for tensor, exact in truth.dequantized.items():
         finite = np.isfinite(exact)
         error = np.linalg.norm(results[tensor][finite] - exact[finite])
-        assert error < (0.08 if narrow else 0.004) * np.linalg.norm(exact[finite]), tensor
+        assert error < bound * np.linalg.norm(exact[finite]), tensor
 
 
 def test_a_run_catches_a_fault_and_passes_a_sound_entry():

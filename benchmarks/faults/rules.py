@@ -67,8 +67,11 @@ def _cosine(x, unquantized, dequantized, baseline):
     return x @ unquantized / np.linalg.norm(x) / np.linalg.norm(unquantized) >= 0.96
 
 
-# The rules that were made for each operation.
-HOME = {"attention": ("ROCm", "FlashAttention", "cosine"), "matmul": ("DeepGEMM",)}
+# The rules that were made for some operations, after those operations.
+HOME = {
+    "attention": (("attention",), ("ROCm", "FlashAttention", "cosine")),
+    "matmul": (("scaled_matmul", "grouped_matmul"), ("DeepGEMM",)),
+}
 PEERS = {
     "ROCm": _rocm,
     "DeepGEMM": _deepgemm,

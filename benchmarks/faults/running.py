@@ -40,6 +40,10 @@ class Run:
     seconds: float = 0.0
 
     @property
+    def operation(self):
+        return self.name.partition("/")[0]
+
+    @property
     def alarm(self):
         return self.verdict in ("fault", "convention")
 

@@ -42,6 +42,21 @@ def _print_rules(title, sound, faulty, peers):
         print(f"  {name:16}{alarms:26}{caught}")
 
 
+def _print_operations(sound, faulty):
+    print(f"\n{'':20}{'false alarms':24}{'faults caught':24}{'named rightly':24}a wrong cause")
+    for operation in dict.fromkeys(run.operation for run in (*sound, *faulty)):
+        alarms = [run.alarm for run in sound if run.operation == operation]
+        named = Counter(naming(run) for run in faulty if run.operation == operation)
+        nameable = named.total() - named["race"]
+        shares = (
+            _share(sum(alarms), len(alarms)),
+            _share(named.total() - named["missed"], named.total()),
+            _share(named["right"], nameable),
+            _share(named["wrong"], nameable),
+        )
+        print(f"{operation:20}" + "".join(f"{share:24}" for share in shares).rstrip())
+
+
 def _print_naming(faulty):
     named = Counter(naming(run) for run in faulty if "nondeterministic" not in _KINDS[run.name])
     columns = {
@@ -96,7 +111,8 @@ def print_summary(runs):
         f"change the output by more than its noise"
     )
     _print_rules("all operations", sound, faulty, PEERS)
-    for operation, peers in HOME.items():
-        own = ([r for r in runs if operation in r.name.split("/")[0]] for runs in (sound, faulty))
-        _print_rules(f"{operation} alone", *own, peers)
+    for title, (operations, peers) in HOME.items():
+        own = ([r for r in runs if r.operation in operations] for runs in (sound, faulty))
+        _print_rules(f"{title} alone", *own, peers)
+    _print_operations(sound, faulty)
     _print_naming(faulty)

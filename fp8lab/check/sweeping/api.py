@@ -88,6 +88,8 @@ def sweep(
     failed = [pair for pair in done if pair[1].findings]
     if failed:
         case, report = _shrunk(*_most_telling(failed, impl), impl, bounds, show)
+        if ways := case.reference.sweep_cases.how_to_avoid(case.spec, bounds):
+            notes.append(f"if impl is not meant to support this case, pass {' or '.join(ways)}")
         path = _saved(case, impl, out_dir, notes)
     else:
         telling = [pair for pair in done if pair[1].ok] or done

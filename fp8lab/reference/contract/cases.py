@@ -98,6 +98,10 @@ class Cases(ABC):
         """A case's inputs and options, in numpy. The kernel gets float64 arrays in `limits.dtype`.
         Elements that it must not read hold `padding`, which is NaN or 0."""
 
+    def how_to_avoid(self, spec: Spec, limits: SweepLimits) -> list[str]:
+        """Limits, as source text, that each leave out something unusual that this case has."""
+        return []
+
     def without_option(self, spec: Spec, name: str) -> Spec:
         """The case without this option, and without the others of the same feature."""
         kin = [other for other, feature in self.keywords.items() if feature == self.keywords[name]]

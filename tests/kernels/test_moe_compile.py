@@ -44,8 +44,8 @@ def test_the_fused_casts_keep_to_registers_and_load_16_bytes_at_a_time(cast, tmp
 
 @pytest.mark.long
 def test_calls_are_replayed(gpu, rng):  # noqa: F811
-    assert_replayed(gpu, kernels.moe, _moe, lambda: layer(rng, sides=(128, 128), scaling="128x128"))
     assert_replayed(gpu, kernels.swiglu_quantize, _swiglu_quantize, lambda: [zeros(4, 64)])
+    assert_replayed(gpu, kernels.moe, _moe, lambda: layer(rng, sides=(128, 128), scaling="128x128"))
 
     def norm(x, weight, residual):
         return kernels.rms_norm_quantize(x, weight, residual=residual)

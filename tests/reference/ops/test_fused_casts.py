@@ -107,6 +107,14 @@ def test_wrong_codes_under_right_descales_are_placed_by_their_scale_group(rng):
     assert finding.place == "scale group 1 (channels 128-255)"
 
 
+@pytest.mark.parametrize("cast", CASTS[:4], ids=str)
+def test_a_slight_error_gets_no_invented_cause(cast, rng):
+    x, cast = randn(rng, 128, 512), {"format": "e4m3"} | cast
+    y = silu_and_mul(x.float()) * (1 + 0.022 * randn(rng, 128, 256).sign().float())
+    report = compare(quantize(y, **cast), swiglu_quantize(x, **cast))
+    assert {finding.kind for finding in report.findings} == {"unexplained"}
+
+
 def test_a_cast_that_truncates_is_named(rng):
     x = randn(rng, 16, 512)
     out = quantize(silu_and_mul(x), "e4m3", block=-1, rounding="toward_zero")

@@ -78,7 +78,11 @@ class _Changed(Rerun):
         return _nearest_passing(sample, guess, BF16_ERROR, self.right)
 
     def results(self, places: Places | None = None) -> dict[str, Expected]:
-        return with_descales(self.problem.solve())
+        """A step that is added, such as a subtraction, may follow a rounding of the right value."""
+        results, right = with_descales(self.problem.solve()), self.right.exact
+        out = results["out"]
+        before = np.fmin(BF16_ERROR * np.abs(right), np.abs(out.exact - right))
+        return results | {"out": out.changed(bias=out.bias + np.nan_to_num(before))}
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,11 @@ class _Descales:
         """Those at these flat indices, which count from 1. The index 0 is outside the tensor."""
         values, share = (np.append(np.nan, x)[index] for x in (self.values, self.share))
         return _Descales(values.reshape(self.values.shape), share.reshape(self.values.shape))
+
+    def differs_from(self, other: _Descales) -> bool:
+        """Whether some descale does by more than rounding explains."""
+        ratio = np.maximum(self.values / other.values, other.values / self.values)
+        return bool((ratio > (1 + self.share) * (1 + other.share)).any())
 
 
 @dataclass(frozen=True)
@@ -135,8 +144,11 @@ class _Rescaled(Rerun):
         top, used, stored = _format(self.right).max, self.used, self.stored
         scaled = y / spread(used.values)
         share = spread((1 + used.share) * (1 + stored.share) - 1)
-        if used is stored:  # their errors cancel, unless the value is clipped
-            share = share * (np.abs(scaled) * (1 + share) > top)
+        # The errors of one descale cancel, unless the value is clipped.
+        clipped = (np.abs(scaled) * (1 + share) > top) & (used is stored)
+        share = share * (
+            clipped | spread((used.values != stored.values) | (used.share != stored.share))
+        )
         return np.clip(scaled, -top, top) * spread(stored.values), share
 
 
@@ -157,6 +169,10 @@ class _OtherResidual(Rerun):
     def results(self, places: Places | None = None) -> dict[str, Expected]:
         values = self.values()
         return {"residual": Expected.rounded(values, via=["bf16"] * 3)}
+
+
+# A kind, a message, and the descales that are used and stored.
+_Scaling = tuple[str, str, _Descales, _Descales]
 
 
 @dataclass(eq=False)
@@ -188,8 +204,12 @@ class FusedCastFaults(Catalogue):
         if "out" in failing:
             yield from (self._with_step(x) for x in self.others() if not x.fix)
         if "out" in failing or "out.descale" in failing:
-            yield from self._of_places()
-            yield from self._of_amaxes(sample.actual.get("out.descale") if sample else None)
+            own, theirs = self._own, sample.actual.get("out.descale") if sample else None
+            for kind, message, used, stored in (*self._of_places(), *self._of_amaxes(theirs)):
+                # Otherwise its wider budget would take in any slight error.
+                if used.differs_from(own) or stored.differs_from(own):
+                    run = _Rescaled(self.right, used, stored)
+                    yield Fault(kind, message, run, {"variety": message})
         if len(self.problem.inputs) > 1 and (sample is None or sample.name == "residual"):
             step, (x, residual) = self.problem.step, self.problem.inputs
             for words, values in (
@@ -209,32 +229,29 @@ class FusedCastFaults(Catalogue):
         run = _Recast(self.right, descales, descales, replace(self.problem, cast=cast))
         return Fault(kind, f"the kernel's cast {words}", run, {"variety": str(fix)}, fix)
 
-    def _rescaled(self, kind: str, message: str, used: _Descales, stored: _Descales) -> Fault:
-        return Fault(kind, message, _Rescaled(self.right, used, stored), {"variety": message})
-
-    def _of_places(self) -> Iterator[Fault]:
+    def _of_places(self) -> Iterator[_Scaling]:
         """The right descales, at the wrong places."""
         own = self._own
         message = "the scales are stored, not the descales: store their reciprocals"
-        yield self._rescaled("gain", message, own, replace(own, values=1 / own.values))
+        yield "gain", message, own, replace(own, values=1 / own.values)
         if own.values.size < 2:
             return
         index = np.arange(1, own.values.size + 1).reshape(-1, own.values.shape[-1])
         for words, moved in (*reordered(index), *_swizzles(index)):
             words, other = words.replace("are read transposed", "are transposed"), own.taken(moved)
-            yield self._rescaled("scale_layout", f"the stored descales {words}", own, other)
+            yield "scale_layout", f"the stored descales {words}", own, other
             if "swizzle" not in words:
                 message = f"the scales that the cast uses {words}"
-                yield self._rescaled("scale_layout", message, other, own)
-                yield self._rescaled("scale_layout", f"the amaxes {words}", other, other)
+                yield "scale_layout", message, other, own
+                yield "scale_layout", f"the amaxes {words}", other, other
 
-    def _of_amaxes(self, theirs: Array | None) -> Iterator[Fault]:
+    def _of_amaxes(self, theirs: Array | None) -> Iterator[_Scaling]:
         """Wrong descales, with codes that agree with them. `theirs` are the kernel's."""
         own, format = self._own, _format(self.right)
 
-        def scaled_by(kind: str, message: str, amax: Array, format: Format = format) -> Fault:
+        def scaled_by(kind: str, message: str, amax: Array, format: Format = format) -> _Scaling:
             descales = self._descales(amax, format=format)
-            return self._rescaled(kind, message, descales, descales)
+            return kind, message, descales, descales
 
         message = "the amax is the largest value, not the largest magnitude: take abs first"
         yield scaled_by(
@@ -253,10 +270,10 @@ class FusedCastFaults(Catalogue):
             descales = _Descales(theirs.astype(np.float64), np.full(theirs.shape, 2.0**-20))
             if (theirs < own.values * (1 - own.share)).any():
                 message = "the scales are too large, and the largest values clip: check the amax"
-                yield self._rescaled("saturation", message, descales, descales)
+                yield "saturation", message, descales, descales
             elif (theirs > own.values * (1 + own.share)).any():
                 message = "the scales are too small, and range is lost: check what the amax covers"
-                yield self._rescaled("underflow", message, descales, descales)
+                yield "underflow", message, descales, descales
 
     @np.errstate(all="ignore")
     def _descales(self, amax: Array, **changes: Any) -> _Descales:

@@ -16,11 +16,12 @@ from ...contract.rounded import budget
 from ...numerics.arrays import Array
 from ...numerics.blocks import Blocks, as_block
 from ...numerics.casts import round_to
-from ...numerics.formats import BF16, FP16
-from .exact import Norm, Swiglu, sigmoid
+from ...numerics.formats import BF16, FP16, Format
+from .exact import Norm, Swiglu
 
 BF16_ERROR = 2.0 ** -(BF16.mantissa_bits + 1)  # the largest of one rounding, as a share
 _TANH_ERROR = 2.0**-16  # times the gate: for kernels that take `1 + tanh` or `1 + erf`
+_LOOKED_AT = 1 << 16  # elements of x, to tell its dtype
 _HINT = "the budget allows each step a rounding to bf16, and none to anything narrower"
 
 
@@ -60,19 +61,20 @@ class Problem:
             gate = np.clip(x[..., step.gate], *step.gate_range)
             last_factor = step.of_up(x[..., step.up])
             bias += _TANH_ERROR * np.abs(np.maximum(gate, -20) * last_factor)
-            if step.alpha != 1:  # the sigmoid magnifies a rounding of a negative argument
-                bias += BF16_ERROR * np.abs(y * step.alpha * gate) * sigmoid(-step.alpha * gate)
-        if _is_float16(x):  # whose smallest values are coarser than bf16's
+            # An activation magnifies a rounding of a negative gate, or of alpha times it.
+            wide = not _holds(x, BF16) and not _holds(x, FP16)
+            moved = np.abs(step.of_gate(gate * (1 - BF16_ERROR)) - step.of_gate(gate))
+            bias += (wide + (step.alpha != 1)) * moved * np.abs(last_factor)
+            bias += wide * BF16_ERROR * np.abs(step.of_gate(gate) * (last_factor - step.beta))
+        if _holds(x, FP16) and not _holds(x, BF16):  # fp16's smallest values are coarser
             bias += FP16.smallest_step / 2 * (1 + np.abs(last_factor))
         return noise, bias
 
 
-def _is_float16(x: Array) -> bool:
-    """The reference gets copies in a wider dtype, so only the values tell."""
-    finite = x[np.isfinite(x)]
-    return (
-        np.array_equal(round_to(finite, FP16), finite) and (round_to(finite, BF16) != finite).any()
-    )
+def _holds(x: Array, format: Format) -> bool:
+    """Whether x may have come in this format. The reference gets copies in a wider dtype."""
+    values = x.ravel()[:: x.size // _LOOKED_AT | 1]
+    return bool(np.all(round_to(values, format) == values, where=np.isfinite(values)))
 
 
 def _leading_axes(count: int) -> tuple[str, ...]:

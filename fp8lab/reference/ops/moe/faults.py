@@ -12,6 +12,7 @@ import numpy as np
 from ...contract.common_values import tile_words, tiles_by_effect
 from ...contract.expected import Expected
 from ...contract.fault import Catalogue, Fault, Sample
+from ...contract.limits import FEW_ROWS
 from ...numerics.arrays import Array
 from ...numerics.blocks import Blocks
 from ...numerics.quantized import Quantized
@@ -192,7 +193,7 @@ class MoeFaults(Catalogue):
         def before(kept: int, depth: int, route: Route) -> Array:
             return np.arange(depth) < kept
 
-        counts = np.bincount(ids[ids >= 0], minlength=len(self.layer.w1.codes))
+        counts = self._token_counts
         rank = np.argsort(self._sorted_slots).reshape(ids.shape) - (counts.cumsum() - counts)[ids]
         for tiles in tiles_by_effect(lambda tile: tuple(counts % tile)):
             if (whole := counts // tiles[0] * tiles[0]).any():
@@ -208,7 +209,7 @@ class MoeFaults(Catalogue):
 
     def _fitted(self, actual: Array) -> Iterator[Fault]:
         """Faults of single experts."""
-        layer, gains = self.layer, expert_gains(self.layer, self.right, actual)
+        layer, (gains, slack) = self.layer, expert_gains(self.layer, self.right, actual)
         used = experts_used(layer, self.right, actual, gains < 0.5)
         if moves := [f"{other} for {e}" for e, other in enumerate(used) if other != e]:
             message = (
@@ -217,8 +218,9 @@ class MoeFaults(Catalogue):
             )
             run = self._run(OtherExperts, of_w1=used, of_w2=used)
             yield Fault("group_mapping", message, run, {"variety": "matrices"})
-        wrong, active = np.flatnonzero(gains != 1), np.unique(layer.ids[layer.ids >= 0])
-        if not len(wrong) or np.ptp(gains[active]) < np.abs(gains - 1).max() / 2:
+        wrong, counts = np.flatnonzero(np.abs(gains - 1) > slack), self._token_counts
+        reach = slack * np.maximum(np.abs(gains), 1)
+        if not len(wrong) or (gains - reach)[counts > 0].max() < (gains + reach)[counts > 0].min():
             return  # one gain for all experts is found without a catalogue
         if (np.abs(gains[wrong]) < _ABSENT).all():
             message = (
@@ -226,11 +228,18 @@ class MoeFaults(Catalogue):
             )
             run = self._run(ids=np.where(np.isin(layer.ids, wrong), -1, layer.ids))
             yield Fault("group_mapping", message, run, {"variety": "left out"})
-        else:
+        elif counts[wrong].min() > FEW_ROWS:  # or the factors might be the tokens' own
             factors = _listed([f"{gains[e]:.3g} for expert {e}" for e in wrong])
             message = f"an expert's terms are right but for a factor ({factors}): check its scales"
-            run = self._run(weights=layer.weights * gains[layer.ids])
+            run = self._run(
+                weights=layer.weights * np.where(np.isin(layer.ids, wrong), gains[layer.ids], 1)
+            )
             yield Fault("gain", message, run, {"variety": "by expert"})
+
+    @property
+    def _token_counts(self) -> Array:
+        ids = self.layer.ids
+        return np.bincount(ids[ids >= 0], minlength=len(self.layer.w1.codes))
 
     @property
     def _sorted_slots(self) -> Array:

@@ -20,8 +20,8 @@ def _columns(right: Expected) -> slice:
     return slice(None, None, -(-right.shape[1] // _COLUMNS))
 
 
-def expert_gains(layer: Layer, right: Expected, actual: Array) -> Array:
-    """The factor on each expert's terms, by least squares. It is 1 unless it clearly differs."""
+def expert_gains(layer: Layer, right: Expected, actual: Array) -> tuple[Array, Array]:
+    """The factor on each expert's terms by least squares, and how far rounding may move it."""
     assert right.noise is not None
     columns, count = _columns(right), len(layer.w1.codes)
     terms = np.zeros((*layer.ids.shape, len(range(right.shape[1])[columns])))
@@ -36,9 +36,8 @@ def expert_gains(layer: Layer, right: Expected, actual: Array) -> Array:
     np.add.at(normal, (ids[:, :, None], ids[:, None]), terms @ terms.swapaxes(1, 2))
     np.add.at(moments, ids, np.einsum("tkc,tc->tk", terms, error))
     covariance = np.linalg.pinv(np.nan_to_num(normal))
-    off = covariance @ moments
-    least = np.maximum(PART_SIGMAS * np.sqrt(np.diag(covariance)), _LEAST_GAIN)
-    return 1 + np.where(np.abs(off) > least, off, 0)
+    slack = np.maximum(PART_SIGMAS * np.sqrt(np.abs(np.diag(covariance))), _LEAST_GAIN)
+    return 1 + covariance @ moments, slack
 
 
 def experts_used(layer: Layer, right: Expected, actual: Array, missing: Array) -> Array:

@@ -14,6 +14,8 @@ from fp8lab.reference import CUDNN, Quantized
 from ..problems import gaussian
 from .running import RECIPES, assert_same, on, run, with_lse
 
+_NOISE = torch.randn(2, 1, 1, 20, 30, generator=torch.Generator().manual_seed(0))
+
 
 @pytest.fixture
 def compiled(device):
@@ -133,13 +135,17 @@ def test_a_cuda_graph_replays_with_new_data_offsets_and_dropout(recipe):
         ([(4, 20, 32), (2, 30, 32), (2, 30, 32)], {"enable_gqa": True}),
         ([(2, 1, 1, 20, 32), (1, 30, 32), (30, 32)], {}),
         ([(20, 32), (30, 32), (30, 32)], {"attn_mask": causal_lower_right(20, 30)}),
+        ([(2, 2, 1, 20, 32), (30, 32), (30, 32)], {"attn_mask": _NOISE > -0.5}),
+        ([(2, 20, 32), (2, 30, 32), (2, 30, 32)], {"attn_mask": _NOISE[0, 0, 0]}),
     ],
 )
 def test_the_drop_in_is_close_to_torchs(shapes, options, device):
     torch.manual_seed(0)
     inputs = [torch.randn(shape).to(device).requires_grad_() for shape in shapes]
+    if type(mask := options.get("attn_mask")) is torch.Tensor:
+        options = {"attn_mask": mask.to(device)}
     got = kernels.scaled_dot_product_attention(*inputs, **options)
-    if "attn_mask" in options:
+    if hasattr(mask, "variant"):
         options = {"attn_mask": torch.ones(20, 30, dtype=bool, device=device).tril(10)}
     wanted = scaled_dot_product_attention(*inputs, **options)
     dout = torch.randn_like(wanted)
@@ -153,7 +159,7 @@ def test_the_drop_in_is_close_to_torchs(shapes, options, device):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"attn_mask": torch.ones(5, 5, dtype=bool)}, "attn_mask must be None, causal_upper_left"),
+        ({"attn_mask": torch.ones(5, 4, dtype=bool)}, "attn_mask must broadcast to the scores'"),
         ({"attn_mask": causal_lower_right(5, 6)}, r"attn_mask must be for the lengths \(5, 5\)"),
         ({"query": torch.ones(4, 5, 8)}, "or differ in heads with enable_gqa=True"),
         ({"key": torch.ones(8)}, "key must have shape"),

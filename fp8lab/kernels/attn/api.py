@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,14 +13,21 @@ from ...reference.numerics.quantized import Quantized
 from ...reference.ops.attention.options import attention_options, check_given, check_slopes
 from ...reference.ops.attention.recipes import Recipe, as_recipe
 from ...reference.ops.attention.shapes import attention_shape
-from ..device import check_float_tensor
+from ..seeds import as_seed
 from . import ops
 from .call import Call, Tensors, flat
-from .inputs import as_seed, checked_inputs, draw_dropout_seed, params_on, scaled_inputs
+from .inputs import (
+    check_out_dtype,
+    checked_inputs,
+    checked_on,
+    checked_terms,
+    draw_dropout_seed,
+    params_on,
+    scaled_inputs,
+)
 from .scheme import FORMAT_OF
 
 _LARGEST_DIM = 256
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _IMMUTABLE = frozenset((type(None), bool, int, float, str, torch.dtype, Recipe))
 _MOST_KNOWN_CALLS = 4096
 _known_calls: dict[Any, tuple[Call, str]] = {}
@@ -39,6 +47,9 @@ def attention(
     causal_align: str = "bottom_right",
     softcap: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
+    mask: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
     dropout_p: float = 0.0,
     dropout_seed: int | torch.Tensor | None = None,
     lse_base: str | int = "e",
@@ -50,6 +61,7 @@ def attention(
     return_lse: bool = False,
     return_amax: bool = False,
     check_seqlens: bool = True,
+    differentiable_lse: bool = False,
 ) -> Any:
     """Differentiable FP8 attention under a recipe, which says what is cast and at which scales.
 
@@ -59,12 +71,16 @@ def attention(
     with FP8 results, FP8 inputs and no `out_dtype` give a `Quantized`.
 
     With `return_lse` or `return_amax` the result is `(out, [lse], [amax_s, amax_o])`; those are
-    float32 and carry no gradient. With no `dropout_seed`, one is drawn from torch's generator.
+    float32 and carry no gradient, except for the LSE under `differentiable_lse`, which ring
+    attention needs. `bias` and `sinks` get gradients if they require them. With no `dropout_seed`,
+    one is drawn from torch's generator.
 
     Nothing waits for the GPU, except that a `cu_seqlens` tensor on it is read and checked the first
     time it is seen. `check_seqlens=False` skips that: wrong offsets then give wrong values, but no
     access out of bounds.
     """
+    if differentiable_lse and not return_lse:
+        raise ValueError("differentiable_lse needs return_lse=True")
     prepared = _prepared(
         {"q": q, "k": k, "v": v},
         causal=causal, softmax_scale=softmax_scale, window=window, cu_seqlens_q=cu_seqlens_q,
@@ -72,7 +88,8 @@ def attention(
         alibi_slopes=alibi_slopes, dropout_p=dropout_p, dropout_seed=dropout_seed,
         lse_base=lse_base, lse_layout=lse_layout, empty_lse=empty_lse, recipe=recipe,
         fp8_params=fp8_params, out_dtype=out_dtype, return_amax=return_amax,
-        check_seqlens=check_seqlens,
+        check_seqlens=check_seqlens, mask=mask, bias=bias, sinks=sinks,
+        differentiable_lse=differentiable_lse,
     )  # fmt: skip
     found = ops.forward(*prepared)
     results: list[Any] = [_result(found.out, found.descale)]
@@ -90,28 +107,36 @@ def attention_backward(
     out: Any,
     lse: torch.Tensor,
     delta: torch.Tensor | None = None,
+    dlse: torch.Tensor | None = None,
     **options: Any,
 ) -> tuple[Any, ...]:
     """`(dq, dk, dv)` from a forward's `out` and `lse`, whichever kernel made them.
 
-    `delta`, laid out as `lse`, replaces `rowsum(out * dout)`; `out` may then be None. The options
-    are those of `attention`, and dropout needs the forward's `dropout_seed`. `return_amax` adds
-    `amax_dQ, amax_dK, amax_dV, amax_dP`.
+    `delta`, laid out as `lse`, replaces `rowsum(out * dout)`; `out` may then be None. `dlse` is
+    the gradient that arrives at the LSE. The options are those of `attention`, and dropout needs
+    the forward's `dropout_seed`. A `bias` adds `dbias` to the result, `sinks` add `dsinks`, and
+    `return_amax` then adds `amax_dQ, amax_dK, amax_dV, amax_dP`.
     """
     if options.get("dropout_p") and options.get("dropout_seed") is None:
         raise ValueError("dropout_seed must be that of the forward pass, got None")
     given = {"q": q, "k": k, "v": v, "dout": dout} | ({} if out is None else {"out": out})
     with torch.no_grad():
         call, tensors = checked_call(given, **options)
-        device = tensors.first.device
-        tensors = tensors._replace(
-            lse=_checked_on(device, lse, "lse"), delta=_checked_on(device, delta, "delta")
-        )
+        of_rows: dict[str, Any] = {"lse": lse, "delta": delta, "dlse": dlse}
+        for name, x in of_rows.items():
+            checked_on(tensors.first.device, x, name)
         check_given(call.shape, call.options, out, lse, delta)
-        found = ops.backward(call, *flat(tensors))
-    values, descales, amaxes = found[:3], found[3:6], found[6:]
-    grads = tuple(map(_result, values, descales))
-    return (*grads, *amaxes) if call.return_amax else grads
+        if dlse is not None and dlse.shape != lse.shape:
+            raise ValueError(
+                f"dlse must have the LSE's shape {tuple(lse.shape)}, got {tuple(dlse.shape)}"
+            )
+        call = replace(
+            call, differentiable_lse=dlse is not None, dbias=tensors.bias is not None,
+            dsinks=tensors.sinks is not None,
+        )  # fmt: skip
+        found = ops.backward(call, *flat(tensors._replace(**of_rows)))
+    others = found.dbias, found.dsinks, *found[6:10]
+    return (*map(_result, found[:3], found[3:6]), *[x for x in others if x is not None])
 
 
 def _prepared(given: dict[str, Any], /, **options: Any) -> tuple[Call, str, list[torch.Tensor]]:
@@ -154,12 +179,16 @@ def checked_call(
     cu_seqlens_k: Any = None,
     layout: str | None = None,
     alibi_slopes: torch.Tensor | None = None,
+    mask: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
     dropout_seed: int | torch.Tensor | None = None,
     recipe: Recipe | str = "fp8lab",
     fp8_params: Mapping[str, Any] | None = None,
     out_dtype: torch.dtype | None = None,
     return_amax: bool = False,
     check_seqlens: bool = True,
+    differentiable_lse: bool = False,
     **shared: Any,
 ) -> tuple[Call, Tensors]:
     """Check the arguments, and split them into constants and tensors. `shared` has the options
@@ -172,12 +201,14 @@ def checked_call(
     for name, dim in (("q", shape.dim), ("v", shape.v_dim)):
         if dim > _LARGEST_DIM:
             raise ValueError(f"{name} must have a head dim of at most {_LARGEST_DIM}, got {dim}")
-    if out_dtype is not None and out_dtype not in _FLOATS:
-        raise TypeError(f"out_dtype must be bfloat16, float16 or float32, got {out_dtype!r}")
+    if not options.lse_includes_sinks:
+        raise ValueError("lse_includes_sinks must be True: the kernels' LSE includes the sinks")
+    check_out_dtype(out_dtype)
+    mask, bias, sinks = checked_terms(shape, device, mask, bias, sinks)
 
     params = params_on(device, fp8_params, recipe)
     inputs, formats = scaled_inputs(by_use, shape, params, cu_seqlens_q, cu_seqlens_k)
-    slopes = _checked_on(device, alibi_slopes, "alibi_slopes")
+    slopes = checked_on(device, alibi_slopes, "alibi_slopes")
     if slopes is not None:
         check_slopes(slopes, shape)
         if slopes.requires_grad and torch.is_grad_enabled():
@@ -196,22 +227,18 @@ def checked_call(
         x for codes_and_descale in inputs.values() for x in codes_and_descale if x is not None
     ]
     leaves += params.values()
+    learns = torch.is_grad_enabled()
+    dbias, dsinks = [learns and x is not None and x.requires_grad for x in (bias, sinks)]
     call = Call(
         shape, options, recipe.text, out_dtype or dtype or torch.bfloat16, formats,
-        training=torch.is_grad_enabled() and any(x.requires_grad for x in leaves),
+        training=dbias or dsinks or (learns and any(x.requires_grad for x in leaves)),
         return_amax=bool(return_amax), return_codes=dtype is None and out_dtype is None,
-        check_seqlens=bool(check_seqlens),
+        check_seqlens=bool(check_seqlens), differentiable_lse=bool(differentiable_lse),
+        dbias=dbias, dsinks=dsinks,
     )  # fmt: skip
-    return call, Tensors(inputs, params, offsets[0], offsets[1], slopes, seed)
-
-
-def _checked_on(device: torch.device, x: torch.Tensor | None, name: str) -> torch.Tensor | None:
-    """Check an optional float tensor that must be on q's device."""
-    if x is not None:
-        check_float_tensor(x, name)
-        if x.device != device:
-            raise ValueError(f"{name} must be on q's device {device}, got {x.device}")
-    return x
+    return call, Tensors(
+        inputs, params, offsets[0], offsets[1], slopes, seed, mask=mask, bias=bias, sinks=sinks
+    )
 
 
 def _result(x: Any, descale: Any) -> torch.Tensor | Quantized:

@@ -26,6 +26,11 @@ class Config:
     masks_before: bool  # some columns are too far before a row's own to be seen
     masks_after: bool
     promotes: bool  # each tile's product is added in float32, and not in the tensor core
+    # Which of the three ranges of `tile_bounds` a portable kernel walks. A mask's list of tiles
+    # stands in for the middle one.
+    first_part: int = 0
+    parts: int = 3
+    summed: tuple[bool, ...] = ()  # for "dbias": the axes along which the bias is broadcast
 
 
 class Descales(NamedTuple):
@@ -46,16 +51,26 @@ def descale_at(descales: tl.tuple, slot: tl.tensor) -> tl.tensor:
     return tl.load(descales[0] + slot * descales[1])
 
 
+class Bias(NamedTuple):
+    base: tl.tensor
+    strides: tl.tuple  # by sequence, head, row and column
+    rows: tl.tensor  # what lies beyond these is not read
+    columns: tl.tensor
+
+
 class Scores(NamedTuple):
     """What turns the dots of q and k into P. A feature that is off is None."""
 
     softmax_scale: tl.tensor
     softcap: tl.tensor
-    slopes: tl.tuple  # a pointer and a count: those of one sequence may serve all
-    seed: tl.tensor
-    dropout_threshold: tl.tensor
-    dropout_gain: tl.tensor
-    offsets: tl.tensor  # what centring K took from each query's dots, as (head, padded query)
+    slopes: tl.tuple = None  # a pointer and a count: those of one sequence may serve all
+    seed: tl.tensor = None
+    dropout_threshold: tl.tensor = None
+    dropout_gain: tl.tensor = None
+    offsets: tl.tensor = None  # what centring K took from each dot, as (head, padded query)
+    sinks: tl.tensor = None
+    mask: tl.tuple = None  # a `masks.Mask`. There is always one with a bias
+    bias: tl.tuple = None  # a `Bias`
 
 
 class ForwardArguments(NamedTuple):
@@ -71,7 +86,8 @@ class ForwardArguments(NamedTuple):
 class RowArguments(NamedTuple):
     """Those of the backward's kernels whose rows are queries, which `stats` describes.
 
-    There is either `row_stats` or `lse`. Delta is `own_delta` or `delta`, or else comes from `out`.
+    There is `row_stats` or `lse`, which sinks need in any case. Delta is `own_delta` or `delta`, or
+    else comes from `out`.
     """
 
     dq: Strided
@@ -89,6 +105,8 @@ class RowArguments(NamedTuple):
     ds_amax: tl.tuple  # if it is wanted: a pointer, and a factor
     query_stats: tl.tensor
     tile_stats: tl.tensor
+    dlse: Strided
+    dsinks: tl.tensor  # if it is wanted: each job's part, as (head, padded query // 64)
 
 
 class StoredDs(NamedTuple):
@@ -105,6 +123,13 @@ class DkdvArguments(NamedTuple):
     tile_stats: tl.tensor
     ds_amax: tl.tuple
     stored: tl.tuple  # a `StoredDs` to fill, or None
+
+
+class DbiasArguments(NamedTuple):
+    dbias: tl.tensor  # contiguous
+    sizes: tl.tuple  # its heads, queries and keys
+    query_stats: tl.tensor
+    tile_stats: tl.tensor
 
 
 class StoredDqArguments(NamedTuple):

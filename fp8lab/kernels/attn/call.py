@@ -27,6 +27,9 @@ class Call:
     return_amax: bool
     return_codes: bool  # results that the recipe casts to FP8 are not restored to `dtype`
     check_seqlens: bool
+    differentiable_lse: bool = False
+    dbias: bool = False  # the backward finds the gradient of the bias
+    dsinks: bool = False
 
 
 class Scaled(NamedTuple):
@@ -45,6 +48,10 @@ class Tensors(NamedTuple):
     dropout_seed: Tensor | None = None
     lse: Tensor | None = None
     delta: Tensor | None = None
+    mask: Tensor | None = None
+    bias: Tensor | None = None
+    sinks: Tensor | None = None
+    dlse: Tensor | None = None
     saved: Tensor | None = None  # what a forward pass has kept for its backward
 
     @property
@@ -102,3 +109,5 @@ class Backward(NamedTuple):
     amax_dK: Tensor | None
     amax_dV: Tensor | None
     amax_dP: Tensor | None
+    dbias: Tensor | None
+    dsinks: Tensor | None

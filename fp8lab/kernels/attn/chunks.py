@@ -22,11 +22,12 @@ def _bytes_of_one(plan: Plan) -> int:
     return plan.shape.group * (plan.padded("q") // sequences) * (plan.padded("k") // sequences)
 
 
-def chunks_for(plan: Plan) -> list[Chunk]:
+def chunks_for(plan: Plan, masked: bool = False) -> list[Chunk]:
     """Chunks of KV heads and sequences, the largest first. Empty if dS is computed twice instead:
-    the host does not know the lengths in a packed batch, and a chunk must keep the GPU busy."""
+    the host knows neither the lengths in a packed batch nor the tiles that a mask leaves, and a
+    chunk must keep the GPU busy."""
     scheme, heads, sequences = plan.scheme, plan.shape.kv_heads, plan.shape.sequences
-    if plan.shape.packed or plan.wide or scheme.ds_for_dq != scheme.ds_for_dk:
+    if masked or plan.shape.packed or plan.wide or scheme.ds_for_dq != scheme.ds_for_dk:
         return []
     fitting = MOST_BYTES // _bytes_of_one(plan)
     jobs = fitting * plan.padded("k") // sequences // 128

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
 
-from ..device import launching_on
+from ...reference.ops.attention.options import padded_shape
+from ..device import launching_on, may_wait
 from ..hopper import support
 from ..launching import planned
-from ..offsets import device_offsets
+from ..offsets import device_offsets, read_offsets
 from . import passes
 from .call import Backward, Call, Forward, Tensors, flat, from_flat
 from .chunks import chunks_for
 from .plan import Plan
+from .splits import decode, decode_casts
 
 # The two families add float32 numbers in other orders, which makes a few roundings fall otherwise.
 _TOLERANCE = 0.02
@@ -32,11 +35,15 @@ def forward(call: Call, names: str, tensors: Sequence[Tensor]) -> Forward:
 def backward(call: Call, names: str, tensors: Sequence[Tensor]) -> Backward:
     if call.shape.packed and "saved" not in names:  # or the forward has moved them
         names, tensors = flat(_with_device_offsets(call, from_flat(names, tensors)))
-    return _run(passes.backward, call, names, *tensors)
+    results = _run(passes.backward, call, names, *tensors)
+    if not call.dsinks:
+        return results
+    return results._replace(dsinks=results.dsinks.sum(1).to(from_flat(names, tensors).sinks.dtype))
 
 
 def _with_device_offsets(call: Call, tensors: Tensors) -> Tensors:
     device, shape, check = tensors.first.device, call.shape, call.check_seqlens
+    _check_coverage(call, tensors)
     return tensors._replace(
         cu_seqlens_q=device_offsets(
             tensors.cu_seqlens_q, shape.q_tokens, "cu_seqlens_q", device, check
@@ -47,13 +54,38 @@ def _with_device_offsets(call: Call, tensors: Tensors) -> Tensors:
     )
 
 
+def _check_coverage(call: Call, tensors: Tensors) -> None:
+    """A mask or a bias must cover the longest sequence, where `device_offsets` reads them too."""
+    offsets = tensors.cu_seqlens_q, tensors.cu_seqlens_k
+    totals = call.shape.q_tokens, call.shape.k_tokens
+    for name, x in (("mask", tensors.mask), ("bias", tensors.bias)):
+        if x is None:
+            continue
+        sides = zip("qk", padded_shape(x.shape)[2:], offsets, totals, strict=True)
+        for side, size, cu_seqlens, total in sides:
+            assert cu_seqlens is not None
+            readable = cu_seqlens.is_cpu or (call.check_seqlens and may_wait(cu_seqlens.device))
+            found = read_offsets(cu_seqlens, total, f"cu_seqlens_{side}") if readable else (0, 0)
+            longest = max(stop - start for start, stop in pairwise(found))
+            if size != 1 and size < longest:
+                raise ValueError(
+                    f"{name} must cover the longest sequence, which has {longest} tokens in "
+                    f"cu_seqlens_{side}, got the shape {tuple(x.shape)}"
+                )
+
+
 @planned
 def _run(step: Callable[[Plan, Tensors, bool], Any], call: Call, names: str, *given: Tensor) -> Any:
     tensors = from_flat(names, given)
     device = tensors.first.device
     portable_plan, plan = Plan(call, device), Plan(call, device, retile=True)
     with launching_on(device, "fp8lab.kernels.attention"):
-        if plan.is_empty or not support.is_supported("attention", device, plan.hopper_obstacle()):
+        if step is passes.forward and (casts := decode_casts(portable_plan, tensors)):
+            return decode(portable_plan, tensors, passes.new_forward(portable_plan, tensors), casts)
+        obstacle = plan.hopper_obstacle()
+        if tensors.bias is not None:
+            obstacle = "the fast kernels take no bias or float mask. A boolean mask is faster"
+        if plan.is_empty or not support.is_supported("attention", device, obstacle):
             return step(portable_plan, tensors, False)
         latest: list[Any] = []
 
@@ -62,9 +94,12 @@ def _run(step: Callable[[Plan, Tensors, bool], Any], call: Call, names: str, *gi
             named = latest[0]._asdict().items()
             return {name: x for name, x in named if x is not None and name != "saved"}
 
+        # With these, the Hopper kernels have only been compiled.
+        is_new = call.differentiable_lse or plan.recipe.operand_format is not None
+        is_new |= tensors.mask is not None or tensors.sinks is not None
         support.checked_at_first_use(
             "attention", device, _variant(step, plan, tensors), lambda: comparable(True),
-            lambda: comparable(False), _TOLERANCE,
+            lambda: comparable(False), _TOLERANCE, has_run=not is_new,
         )  # fmt: skip
         return latest[0]
 
@@ -82,5 +117,6 @@ def _variant(step: Any, plan: Plan, tensors: Tensors) -> tuple[Any, ...]:
         call.formats,
         call.return_amax,
         call.training,
+        call.dsinks,
         *features,
     )

@@ -6,7 +6,7 @@ torch.compile traces this, so it uses no numpy.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
@@ -14,13 +14,17 @@ import torch
 from ...reference.numerics.quantized import Quantized
 from ...reference.ops.attention.cudnn import SUFFIXES, as_scale, check_params
 from ...reference.ops.attention.operands import copies_of
+from ...reference.ops.attention.options import check_score_terms
 from ...reference.ops.attention.recipes import Recipe
 from ...reference.ops.attention.shapes import KEY_SIDE, LAYOUT_AXES, AttentionShape
 from ..device import check_float_tensor, may_wait
 from ..offsets import read_offsets
 from ..quantized import FP8_DTYPES, codes_of, descales_of, restored
+from ..seeds import draw_seed
 from .call import Scaled
 from .scheme import FORMAT_OF
+
+draw_dropout_seed = draw_seed  # its public name
 
 
 def checked_inputs(given: Mapping[str, Any]) -> tuple[dict[str, Any], torch.device, Any]:
@@ -53,6 +57,37 @@ def checked_inputs(given: Mapping[str, Any]) -> tuple[dict[str, Any], torch.devi
             copies[use] = x
     assert device is not None
     return copies, device, dtype
+
+
+def check_out_dtype(dtype: Any) -> None:
+    if dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
+        raise TypeError(f"out_dtype must be bfloat16, float16 or float32, got {dtype!r}")
+
+
+def checked_on(device: torch.device, x: torch.Tensor | None, name: str) -> torch.Tensor | None:
+    """Check an optional float tensor that must be on q's device."""
+    if x is not None:
+        check_float_tensor(x, name)
+        if x.device != device:
+            raise ValueError(f"{name} must be on q's device {device}, got {x.device}")
+    return x
+
+
+def checked_terms(
+    shape: AttentionShape,
+    device: torch.device,
+    mask: Any = None,
+    bias: Any = None,
+    sinks: Any = None,
+) -> tuple[Any, Any, Any]:
+    """`mask`, `bias` and `sinks`, each of which may be None."""
+    if mask is not None and not isinstance(mask, torch.Tensor):
+        raise TypeError(f"mask must be a torch tensor, got {type(mask).__name__}")
+    check_score_terms(shape, mask, bias, sinks)
+    if mask is not None and mask.device != device:
+        raise ValueError(f"mask must be on q's device {device}, got {mask.device}")
+    bias, sinks = checked_on(device, bias, "bias"), checked_on(device, sinks, "sinks")
+    return mask, bias, None if sinks is None else sinks.contiguous()
 
 
 def scaled_inputs(
@@ -136,19 +171,3 @@ def params_on(device: torch.device, fp8_params: Any, recipe: Recipe) -> dict[str
                 raise ValueError(f"fp8_params[{name!r}] must be positive and finite, got {number}")
             params[name] = torch.full((), float(number), dtype=torch.float32, device=device)
     return params
-
-
-def draw_dropout_seed(device: torch.device | str) -> torch.Tensor:
-    """A seed from torch's generator for `device`, drawn as `attention` draws one."""
-    return torch.randint(2**62, (), dtype=torch.int64, device=device)
-
-
-def as_seed(seed: Any, device: torch.device) -> torch.Tensor:
-    if isinstance(seed, torch.Tensor) and seed.numel() == 1 and seed.dtype == torch.int64:
-        return seed.reshape(()).to(device)
-    if not isinstance(seed, Integral) or not -(2**63) <= int(seed) < 2**64:
-        raise ValueError(
-            f"dropout_seed must be one integer of 64 bits, or an int64 tensor of one, got {seed!r}"
-        )
-    signed = int(seed) - 2**64 if int(seed) >= 2**63 else int(seed)
-    return torch.full((), signed, dtype=torch.int64, device=device)

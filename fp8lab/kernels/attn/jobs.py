@@ -8,7 +8,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ...reference.ops.attention.options import Options
 from .padding import Axis, Strided, span, tile_pointers
+
+_FAR = 2**30  # a window's side that hides nothing
 
 
 class Sizes(NamedTuple):
@@ -48,6 +51,11 @@ class Job(NamedTuple):
     diagonal: tl.tensor  # the own column of row `m` is `m + diagonal`
     low: tl.tensor  # and it sees the columns from `m + low` to `m + high`
     high: tl.tensor
+
+
+def window_sides(options: Options) -> list[int]:
+    """`before` and `after`, for rows that are queries."""
+    return [_FAR if side < 0 else side for side in (options.left, options.right)]
 
 
 @triton.jit

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...reference.ops.attention.dropout import threshold
+from ...reference.ops.attention.options import padded_shape
 from ..device import processor_count
 from ..launching import launch
-from .arguments import Config, Descales, Scores
+from .arguments import Bias, Config, DbiasArguments, Descales, RowArguments, Scores
 from .call import Scaled, Tensors
-from .jobs import Chunk
+from .entry import compiled_by
+from .jobs import Chunk, window_sides
+from .masks import Mask, list_tiles, new_mask, packed_bits
 from .plan import Plan
 from .portable import kernel as portable
+from .portable.dbias import dbias_tile
 
 # For each kernel: the operands of its own rows, and those that stream past them, tile by tile.
 # The backward's all leave the stats of each query for "dkdv", down to "stats", which does no more.
@@ -26,9 +32,9 @@ OPERANDS = {
     "amax": (["dout", "q"], ["k", "v"]),  # of P and dS
     "stats": (["dout"], []),
     "dkdv": (["k", "v"], ["q", "dout", "dout_for_dv", "q_for_dk"]),
+    "dbias": (["dout", "q"], ["k", "v"]),
     "stored_dq": ([], ["k_for_dq"]),  # from the dS that "dkdv" has stored
 }
-_FAR = 2**30  # a window's side that hides nothing
 # A wider accumulator and its unpromoted part would not fit in registers, so programs share out a
 # wider head's output channels.
 _MOST_CHANNELS = 128
@@ -39,6 +45,7 @@ _PORTABLE_STAGES = {
     "dkdv": {128: 2, 256: 2, 512: 1},
 }
 _TOKENS_IN_L2 = 49152  # of the heads that the Hopper kernels work through side by side
+_lists_kernel = compiled_by(triton.jit, "tiles_of")
 
 
 def in_place(plan: Plan, tensors: Tensors, uses: Collection[str]) -> dict[str, Scaled]:
@@ -64,21 +71,24 @@ class Launcher(NamedTuple):
     operands: Mapping[str, Scaled]
     offsets: torch.Tensor | None  # as in `Scores`
     hopper: bool
+    bits: dict[bool, torch.Tensor]  # the mask once it is packed, by whether its rows are keys
 
     def launch(self, kernel: str, own: Any, chunk: Chunk | None = None) -> None:
         """`own` has the arguments of this kernel alone."""
-        plan, options = self.plan, self.plan.options
+        plan = self.plan
         config = self._hopper_config(kernel) if self.hopper else self._portable_config(kernel)
         rows, columns = "kq" if kernel == "dkdv" else "qk"
-        offsets = {"q": self.tensors.cu_seqlens_q, "k": self.tensors.cu_seqlens_k}
-        sides = [_FAR if side < 0 else side for side in (options.left, options.right)]
         heads, sequences = plan.heads(rows), plan.shape.sequences
+        scores = self._scores(config)
+        if scores.mask:  # a job of dK and dV meets the masks of all its group's heads
+            met = plan.shape.heads // heads if scores.mask.words.shape[1] > 1 else 1
+            launch(
+                _lists_kernel, scores.mask.lists.shape[1::-1], *[None] * 6, (scores, None, met),
+                *self._sizes(config, None), list_tiles,
+            )  # fmt: skip
         arguments = (
-            *self._descriptors(config, own), (self._scores(), self._descales(), own),
-            offsets[rows], offsets[columns], plan.tokens(rows), plan.tokens(columns),
-            plan.padded(rows), plan.padded(columns), sequences, heads, plan.shape.group,
-            *(sides[::-1] if kernel == "dkdv" else sides), int(options.causal_align != "top_left"),
-            *plan.row_strides(getattr(own, "lse", None)), config,
+            *self._descriptors(config, own), (scores, self._descales(), own),
+            *self._sizes(config, getattr(own, "lse", None)),
         )  # fmt: skip
         jobs = plan.padded(rows, config.rows if self.hopper else 128) // config.rows
         # Every FMA is spelt out, so that the bits do not vary with the compiler.
@@ -104,6 +114,31 @@ class Launcher(NamedTuple):
             maxnreg=512 // (config.rows // 64 + 1) // 8 * 8, enable_fp_fusion=False,
         )  # fmt: skip
 
+    def launch_dbias(self, dbias: torch.Tensor, rows: RowArguments) -> None:
+        """After the kernels that leave the queries' stats."""
+        sizes = padded_shape(dbias.shape)
+        config = replace(
+            self._portable_config("dbias"), rows=64, columns=64, summed=tuple(n == 1 for n in sizes)
+        )
+        own = DbiasArguments(dbias, sizes[1:], rows.query_stats, rows.tile_stats)
+        launch(
+            portable.kernel, (sizes[0] * sizes[1], *(-(-n // 64) for n in sizes[2:])),
+            *self._descriptors(config, own), (self._scores(config), self._descales(), own),
+            *self._sizes(config, None), dbias_tile, num_stages=1, enable_fp_fusion=False,
+        )  # fmt: skip
+
+    def _sizes(self, config: Config, lse: torch.Tensor | None) -> tuple[Any, ...]:
+        """The arguments of `entry` from `row_offsets` to `CONFIG`."""
+        plan, by_keys = self.plan, config.kernel == "dkdv"
+        rows, columns = "kq" if by_keys else "qk"
+        offsets = {"q": self.tensors.cu_seqlens_q, "k": self.tensors.cu_seqlens_k}
+        return (
+            offsets[rows], offsets[columns], plan.tokens(rows), plan.tokens(columns),
+            plan.padded(rows), plan.padded(columns), plan.shape.sequences, plan.heads(rows),
+            plan.shape.group, *window_sides(plan.options)[:: -1 if by_keys else 1],
+            int(plan.options.causal_align != "top_left"), *plan.row_strides(lse), config,
+        )  # fmt: skip
+
     def _portable_config(self, kernel: str) -> Config:
         plan, scheme = self.plan, self.plan.scheme
         like = kernel if kernel in _PORTABLE_STAGES else "dq"
@@ -116,10 +151,15 @@ class Launcher(NamedTuple):
             columns = min(columns, 64) if scheme.p_backward.kind == "strip" else columns
         masks = [side >= 0 for side in (plan.options.left, plan.options.right)]
         before, after = masks[::-1] if kernel == "dkdv" else (masks[0], True)
+        parts = int(not before), 2 + after
+        if self.tensors.mask is not None or self.tensors.bias is not None:
+            before, after, parts = True, True, (1, 2)
+        # A bias passes through shared memory too.
+        stages = 1 if size > 128 and self.tensors.bias is not None else _PORTABLE_STAGES[like][size]
         channels = [min(width, _MOST_CHANNELS) for width in plan.widths]
         return Config(
             kernel, scheme, rows, columns, *plan.widths, channels[0], channels[1],
-            _PORTABLE_STAGES[like][size], before, after, scheme.promotes,
+            stages, before, after, scheme.promotes, *parts,
         )  # fmt: skip
 
     def _hopper_config(self, kernel: str) -> Config:
@@ -169,14 +209,37 @@ class Launcher(NamedTuple):
         pairs = {use: (x, int(x.numel() > 1)) for use, x in found.items()}
         return Descales(*map(pairs.get, Descales._fields))
 
-    def _scores(self) -> Scores:
+    def _scores(self, config: Config) -> Scores:
         options, slopes = self.plan.options, self.tensors.alibi_slopes
         return Scores(
             options.softmax_scale, options.softcap or None,
             None if slopes is None else (slopes.contiguous(), slopes.numel()),
             self.tensors.dropout_seed, threshold(options.dropout_p), 1 / (1 - options.dropout_p),
-            self.offsets,
+            self.offsets, self.tensors.sinks, *self._mask_and_bias(config),
         )  # fmt: skip
+
+    def _mask_and_bias(self, config: Config) -> tuple[Mask | None, Bias | None]:
+        """With no mask, the tiles that are skipped are those which the bias hides."""
+        plan, by_keys = self.plan, config.kernel == "dkdv"
+        rows, columns = "kq" if by_keys else "qk"
+
+        def by_rows(x: torch.Tensor) -> torch.Tensor:
+            x = x[(None,) * (4 - x.ndim)]
+            return x.transpose(2, 3) if by_keys else x
+
+        given = [by_rows(x) for x in (self.tensors.mask, self.tensors.bias) if x is not None]
+        if not given:
+            return None, None
+        if by_keys not in self.bits:
+            self.bits[by_keys] = packed_bits(given[0])
+        jobs = plan.padded(rows, config.rows) // config.rows * (config.kernel != "dbias")
+        tiles = -(-plan.tokens(columns) // config.columns)
+        mask = new_mask(self.bits[by_keys], plan.heads(rows), jobs, tiles)
+        if self.tensors.bias is None:
+            return mask, None
+        bias = given[-1]
+        strides = tuple(step * (n > 1) for n, step in zip(bias.shape, bias.stride(), strict=True))
+        return mask, Bias(bias, strides, *(n if n > 1 else 2**30 for n in bias.shape[2:]))
 
 
 def _portable_descriptor(x: torch.Tensor, rows: int, columns: int) -> Any:

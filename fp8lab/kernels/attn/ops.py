@@ -65,12 +65,13 @@ def _present(results: Sequence[Tensor]) -> list[Any]:
 def _pack(call: Call, names: str, tensors: list[Tensor]) -> tuple[Any, ...]:
     s, o = call.shape, call.options
     formats = ",".join([f"{use}:{format}" for use, format in call.formats])
+    gradients = call.differentiable_lse, call.dbias, call.dsinks
     return (
         tensors,
         names,
         [s.sequences, s.q_tokens, s.k_tokens, s.heads, s.kv_heads, s.dim, s.v_dim, o.left, o.right],
         [o.softmax_scale, o.softcap, o.dropout_p, o.empty_lse],
-        [call.training, call.return_amax, call.return_codes, call.check_seqlens],
+        [call.training, call.return_amax, call.return_codes, call.check_seqlens, *gradients],
         " ".join([s.layout, o.causal_align, o.lse_base, o.lse_layout, formats, call.recipe]),
         call.dtype,
     )
@@ -137,6 +138,10 @@ def _link(call: Call, names: str, dtypes: tuple[torch.dtype, ...]) -> _Link:
         for name, at in position.items()
         if name not in sources and name.startswith(("param.", "alibi", "dropout"))
     }
+    kept |= {name: position[name] for name in ("mask", "bias", "sinks") if name in position}
+    sources |= {"bias": "dbias", "sinks": "dsinks"}
+    if "sinks" in kept:
+        kept["lse"] = Forward._fields.index("lse")
     if "param.descale_dO" in kept:
         kept["descale.dout"] = kept["param.descale_dO"]
     for name in ("saved", *(("cu_seqlens_q", "cu_seqlens_k") if call.shape.packed else ())):
@@ -160,16 +165,22 @@ _known_link = lru_cache(1024)(_link)  # not for a tracer, whose sizes have no ha
 def _save(ctx: Any, link: _Link, results: Sequence[Any], tensors: Sequence[Tensor]) -> None:
     both = (*results, *tensors)
     ctx.save_for_backward(*[both[i] for i in link.kept])
-    ctx.mark_non_differentiable(*[x for x in results[1:] if x is not None])
+    constant = [results[1], *results[2 + link.call.differentiable_lse :]]
+    ctx.mark_non_differentiable(*[x for x in constant if x is not None])
     ctx.set_materialize_grads(False)
     ctx.link = link
 
 
-def _gradients(ctx: Any, dout: Tensor | None) -> list[Tensor | None]:
+def _gradients(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """`grads` are those of the fields of `Forward`."""
     call, names, _, gradients = ctx.link
+    dout, dlse, tensors = grads[0], grads[2], list(ctx.saved_tensors)
+    if call.differentiable_lse and dlse is not None:
+        names, tensors = f"{names} dlse", [*tensors, dlse]
+        dout = dlse.new_zeros(call.shape.of("out"), dtype=call.dtype) if dout is None else dout
     if dout is None:
         return [None] * len(gradients)
-    results = backward(call, names, [dout, *ctx.saved_tensors])
+    results = backward(call, names, [dout, *tensors])
     return [None if i is None else results[i] for i in gradients]
 
 
@@ -181,8 +192,8 @@ class _Attention(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, *others: None) -> Any:
-        return None, None, *_gradients(ctx, dout)
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return None, None, *_gradients(ctx, grads)
 
 
 def _save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -191,5 +202,5 @@ def _save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> N
 
 
 _forward_op.register_autograd(
-    lambda ctx, grads: (_gradients(ctx, grads[0]), *[None] * 6), setup_context=_save_for_op
+    lambda ctx, grads: (_gradients(ctx, grads), *[None] * 6), setup_context=_save_for_op
 )

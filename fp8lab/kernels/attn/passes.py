@@ -47,7 +47,7 @@ def forward(plan: Plan, tensors: Tensors, hopper: bool) -> Forward:
         out = out._replace(copy=saved.out.data)
     if plan.is_empty:
         out.base.zero_()
-        results.lse.fill_(plan.options.empty_lse)
+        _fill_empty_lse(plan, tensors, results.lse)
     else:
         ready = in_place(plan, tensors, "qk") if hopper and not saved.copies else {}
         launcher = _with_copies(plan, tensors, ("q", "k", "v_for_out"), ready, saved.copies, hopper)
@@ -60,27 +60,53 @@ def forward(plan: Plan, tensors: Tensors, hopper: bool) -> Forward:
     return results
 
 
+def _by_head(plan: Plan, rows: Tensor) -> Tensor:
+    """An LSE or its gradient, with the heads last."""
+    return rows if plan.options.lse_layout.endswith("h") else rows.transpose(-1, -2)
+
+
+def _fill_empty_lse(plan: Plan, tensors: Tensors, lse: Tensor) -> None:
+    lse.fill_(plan.options.empty_lse)
+    if tensors.sinks is not None:
+        sinks, lse = tensors.sinks.float() * plan.options.lse_unit, _by_head(plan, lse)
+        lse.copy_(sinks.where(sinks != -math.inf, lse))
+
+
 def new_backward(plan: Plan, tensors: Tensors) -> Backward:
     if plan.recipe.forward_only:
         raise ValueError(f"recipe must have a backward pass, got {plan.recipe.name!r}")
     grads: Any = zip(*(_new_result(plan, tensors.first, name) for name in _GRADIENTS), strict=True)
-    return Backward(*next(grads), *next(grads), *_new_amaxes(plan, tensors.first, 4))
+    terms: Any = (tensors.bias, plan.call.dbias), (tensors.sinks, plan.call.dsinks)
+    others = [x.new_empty(x.shape) if wanted else None for x, wanted in terms]
+    return Backward(*next(grads), *next(grads), *_new_amaxes(plan, tensors.first, 4), *others)
 
 
 def backward(plan: Plan, tensors: Tensors, hopper: bool) -> Backward:
+    """Its `dsinks` comes in parts, as (head, part), which have yet to be summed."""
     results = new_backward(plan, tensors)
+    if results.dsinks is not None:
+        size = plan.shape.heads, plan.padded("q") // 64
+        results = results._replace(dsinks=tensors.first.new_zeros(size, dtype=torch.float32))
     grads = [Scaled(getattr(results, name), results[3 + i]) for i, name in enumerate(_GRADIENTS)]
     found = list(zip(_GRADIENTS, grads, results[6:9], strict=True))
     targets = [target_for(plan, name, grad.data, amax) for name, grad, amax in found]
     if plan.is_empty:
         for target in targets:
             target.base.zero_()
+        if results.dbias is not None:
+            results.dbias.zero_()
+        if plan.call.dsinks and tensors.dlse is not None:  # the LSE is the sink
+            parts = _by_head(plan, tensors.dlse).where(tensors.sinks != -math.inf, 0)
+            results = results._replace(dsinks=parts.flatten(0, -2).T * plan.options.lse_unit)
     else:
         saved = Saved(plan, tensors.saved, "out" not in tensors.inputs)
         inputs = "q", "k", "v", "dout"
         ready = saved.copies or (in_place(plan, tensors, inputs) if hopper else {})
         launcher = _with_copies(plan, tensors, (*USES, "dout", "dout_for_dv"), ready, {}, hopper)
-        _launch_backward(launcher, _row_arguments(launcher, saved), targets, results.amax_dP)
+        rows = _row_arguments(launcher, saved, results.dsinks)
+        _launch_backward(launcher, rows, targets, results.amax_dP)
+        if results.dbias is not None:
+            launcher.launch_dbias(results.dbias, rows)
     for (name, grad, amax), target in zip(found, targets, strict=True):
         cast_result(plan, tensors.params, name, target, grad, amax)
     return results
@@ -100,12 +126,13 @@ def _with_copies(
         offsets = tensors.first.new_empty((plan.shape.heads, plan.padded("q")), dtype=torch.float32)
         changes = changes_for(plan, tensors, offsets)
     copies = make_copies(plan, tensors, [use for use in uses if use not in ready], rooms, changes)
-    return Launcher(plan, tensors, ready | copies, offsets, hopper)
+    return Launcher(plan, tensors, ready | copies, offsets, hopper, {})
 
 
-def _row_arguments(launcher: Launcher, saved: Saved) -> RowArguments:
+def _row_arguments(launcher: Launcher, saved: Saved, dsinks: Tensor | None) -> RowArguments:
     plan, tensors = launcher.plan, launcher.tensors
     heads, padded, delta = plan.shape.heads, plan.padded("q"), tensors.delta
+    dlse = tensors.dlse
     dout, given_out = tensors.inputs["dout"].data, saved.out or tensors.inputs.get("out")
     out, out_descale = given_out or (None, None)
     uncast = dout if plan.recipe.delta_from_uncast_dout and dout.itemsize > 1 else None
@@ -128,6 +155,8 @@ def _row_arguments(launcher: Launcher, saved: Saved) -> RowArguments:
         ds_amax=None,
         query_stats=stats,
         tile_stats=stats.new_empty((heads, padded // 64, TILE_STATS.value)),
+        dlse=Strided(dlse, None if dlse is None else plan.row_strides(dlse), None),
+        dsinks=dsinks,
     )
 
 
@@ -136,8 +165,8 @@ def _launch_backward(
 ) -> None:
     plan, (dq, dk, dv) = launcher.plan, targets
     wanted = None if ds_amax is None else (as_bits(ds_amax), plan.options.softmax_scale)
-    has_stats = rows.own_delta is not None
-    if has_stats:
+    has_stats = rows.own_delta is not None and rows.dlse.base is None
+    if rows.own_delta is not None:
         launcher.launch("delta", rows)
     rounding = plan.recipe.ds_for_dq
     if all(x is None for x in (*rows.ds_scale, rounding.block, rounding.scale)):
@@ -146,7 +175,7 @@ def _launch_backward(
         rows, has_stats = rows._replace(ds_scale=Scale(amax=amax)), False
 
     stats = rows.query_stats, rows.tile_stats
-    chunks = chunks_for(plan) if launcher.hopper else []
+    chunks = chunks_for(plan, launcher.tensors.mask is not None) if launcher.hopper else []
     if not chunks:
         launcher.launch("dq", rows._replace(dq=dq, ds_amax=wanted))
         launcher.launch("dkdv", DkdvArguments(dk, dv, *stats, None, None))

@@ -58,6 +58,8 @@ class Plan:
         FP8 dots need the device's own formats, and descales that are constant along each sum. bf16
         holds a code times a power of two exactly; fp16 holds one times any descale to 11 bits.
         """
+        if self.recipe.operand_format is not None:
+            return torch.bfloat16
         for use, format in self.formats.items():
             if format == "blocks" and self.scheme.block_scaled:
                 raise ValueError(

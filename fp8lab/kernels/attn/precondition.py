@@ -144,7 +144,9 @@ def store_offsets(x: tl.tensor, change: Change, kv_slot: tl.tensor, rows: tl.ten
 
 def changes_for(plan: Plan, tensors: Tensors, offsets: torch.Tensor) -> dict[str, Change]:
     """By use. The cast of q will fill `offsets`."""
-    shape, centring = plan.shape, definition.Centring.of(plan.options, tensors.delta is not None)
+    sums_differ = tensors.delta is not None or tensors.sinks is not None
+    centring = definition.Centring.of(plan.options, sums_differ or plan.call.differentiable_lse)
+    shape = plan.shape
     size = shape.sequences, shape.kv_heads, _CHANNELS.value
     found = Statistics(*(offsets.new_empty(size) for _ in Statistics._fields))
     launch(

@@ -12,9 +12,16 @@ import torch
 import triton.language as tl
 
 from ...reference.cores.tensor_core import HOPPER
-from ...reference.numerics.formats import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
+from ...reference.numerics.formats import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
 from ...reference.numerics.rounding import InputCast, Rounding
-from ...reference.ops.attention.recipes import OUTPUTS, ROUNDINGS, USES, Recipe, from_text
+from ...reference.ops.attention.recipes import (
+    BF16_RECIPE,
+    OUTPUTS,
+    ROUNDINGS,
+    USES,
+    Recipe,
+    from_text,
+)
 from ..device import has_fnuz
 from ..scales import Rule, rule_for
 from .padding import PAD
@@ -26,6 +33,7 @@ TORCH_DTYPES = {
     E5M2FNUZ: torch.float8_e5m2fnuz,
 }
 TRITON_DTYPES = {
+    BF16: tl.bfloat16,
     E4M3: tl.float8e4nv,
     E5M2: tl.float8e5,
     E4M3FNUZ: tl.float8e4b8,
@@ -85,7 +93,7 @@ class Scheme:
     dq_tile: tuple[int, int]
     dkdv_tile: tuple[int, int]
     promotes: bool  # each tile's product is added in float32, and not in the tensor core
-    block_scaled: bool
+    block_scaled: bool  # the dots run in bf16, as they do under the 16-bit recipe too
 
 
 def bits_of(x: float) -> int:
@@ -95,6 +103,11 @@ def bits_of(x: float) -> int:
 
 def is_mx(cast: InputCast | None) -> bool:
     return cast is not None and cast.rule == "mx_rceil"
+
+
+def is_foreign(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether this is an FP8 dtype that Triton cannot read on the device."""
+    return dtype in FORMAT_OF and (FORMAT_OF[dtype] in FNUZ_TWINS) != has_fnuz(device)
 
 
 def on_device(recipe: Recipe, device: torch.device) -> Recipe:
@@ -149,11 +162,12 @@ def scheme_of(text: str, device: torch.device, retile: bool) -> tuple[Recipe, Sc
     ):
         _refuse("ds_for_dq and ds_for_dk differ, and one has no block")
     casts, of_out = (p_forward, p_backward, ds_for_dq, ds_for_dk), recipe.cast_of("out_for_delta")
+    in_bf16 = recipe.operand_format is not None
     mx_inputs = any(is_mx(recipe.cast_of(use)) for use in USES if not use.startswith("out"))
     return recipe, Scheme(
         *casts, TileCast.of("mx", Rounding(of_out.element)) if of_out and is_mx(of_out) else None,
         forward_tile, dq_tile, dkdv_tile, promotes=not recipe.fast_accumulator,
-        block_scaled=mx_inputs or any(cast.kind == "mx" for cast in casts),
+        block_scaled=in_bf16 or mx_inputs or any(cast.kind == "mx" for cast in casts),
     )  # fmt: skip
 
 
@@ -179,6 +193,10 @@ def _tile_cast(cast: Rounding, name: str, strip: int = 0) -> tuple[TileCast, Any
 def _check_casts(recipe: Recipe, fnuz: bool) -> None:
     if recipe.accumulator != HOPPER:
         _refuse("their accumulator is the device's, and the recipe names another")
+    if recipe.operand_format is not None:
+        if replace(recipe, name="bf16") != BF16_RECIPE:
+            _refuse("of the recipes with 16-bit operands, they have only 'bf16' itself")
+        return
     formats = [getattr(recipe, name).format for name in ROUNDINGS]
     for use in USES:
         cast = recipe.cast_of(use)
@@ -204,5 +222,5 @@ def _check_casts(recipe: Recipe, fnuz: bool) -> None:
 def _refuse(reason: str) -> NoReturn:
     raise ValueError(
         "recipe must be 'fp8lab', 'fp8lab_fast', 'fp8lab_train', 'rocm', 'cudnn', 'fa3', 'mxfp8', "
-        f"'cudnn_mxfp8' or one like them. The kernels cannot follow this one: {reason}"
+        f"'cudnn_mxfp8', 'bf16' or one like them. The kernels cannot follow this one: {reason}"
     )

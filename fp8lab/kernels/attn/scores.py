@@ -1,12 +1,14 @@
-"""What happens to a tile of scores in every kernel: masks, softcap, ALiBi and dropout."""
+"""What happens to a tile of scores in every kernel: masks, softcap, bias, sinks and dropout."""
 
 import triton
 import triton.language as tl
 
-from .arguments import Descales, Scores, descale_at
+from .arguments import Bias, Descales, Scores, descale_at
 from .jobs import Job
+from .masks import HIDING, Mask, hide
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+LEAST_FACTOR = tl.constexpr(2.0**-100)  # a factor of 0 would turn a masked score into NaN
 
 
 @triton.jit
@@ -49,6 +51,45 @@ def capped_and_biased(
         s = tl.fma(tl.abs(distance).to(tl.float32), slope * -LOG2_E, s * to_logit)
         to_logit = 1.0
     return s, to_logit, derivative
+
+
+@triton.jit
+def with_bias(
+    s: tl.tensor, factor: tl.tensor, bias: Bias, job: Job, place: tl.tuple, CONFIG: tl.constexpr
+) -> tl.tuple:
+    """A tile and its factor after the bias. `place` has the queries' head and the first column."""
+    rows = job.row + tl.arange(0, CONFIG.rows)[:, None]
+    columns = place[1] + tl.arange(0, CONFIG.columns)[None, :]
+    base = bias.base + job.sequence.to(tl.int64) * bias.strides[0]
+    base += place[0].to(tl.int64) * bias.strides[1] + rows.to(tl.int64) * bias.strides[2]
+    inside = (rows < bias.rows) & (columns < bias.columns)
+    values = tl.load(base + columns.to(tl.int64) * bias.strides[3], inside, 0.0).to(tl.float32)
+    # In a packed batch, anything may stand in the rows past a sequence's end.
+    hidden = (values < HIDING) | (rows >= job.length)
+    return tl.where(hidden, float("-inf"), tl.fma(values, LOG2_E, s * factor)), 1.0
+
+
+@triton.jit
+def with_mask(
+    s: tl.tensor, factor: tl.tensor, mask: Mask, job: Job, place: tl.tuple, CONFIG: tl.constexpr
+) -> tl.tuple:
+    """A tile with -inf where a row does not see a column, and a factor that keeps it so. `place`
+    has the queries' head, the first column and the tile's flags."""
+    head, start, flags = place
+    if flags != 0:
+        indices = tl.arange(0, CONFIG.rows), tl.arange(0, CONFIG.columns)[None, :], 0
+        s = tl.where(visible(job, start, CONFIG, True), s, float("-inf"))
+        s = hide(s, mask, job, (head, start), indices)
+    return s, tl.where(factor < LEAST_FACTOR, LEAST_FACTOR, factor)
+
+
+@triton.jit
+def with_sinks(total: tl.tensor, shift: tl.tensor, sinks: tl.tensor) -> tl.tuple:
+    """Add base-2 `sinks` to each row's `total` of `exp2(logit + shift)`. Returns the new total and
+    shift, and the factor that this change of shift puts on the row's other sums."""
+    new_shift = tl.minimum(shift, -sinks)
+    rescale = tl.exp2(new_shift - shift)
+    return tl.fma(total, rescale, tl.exp2(sinks + new_shift)), new_shift, rescale
 
 
 @triton.jit

@@ -43,6 +43,27 @@ def _logit_offset(job: Job, sizes: Sizes, scores: Scores, lanes: tl.tensor) -> t
 
 
 @triton.jit
+def sink_logits(job: Job, sizes: Sizes, scores: Scores, lanes: tl.tensor) -> tl.tensor:
+    """The sink of each row, in base 2, beside the logits of the centred keys."""
+    sinks = tl.load(scores.sinks + job.head + 0 * lanes).to(tl.float32) * LOG2_E
+    if scores.offsets is not None:
+        sinks -= tl.where(
+            job.row + lanes < job.length, _logit_offset(job, sizes, scores, lanes), 0.0
+        )
+    return sinks
+
+
+@triton.jit
+def sink_shares(job: Job, sizes: Sizes, arguments: tl.tuple, lanes: tl.tensor) -> tl.tensor:
+    """The P of each row's sink, from the caller's LSE."""
+    scores, _, given = arguments
+    sink, exists = tl.load(scores.sinks + job.head).to(tl.float32), job.row + lanes < job.length
+    pointers = _lse_pointers(given.lse, job, sizes, lanes)
+    lse = tl.load(pointers, exists & (sink != float("-inf")), float("inf")).to(tl.float32)
+    return tl.exp2(tl.fma(lse, -given.lse_factor, sink * LOG2_E))
+
+
+@triton.jit
 def store_row_stats(
     job: Job, sizes: Sizes, arguments: tl.tuple, lanes: tl.tensor, rows: tl.tuple
 ) -> None:
@@ -75,7 +96,11 @@ def load_row_stats(job: Job, sizes: Sizes, arguments: tl.tuple, lanes: tl.tensor
     exists = rows < job.length
     if given.row_stats is None:
         sees = tl.maximum(rows + job.low, 0) <= tl.minimum(rows + job.high, job.columns - 1)
+        if scores.sinks is not None:
+            sees = exists
         lse = tl.load(_lse_pointers(given.lse, job, sizes, lanes), exists & sees, float("inf"))
+        if scores.mask is not None or scores.sinks is not None:  # a row may yet see nothing
+            lse = tl.where(lse > float("-inf"), lse, float("inf"))
         lse2, peak = lse.to(tl.float32) * given.lse_factor, (0 * lanes).to(tl.float32)
         if scores.offsets is not None:
             lse2 -= tl.where(exists, _logit_offset(job, sizes, scores, lanes), 0.0)
@@ -119,6 +144,15 @@ def load_delta(
 
 
 @triton.jit
+def load_dlse(job: Job, given: RowArguments, lanes: tl.tensor, lse2: tl.tensor) -> tl.tensor:
+    """The gradient of the natural LSE, which counts as that much less delta. That of a row which
+    sees nothing is often NaN, and is not read."""
+    tokens = job.first_token + job.row + lanes
+    source = row_pointers(given.dlse.base, given.dlse.strides, job.sequence, tokens, job.head)
+    return tl.load(source, lse2 != float("inf"), 0.0).to(tl.float32) * (LOG2_E / given.lse_factor)
+
+
+@triton.jit
 def ds_to_cast(given: RowArguments, units: tl.tuple, CONFIG: tl.constexpr) -> tl.tensor:
     """dS in the `units` of the codes of v and dout, times this, is what the recipe casts."""
     CAST: tl.constexpr = CONFIG.scheme.ds_for_dq
@@ -151,6 +185,12 @@ def store_query_stats(
     DS_CAST: tl.constexpr = CONFIG.scheme.ds_for_dk
     if CONFIG.kernel == "delta":
         tl.store(given.own_delta + _stats_at(job, sizes, lanes, 1), delta)
+    if given.dsinks is not None:  # a sink is like a key whose dP is 0
+        of_rows = tl.where(
+            lse2 == float("inf"), 0.0, sink_shares(job, sizes, arguments, lanes) * delta
+        )
+        part = (job.head * sizes.rows.padded + job.padded_row) // 64
+        tl.store(given.dsinks + part, -tl.sum(of_rows, 0) * v_descale * do_descale)
     if given.ds_amax is not None:
         note_amax(given.ds_amax, ds_amax * v_descale * do_descale)
     ds_floor = DS_CAST.floor * (1.0 / v_descale / do_descale) if DS_CAST.floor > 0 else 0.0

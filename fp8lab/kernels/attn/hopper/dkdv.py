@@ -9,7 +9,7 @@ from ..jobs import Chunk, Sizes
 from ..rounding import LEAST_AMAX
 from . import tiles as t
 from .queues import step_tile
-from .scores import dropout_words, dropped, logit_factor, masked, with_features
+from .scores import dropout_words, dropped, logit_factor, masked, with_features, with_mask
 from .stored import first_row, store_ds
 
 
@@ -31,7 +31,7 @@ def _tiles(steps: Ring, count: gl.tensor, WHICH: gl.constexpr, STEPS: gl.constex
 def dkdv_job(
     share: t.Share, sizes: Sizes, arguments: gl.tuple, chunk: Chunk, CONFIG: gl.constexpr
 ) -> gl.tensor:
-    own, steps, count, job, tiles = share
+    own, steps, count, job, tiles, listed = share
     scores, descales, given = arguments
     P_CAST: gl.constexpr = CONFIG.scheme.p_backward
     DS_CAST: gl.constexpr = CONFIG.scheme.ds_for_dk
@@ -58,7 +58,8 @@ def dkdv_job(
         amax_bits = t.thread_amaxes(t.zeros(ROWS))
         count = skip(steps, count, STEPS * tiles.skip_before)
         acquire(steps, count, tiles.first < tiles.stop)
-        for tile in range(tiles.first, tiles.stop):
+        for step in range(tiles.first, tiles.stop):
+            tile, flag = t.tile_at(listed, step, CONFIG)
             scales = of_head + STEPS * tile * stats.TILE_STATS
             p_codes: gl.tuple = ()
             ds_codes: gl.tuple = ()
@@ -71,7 +72,7 @@ def dkdv_job(
                 floor = gl.load(scales + stats.DS_FLOOR) if DS_CAST.floor > 0 else 0.0
                 dp = t.start_dot(own[1], step_tile(steps, count + i, 1))
                 if i == 0:
-                    release(steps, count - STEPS, tile > tiles.first, STEPS)
+                    release(steps, count - STEPS, step > tiles.first, STEPS)
                 if i + 1 < STEPS:
                     acquire(steps, count + i + 1)
                 s, dp = t.wait_for_both(s, dp)
@@ -81,6 +82,8 @@ def dkdv_job(
                 if scores.softcap is not None:  # now, so that it need not be held past the mask
                     dp = gl.fma(dp, dp_scale, _by_query(steps, count + i, 5)) * derivative
                 s = masked(s, job, tiles, tile, query, negate, PADDING)
+                if scores.mask is not None:
+                    s = with_mask(s, scores.mask, job, (head, query, flag))
                 p = gl.exp2(gl.fma(s, factor, _by_query(steps, count + i, 4)))
                 if scores.softcap is None:
                     dp = gl.fma(dp, dp_scale, _by_query(steps, count + i, 5))
@@ -106,7 +109,7 @@ def dkdv_job(
             part = t.start_sum(dk_acc, ds_codes, _tiles(steps, count, 3, STEPS), DS_CAST, CONFIG)
             dk_descale = gl.load(scales + stats.DK_DESCALE) * ds_descale
             count += STEPS
-            acquire(steps, count, tile + 1 < tiles.stop)
+            acquire(steps, count, step + 1 < tiles.stop)
             dk_acc = t.add_to(dk_acc, part, dk_descale, CONFIG)
         release(steps, count - STEPS, tiles.first < tiles.stop, STEPS)
         count = skip(steps, count, STEPS * tiles.skip_after)

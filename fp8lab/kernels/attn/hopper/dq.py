@@ -8,10 +8,17 @@ from ...hopper.ring import ROWS, acquire, release, skip
 from ..arguments import Descales, descale_at
 from ..jobs import Job, Sizes
 from ..rounding import LEAST_AMAX
-from ..stats import ds_to_cast, load_delta, load_row_stats, store_query_stats
+from ..stats import (
+    ds_to_cast,
+    load_delta,
+    load_dlse,
+    load_row_stats,
+    sink_shares,
+    store_query_stats,
+)
 from . import tiles as t
 from .queues import pooled_max, step_tile
-from .scores import dropout_words, dropped, logit_factor, masked, with_features
+from .scores import dropout_words, dropped, logit_factor, masked, with_features, with_mask
 
 
 @gluon.jit
@@ -40,7 +47,7 @@ def dq_job(
 ) -> gl.tensor:
     """`meeting` has the first three arguments of `pooled_max`. Its pool is empty unless the
     warpgroups share dK's and dV's scales."""
-    own, _, count, job, _ = share
+    own, count, job = share.own, share.count, share.job
     scores, descales, given = arguments
     CAST: gl.constexpr = CONFIG.scheme.ds_for_dq
     lanes = gl.arange(0, ROWS, t.row_layout(CONFIG.columns))
@@ -50,6 +57,8 @@ def dq_job(
     weights = own[0].load(t.wide_layout(CONFIG.width)).to(gl.float32) * signs[1], rows, channels
     delta = load_delta(job, sizes, given, weights, units, CONFIG)
     delta = gl.convert_layout(delta, lanes.type.layout)
+    if given.dlse.base is not None and CONFIG.kernel != "delta":
+        delta -= load_dlse(job, given, lanes, lse2) / units[0] / units[1]
     dp_sign, ds_amax = signs[0] * signs[1], gl.zeros_like(lse2)
     if CONFIG.kernel != "stats":
         found = _over_keys(share, sizes, arguments, (lse2, delta, p_amax), units, dp_sign, CONFIG)
@@ -81,7 +90,7 @@ def _over_keys(
     CONFIG: gl.constexpr,
 ) -> gl.tuple:
     """Returns the new count of steps, dQ's sum, and each row's delta and amaxes of P and dS."""
-    own, steps, count, job, tiles = share
+    own, steps, count, job, tiles, listed = share
     scores, descales, given = arguments
     lse2, delta, p_amax = rows
     CAST: gl.constexpr = CONFIG.scheme.ds_for_dq
@@ -99,12 +108,13 @@ def _over_keys(
     p_sums, dp_sums = t.thread_sums(t.zeros(KEYS)), t.thread_sums(t.zeros(KEYS))
     count = skip(steps, count, tiles.skip_before)
     acquire(steps, count, tiles.first < tiles.stop)
-    for tile in range(tiles.first, tiles.stop):
+    for step in range(tiles.first, tiles.stop):
+        tile, flag = t.tile_at(listed, step, CONFIG)
         if scores.seed is not None:
             words = dropout_words(scores, (job.sequence, job.head, job.row, tile * KEYS), KEYS)
         s = t.start_dot(own[1], step_tile(steps, count, 0))
         dp = t.start_dot(own[0], step_tile(steps, count, 1))
-        release(steps, count - 1, tile > tiles.first)
+        release(steps, count - 1, step > tiles.first)
         s, dp = t.wait_for_both(s, dp)
         s, factor, derivative = with_features(s, to_logit, scores, job.slot, job, tile * KEYS)
         if scores.seed is not None:
@@ -112,6 +122,8 @@ def _over_keys(
         if CONFIG.kernel != "delta" and scores.softcap is not None:
             dp = gl.fma(dp, dp_factor, -delta[:, None]) * derivative
         s = masked(s, job, tiles, tile, tile * KEYS, negate)
+        if scores.mask is not None:
+            s = with_mask(s, scores.mask, job, (job.head, tile * KEYS, flag))
         p = gl.exp2(gl.fma(s, factor, -lse2[:, None]))
         if FINDS_P_AMAX:
             p_bits = gl.maximum(p_bits, _largest_p(p if scores.seed is None else dropped(p, words)))
@@ -135,7 +147,7 @@ def _over_keys(
             operand = t.as_operand(ds * scale, CAST, CONFIG)
             part = t.start_sum(acc, (operand,), (step_tile(steps, count, 2),), CAST, CONFIG)
         count += 1
-        acquire(steps, count, tile + 1 < tiles.stop)
+        acquire(steps, count, step + 1 < tiles.stop)
         if CONFIG.kernel == "dq":
             acc = t.add_to(acc, part, descale, CONFIG)
     release(steps, count - 1, tiles.first < tiles.stop)
@@ -143,6 +155,8 @@ def _over_keys(
 
     if CONFIG.kernel == "delta":
         p_sum = gl.sum(p_sums, 1)
+        if scores.sinks is not None:
+            p_sum += sink_shares(job, sizes, arguments, gl.arange(0, ROWS, p_sum.type.layout))
         mean = gl.sum(dp_sums, 1) * dp_factor / gl.where(p_sum == 0, 1.0, p_sum)
         delta = gl.convert_layout(mean, delta.type.layout)
     if FINDS_P_AMAX:

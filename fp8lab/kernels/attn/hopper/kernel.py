@@ -13,13 +13,14 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from ...hopper.ring import ROWS, Ring, buffers_for, new_ring, release
 from ..entry import compiled_by
 from ..jobs import Chunk, Sizes, job_at
+from ..masks import list_of
 from .dkdv import dkdv_job
 from .dq import dq_job
 from .forward import forward_job
 from .loader import load_jobs
 from .queues import JOB_WORDS, PLAIN, new_pool, next_job, own_tiles
 from .stored import stored_dq_job
-from .tiles import Share, tile_range
+from .tiles import Share, listed_range, tile_range
 
 kernel = compiled_by(gluon.jit, "hopper")
 
@@ -49,6 +50,7 @@ def body(
         steps = new_ring(buffers_for(streamed, CONFIG.stages), CONFIG.stages, WARPGROUPS)
     POOLED: gl.constexpr = CONFIG.kernel == "dq" and CONFIG.scheme.dq_tile[0] > ROWS
     pool = new_pool(WARPGROUPS) if POOLED else ()
+    masks = () if arguments[0].mask is None else (arguments[0].mask,)
     hopper.fence_async_shared()
     # The two short lists are the warps and the registers of every partition but the first.
     if WARPGROUPS == 2:
@@ -56,7 +58,7 @@ def body(
             [
                 (_work, (jobs, steps, pool, sizes, arguments, order[3], 0, CONFIG)),
                 (_work, (jobs, steps, pool, sizes, arguments, order[3], 1, CONFIG)),
-                (load_jobs, (jobs, steps, own, streamed, sizes, order, CONFIG)),
+                (load_jobs, (jobs, steps, own, streamed, sizes, order, masks, CONFIG)),
             ],
             [4, 1],
             [240, 24],
@@ -67,7 +69,7 @@ def body(
                 (_work, (jobs, steps, pool, sizes, arguments, order[3], 0, CONFIG)),
                 (_work, (jobs, steps, pool, sizes, arguments, order[3], 1, CONFIG)),
                 (_work, (jobs, steps, pool, sizes, arguments, order[3], 2, CONFIG)),
-                (load_jobs, (jobs, steps, own, streamed, sizes, order, CONFIG)),
+                (load_jobs, (jobs, steps, own, streamed, sizes, order, masks, CONFIG)),
             ],
             [4, 4, 1],
             [160, 160, 32],
@@ -91,7 +93,11 @@ def _work(
     while head >= 0:
         job = job_at(sizes, head, sequence, row + WARPGROUP * ROWS)
         tiles = tile_range(job_at(sizes, head, sequence, row), job, CONFIG)
-        share = Share(own_tiles(jobs, job_count, WARPGROUP), steps, count, job, tiles)
+        listed: gl.tuple = ()
+        if arguments[0].mask is not None:
+            listed = list_of(arguments[0].mask, sizes, job, CONFIG), 1 << WARPGROUP
+            tiles = listed_range(tiles, listed[0], WARPGROUP)
+        share = Share(own_tiles(jobs, job_count, WARPGROUP), steps, count, job, tiles, listed)
         if CONFIG.kernel == "forward":
             count = forward_job(share, sizes, arguments, CONFIG)
         elif CONFIG.kernel == "dkdv":

@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...hopper.ring import ROWS, Ring, claim, tma_load
 from ..jobs import Chunk, Job, Sizes, job_at, tile_bounds
+from ..masks import list_of, listed_tile
 from ..padding import Axis, sequence_at, span
 from .queues import write_job
 from .stored import first_row
@@ -22,10 +23,11 @@ def load_jobs(
     streamed: gl.tuple,
     sizes: Sizes,
     order: gl.tuple,
+    masks: gl.tuple,
     CONFIG: gl.constexpr,
 ) -> None:
     """Some of a head's jobs are empty. Several heads are worked through side by side, and under a
-    causal mask their longest jobs come first."""
+    causal mask their longest jobs come first. `masks` holds the caller's mask, if there is one."""
     counter, per_head, together, chunk = order
     ROWS_ARE_KEYS: gl.constexpr = CONFIG.kernel == "dkdv"
     number, job_count, step_count = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
@@ -55,7 +57,9 @@ def load_jobs(
             job_count += 1
             if len(streamed) > 0:
                 job = job_at(sizes, head, sequence, row)
-                step_count = _load_steps(steps, step_count, streamed, job, sizes, chunk, CONFIG)
+                step_count = _load_steps(
+                    steps, step_count, streamed, job, sizes, chunk, masks, CONFIG
+                )
         number = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
     slot, loaded = claim(jobs, job_count)
     write_job(jobs, slot, (-1, 0, 0))
@@ -83,6 +87,7 @@ def _load_steps(
     job: Job,
     sizes: Sizes,
     chunk: Chunk,
+    masks: gl.tuple,
     CONFIG: gl.constexpr,
 ) -> gl.tensor:
     """Load all that streams past a job's rows, and return the new count of steps. First come the
@@ -93,10 +98,16 @@ def _load_steps(
         0 if CONFIG.kernel == "stored_dq" else 1 if CONFIG.kernel == "forward" else 2
     )
     bounds = tile_bounds(job, job.columns, CONFIG.rows, CONFIG.columns)
+    if len(masks) > 0:
+        listed = list_of(masks[0], sizes, job, CONFIG)
+        bounds = 0, 0, 0, gl.load(listed)
     first = job.head * sizes.group if ROWS_ARE_KEYS else job.head // sizes.group
     for head in range(first, first + (sizes.group if ROWS_ARE_KEYS else 1)):
         corner = _corner(streamed[0], sizes.columns, job.sequence, head, 0)
-        for column in range(bounds[0] * CONFIG.columns, bounds[3] * CONFIG.columns, STEP):
+        for at_step in range(bounds[0] * CONFIG.columns, bounds[3] * CONFIG.columns, STEP):
+            column = at_step
+            if len(masks) > 0:
+                column = listed_tile(listed, at_step // CONFIG.columns)[0] + column % CONFIG.columns
             slot, loaded = claim(steps, count)
             mbarrier.expect(loaded, _bytes_in(streamed))
             for i in gl.static_range(len(streamed)):

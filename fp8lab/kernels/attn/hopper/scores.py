@@ -6,10 +6,9 @@ from triton.experimental.gluon import language as gl
 from ...hopper.ring import ROWS
 from ..arguments import Descales, Scores
 from ..jobs import Job
-from ..scores import capped_and_biased, four_kept, logit_scale
+from ..masks import Mask, hide
+from ..scores import LEAST_FACTOR, capped_and_biased, four_kept, logit_scale
 from .tiles import TileRange
-
-_LEAST_FACTOR = gl.constexpr(2.0**-100)
 
 
 @gluon.jit
@@ -17,7 +16,7 @@ def logit_factor(scores: Scores, descales: Descales, slot: gl.tensor, group: gl.
     """Its size, and whether it is negative, as a user's descale may be. A size of 0 would turn a
     masked score into NaN."""
     factor = logit_scale(scores, descales, slot, group)
-    return gl.where(gl.abs(factor) < _LEAST_FACTOR, _LEAST_FACTOR, gl.abs(factor)), factor < 0
+    return gl.where(gl.abs(factor) < LEAST_FACTOR, LEAST_FACTOR, gl.abs(factor)), factor < 0
 
 
 @gluon.jit
@@ -64,6 +63,17 @@ def masked(
             if PADDING:
                 last = gl.where(rows < job.length, last, -1)
             s = gl.where(fixed <= last - origin, s, float("-inf"))
+    return s
+
+
+@gluon.jit
+def with_mask(s: gl.tensor, mask: Mask, job: Job, place: gl.tuple) -> gl.tensor:
+    """The tile after `masked`, with -inf where the caller's mask hides a column too. `place` has
+    the queries' head, the first column and the warpgroup's flag."""
+    if place[2] != 0:
+        _, fixed, own = _indices(s)
+        rows = gl.arange(0, ROWS, gl.SliceLayout(1, s.type.layout))
+        s = hide(s, mask, job, place, (rows, fixed, own))
     return s
 
 

@@ -93,7 +93,7 @@ def stored_dq_job(
     CONFIG: gl.constexpr,
 ) -> gl.tensor:
     """It reads just the tiles that the dK/dV kernel has stored, as both find them by one rule."""
-    _, steps, count, job, tiles = share
+    steps, count, job, tiles = share.steps, share.count, share.job, share.tiles
     CAST: gl.constexpr = CONFIG.scheme.ds_for_dq
     row = first_row(chunk, job.head - chunk.first_head, job, 0, False) + job.row
     descales, spacing = (

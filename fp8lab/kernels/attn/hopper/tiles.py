@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ...hopper.ring import ROWS, Ring
 from ..jobs import Job, tile_bounds
+from ..masks import listed_tile, steps_of_strip
 from ..padding import Strided, operand_order
 from ..results import store_result
 from ..rounding import rounded
@@ -23,7 +24,8 @@ _TO_E4M3, _TO_E5M2 = (gl.constexpr(_CAST_FOUR.replace("FORMAT", x)) for x in ("e
 
 class TileRange(NamedTuple):
     """A warpgroup reads the tiles from `first` to `stop`, and masks all but `whole` to `ragged`.
-    It skips those before and after them, which are loaded for the job's other warpgroups."""
+    It skips those before and after them, which are loaded for the job's other warpgroups.
+    With a caller's mask, `first` and `stop` count the steps of the job's list of tiles."""
 
     first: gl.tensor
     whole: gl.tensor
@@ -41,6 +43,7 @@ class Share(NamedTuple):
     count: gl.tensor  # of the steps that the warpgroup has passed before this job
     job: Job
     tiles: TileRange
+    listed: gl.tuple  # with a caller's mask: the job's list of tiles, and the warpgroup's flag
 
 
 @gluon.jit
@@ -51,6 +54,23 @@ def tile_range(whole_job: Job, job: Job, CONFIG: gl.constexpr) -> TileRange:
     before = gl.where(count > 0, first - loaded[0], 0)
     after = loaded[3] - loaded[0] - before - count
     return TileRange(first, whole, ragged, first + count, before, after)
+
+
+@gluon.jit
+def listed_range(tiles: TileRange, listed: gl.tensor, WARPGROUP: gl.constexpr) -> TileRange:
+    """The loader reads the same length of the list, so every step is either read or skipped."""
+    first, stop = steps_of_strip(listed, WARPGROUP)
+    return TileRange(first, tiles.whole, tiles.ragged, stop, first, gl.load(listed) - stop)
+
+
+@gluon.jit
+def tile_at(listed: gl.tuple, step: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+    """The number of a step's tile, and whether the warpgroup needs the caller's mask there."""
+    flag = 0
+    if len(listed) > 0:
+        column, flags = listed_tile(listed[0], step)
+        step, flag = column // CONFIG.columns, flags & listed[1]
+    return step, flag
 
 
 @gluon.constexpr_function

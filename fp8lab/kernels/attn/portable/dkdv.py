@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 
 from ..jobs import Job, Sizes, tile_bounds
+from ..masks import list_of, listed_tile
 from ..padding import PAD
 from ..results import store_result
 from ..rounding import rounded
-from ..scores import capped_and_biased, distances, kept, logit_scale, visible
+from ..scores import capped_and_biased, distances, kept, logit_scale, visible, with_bias, with_mask
 from ..stats import DK_DESCALE, DP_SCALE, DS_FLOOR, DV_DESCALE, TILE_STATS
 
 
@@ -21,6 +22,8 @@ def dkdv_job(
     k_tiles, v_tiles, q_tiles, do_tiles, do_transposed, q_transposed = tiles
     scores, descales, given = arguments
     ROWS: tl.constexpr = CONFIG.rows
+    FIRST_PART: tl.constexpr = CONFIG.first_part
+    PARTS: tl.constexpr = CONFIG.parts
     CHANNELS: tl.constexpr = CONFIG.channels
     V_CHANNELS: tl.constexpr = CONFIG.v_channels
     COLUMNS: tl.constexpr = CONFIG.columns
@@ -31,6 +34,9 @@ def dkdv_job(
     lanes = tl.arange(0, ROWS)
     # Queries past the end have P = 0, so a last partial tile needs no mask.
     bounds = tile_bounds(job, tl.cdiv(job.columns, COLUMNS) * COLUMNS, ROWS, COLUMNS)
+    if scores.mask is not None:
+        listed = list_of(scores.mask, sizes, job, CONFIG)
+        bounds = 0, 0, tl.load(listed), 0
     line = (sizes.columns.padded // PAD).to(tl.int64) * PAD  # tells the compiler that it is aligned
 
     k = k_tiles.load([job.head * sizes.rows.padded + job.padded_row, 0])
@@ -49,9 +55,11 @@ def dkdv_job(
             dv_acc *= tl.div_rn(dv_unit, dv_own)
             dk_acc *= tl.div_rn(dk_unit, dk_own)
             dv_unit, dk_unit = dv_own, dk_own
-        for part in tl.static_range(0 if CONFIG.masks_before else 1, 2 + CONFIG.masks_after):
+        for part in tl.static_range(FIRST_PART, PARTS):
             for tile in range(bounds[part], bounds[part + 1]):
                 query = tile * COLUMNS
+                if scores.mask is not None:
+                    query, flags = listed_tile(listed, tile)
                 padded_query = job.padded_column + query
                 stats = given.query_stats + 2 * head * line + padded_query + tl.arange(0, COLUMNS)
                 scales = given.tile_stats + (first_row + query) // STRIP * TILE_STATS
@@ -62,6 +70,10 @@ def dkdv_job(
                 dp = tl.dot(v, do_tiles.load([first_row + query, 0]).T)
                 distance = distances(job, query, CONFIG)
                 s, factor, derivative = capped_and_biased(s, to_logit, scores, slot, distance)
+                if scores.bias is not None:
+                    s, factor = with_bias(s, factor, scores.bias, job, (head, query), CONFIG)
+                if scores.mask is not None:
+                    s, factor = with_mask(s, factor, scores.mask, job, (head, query, flags), CONFIG)
                 p = tl.exp2(tl.fma(s, factor, tl.load(stats)[None, :]))
                 if part != 1:
                     p = tl.where(visible(job, query, CONFIG, CONFIG.masks_after), p, 0.0)

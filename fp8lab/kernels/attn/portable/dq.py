@@ -9,10 +9,18 @@ import triton.language as tl
 
 from ..arguments import descale_at
 from ..jobs import Job, Sizes, tile_bounds
+from ..masks import list_of, listed_tile
 from ..results import store_result
 from ..rounding import rounded
-from ..scores import capped_and_biased, distances, kept, logit_scale, visible
-from ..stats import ds_to_cast, load_delta, load_row_stats, store_query_stats
+from ..scores import capped_and_biased, distances, kept, logit_scale, visible, with_bias, with_mask
+from ..stats import (
+    ds_to_cast,
+    load_delta,
+    load_dlse,
+    load_row_stats,
+    sink_shares,
+    store_query_stats,
+)
 
 
 @triton.jit
@@ -22,6 +30,8 @@ def dq_job(
     do_tiles, q_tiles, k_tiles, v_tiles = tiles[:4]
     scores, descales, given = arguments
     ROWS: tl.constexpr = CONFIG.rows
+    FIRST_PART: tl.constexpr = CONFIG.first_part
+    PARTS: tl.constexpr = CONFIG.parts
     CHANNELS: tl.constexpr = CONFIG.channels
     CAST: tl.constexpr = CONFIG.scheme.ds_for_dq
     OWN_SCALES: tl.constexpr = CAST.kind == "row" or CAST.kind == "tile"
@@ -33,22 +43,33 @@ def dq_job(
     to_cast = ds_to_cast(given, (v_descale, do_descale), CONFIG)
     to_codes = 1.0 / v_descale / do_descale
     bounds = tile_bounds(job, job.columns, ROWS, CONFIG.columns)
+    if scores.mask is not None:
+        listed = list_of(scores.mask, sizes, job, CONFIG)
+        bounds = 0, 0, tl.load(listed), 0
 
     q = q_tiles.load([job.head * sizes.rows.padded + job.padded_row, 0])
     do = do_tiles.load([job.head * sizes.rows.padded + job.padded_row, 0])
     weights = do.to(tl.float32), lanes, tl.arange(0, do.shape[1])
     delta = load_delta(job, sizes, given, weights, (v_descale, do_descale), CONFIG)
     lse2, p_amax = load_row_stats(job, sizes, arguments, lanes)
+    if given.dlse.base is not None and CONFIG.kernel != "delta":
+        delta -= load_dlse(job, given, lanes, lse2) / v_descale / do_descale
     ds_amax, p_sum = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
     acc = tl.zeros([ROWS, CHANNELS], tl.float32)
-    for part in tl.static_range(0 if CONFIG.masks_before else 1, 3):
+    for part in tl.static_range(FIRST_PART, PARTS):
         for tile in range(bounds[part], bounds[part + 1]):
             key = tile * CONFIG.columns
+            if scores.mask is not None:
+                key, flags = listed_tile(listed, tile)
             k_row = kv_head * sizes.columns.padded + job.padded_column + key
             s = tl.dot(q, k_tiles.load([k_row, 0]).T)
             dp = tl.dot(do, v_tiles.load([k_row, 0]).T)
             distance = distances(job, key, CONFIG)
             s, factor, derivative = capped_and_biased(s, to_logit, scores, slot, distance)
+            if scores.bias is not None:
+                s, factor = with_bias(s, factor, scores.bias, job, (job.head, key), CONFIG)
+            if scores.mask is not None:
+                s, factor = with_mask(s, factor, scores.mask, job, (job.head, key, flags), CONFIG)
             p = tl.exp2(tl.fma(s, factor, -lse2[:, None]))
             if part != 1:
                 p = tl.where(visible(job, key, CONFIG, True), p, 0.0)
@@ -78,6 +99,8 @@ def dq_job(
                     acc = tl.dot(codes, k.T, acc)
 
     if CONFIG.kernel == "delta":
+        if scores.sinks is not None:
+            p_sum += sink_shares(job, sizes, arguments, lanes)
         delta /= tl.where(p_sum == 0, 1.0, p_sum)
     if CONFIG.kernel == "dq":
         to_dq = (

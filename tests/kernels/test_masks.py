@@ -6,11 +6,12 @@ from unittest import mock
 import pytest
 import torch
 
-from fp8lab import compare, compare_kernel, kernels, reference, sweep
+from fp8lab import compare, kernels, reference, sweep
 from fp8lab.kernels.attn import launch
 
+from .. import oracles
 from ..problems import gaussian
-from .running import RECIPES, assert_same, on, run, with_lse
+from .running import RECIPES, assert_same, on, portable_only, run, with_lse
 
 
 def noise(*shape):
@@ -75,3 +76,145 @@ def test_within_the_references_noise(problem, options, device):
     tensors, options = on(device, problem[0]), {"recipe": "fp8lab"} | problem[1] | options
     options = {name: x.to(device) if torch.is_tensor(x) else x for name, x in options.items()}
     compare(with_terms(tensors, **options), reference.attention(*tensors, **options)).check()
+
+
+def test_the_backward_alone_ignores_the_lse_of_a_row_that_sees_nothing(device):
+    q, k, v, dout = on(device, gaussian(20, 30)[0])
+    bias = noise(20, 30).index_fill(0, torch.tensor([3]), torch.finfo(torch.float32).min)
+    options = {"bias": bias.to(device), "sinks": torch.tensor([1, -torch.inf], device=device)}
+    out, lse = with_lse(q, k, v, **options)
+    assert not out[0, 3].any()
+    dlse = torch.ones_like(lse)
+    wanted = with_terms((q, k, v, dout), dlse=dlse, **options)
+    dlse[0, 1, 3] = torch.nan
+    found = kernels.attention_backward(q, k, v, dout, out=out, lse=lse, dlse=dlse, **options)
+    for name, x in zip(("dq", "dk", "dv", "dbias", "dsinks"), found, strict=True):
+        assert (x - wanted[name]).norm() < 0.01 * wanted[name].norm(), name
+
+
+def test_a_ring_of_two_has_the_gradients_of_the_whole(device):
+    def ring(q, k, v):
+        parts = zip(k.chunk(2, 1), v.chunk(2, 1), strict=True)
+        options = {"recipe": "bf16", "differentiable_lse": True, "lse_layout": "bsh"}
+        outs, lses = map(
+            torch.stack, zip(*(with_lse(q, *x, **options) for x in parts), strict=True)
+        )
+        return (outs * lses.softmax(0)[..., None]).sum(0), lses.logsumexp(0).detach()
+
+    tensors = on(device, gaussian(20, 30, heads=1)[0])
+    found, wanted = run(*tensors, ring), oracles.with_gradients(*(x.cpu() for x in tensors))
+    for name in ("out", "dq", "dk", "dv"):
+        assert (found[name].cpu() - wanted[name]).norm() < 0.01 * wanted[name].norm(), name
+
+
+def test_a_job_lists_the_tiles_that_it_sees_and_flags_those_that_are_cut(device):
+    q, k, v, _ = on(device, gaussian(100, 600, heads=1)[0])
+    mask = torch.zeros(100, 600, dtype=bool, device=device)
+    mask[:, :128], mask[:64, 384:512], mask[99, 300] = True, True, True
+    made, new_mask = [], launch.new_mask
+    with (
+        portable_only(),
+        mock.patch.object(launch, "new_mask", lambda *x: made.append(new_mask(*x)) or made[-1]),
+    ):
+        kernels.attention(q, k, v, mask=mask)
+    assert [x[8 : 8 + x[0]].tolist() for x in made[0].lists[0]] == [[0, 384], [0, 256 + 1]]
+
+
+def test_compiled_equals_eager(device):
+    tensors = on(device, gaussian(20, 30)[0])
+    options = {name: x.to(device) for name, x in (EVERYTHING | {"dlse": noise(1, 2, 20)}).items()}
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(with_lse, fullgraph=True, backend=backend)
+    assert_same(with_terms(tensors, compiled, **options), with_terms(tensors, **options))
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_with_a_new_mask():
+    tensors = on("cuda", gaussian(300, 300, dim=128, batch=2)[0])
+    mask = padding([0, 130], [200, 300], 300).cuda()
+    step = partial(with_terms, tensors, mask=mask, sinks=noise(2).cuda(), causal=True)
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step()
+    mask.copy_(padding([250, 0], [300, 7], 300))
+    graph.replay()
+    assert_same(captured, step())
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error::fp8lab.kernels.FallbackWarning")
+@pytest.mark.parametrize("recipe", ["fp8lab", "fp8lab_128", "fp8lab_train", "cudnn", "bf16"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_hopper_kernels_take_masks_and_sinks(recipe, causal):
+    tensors = on("cuda", gaussian(700, 900, heads=4, kv_heads=2, dim=128, batch=2)[0])
+    blocks = noise(2, 4, 7, 9).repeat_interleave(100, 2).repeat_interleave(100, 3) > 0.3
+    options = {"mask": blocks.cuda(), "sinks": noise(4).cuda(), "dlse": noise(2, 4, 700).cuda()}
+    options |= {"recipe": recipe, "causal": causal}
+    compare(with_terms(tensors, **options), reference.attention(*tensors, **options)).check()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("recipe", ["fp8lab", "bf16"])
+def test_the_sweep(recipe, device):
+    kernel, also = partial(with_lse, recipe=recipe), ("mask", "bias", "sinks", "empty")
+    sweep(reference.attention, kernel, recipe=recipe, also=also, dims=32, max_length=270).check()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("recipe", ["fp8lab_train", "bf16"])
+def test_a_hugging_face_model_trains_on_padded_batches(recipe, device):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=32, hidden_size=64, intermediate_size=64, num_hidden_layers=1,
+        num_attention_heads=2, num_key_value_heads=1, attn_implementation="sdpa",
+    )  # fmt: skip
+    kept = padding([0, 9], [15, 24], 24)[:, 0, 0].to(device)  # on the right, and on the left
+
+    def losses(attention):
+        torch.manual_seed(0)
+        model = transformers.LlamaForCausalLM(config).to(device)
+        optimizer, found = torch.optim.AdamW(model.parameters(), 2e-3), []
+        with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", attention):
+            for _ in range(16):  # a sequence repeats one token among noise, which takes attention
+                token, other = torch.randint(4, (2, 1)), torch.randint(4, 32, (2, 24))
+                tokens = token.where(torch.rand(2, 24) < 0.5, other).to(device)
+                labels = tokens.where(kept & kept.roll(1, 1), -100)
+                loss = model(tokens, attention_mask=kept, labels=labels).loss
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                found.append(loss.item())
+        return torch.tensor(found)
+
+    torchs = torch.nn.functional.scaled_dot_product_attention
+    ours = mock.Mock(wraps=partial(kernels.scaled_dot_product_attention, recipe=recipe))
+    wanted, found = losses(torchs), losses(ours)
+    unmasked = losses(lambda *qkv, attn_mask, **x: torchs(*qkv, **x | {"is_causal": True}))
+    assert ours.call_args.kwargs["attn_mask"].dtype == torch.bool
+    assert found[-4:].mean() < found[0] - 0.3
+    assert (found - wanted).abs().max() < min(0.02, (unmasked - wanted).abs().max() / 5)
+
+
+Q = torch.ones(1, 6, 2, 32)
+PACKED_Q = dict.fromkeys("qkv", Q[0]) | {"cu_seqlens_q": [0, 1, 6], "cu_seqlens_k": [0, 3, 6]}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"mask": torch.ones(6, 6)}, "mask must be boolean"),
+        ({"mask": torch.ones(6, dtype=bool).numpy()}, "mask must be a torch tensor"),
+        ({"mask": torch.ones(6, dtype=bool, device="meta")}, "mask must be on q's device"),
+        ({"bias": torch.ones(3, 6, 6)}, "bias must broadcast to"),
+        ({"bias": torch.ones(6, dtype=torch.float64)}, "bias must be bfloat16, float16 or float32"),
+        (
+            PACKED_Q | {"bias": torch.ones(4, 3)},
+            "bias must cover the longest sequence, which has 5",
+        ),
+        ({"differentiable_lse": True}, "differentiable_lse needs return_lse=True"),
+    ],
+)
+def test_bad_input(change, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        kernels.attention(**dict.fromkeys("qkv", Q) | change)

@@ -11,6 +11,7 @@ except ImportError as error:
 
 from .attn.api import attention, attention_backward
 from .attn.inputs import draw_dropout_seed
+from .attn.paged import paged_attention
 from .delayed import DelayedScalingAttention
 from .experts.api import moe
 from .fused_casts.api import rms_norm_quantize, swiglu_quantize
@@ -48,6 +49,7 @@ __all__ = [
     "grouped_matmul",
     "linear",
     "moe",
+    "paged_attention",
     "quantize",
     "rms_norm_quantize",
     "scaled_dot_product_attention",

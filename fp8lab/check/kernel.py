@@ -136,8 +136,8 @@ def compare_kernel(
     arguments = Arguments.of(ref, inputs, options, dout)
     # Under a recipe, the exact values are those of the inputs after the recipe's casts.
     plain = operation.without_casts if operation else {}
-    given = {**getattr(ref, "keywords", {}), **options, **for_ref}
-    recast = any(given.get(k, parameters_of(operation)[k].default) != x for k, x in plain.items())
+    given = {name: x.default for name, x in parameters_of(ref).items()} | options | for_ref
+    recast = any(given.get(name, x) != x for name, x in plain.items())
     uncast = partial(run_ref, **plain)
     report = operations.compare_kernel(expected, uncast, recast, run_impl, arguments, logic, model)
     return _warned(report, outputs, optional)

@@ -122,6 +122,15 @@ class PagedCases(Cases):
                 side: [min(n, length) for n in spec[side]] for side in ("queries", "keys")
             }
 
+    def how_to_avoid(self, spec: Spec, limits: SweepLimits) -> list[str]:
+        unusual = [spec["form"], *(flag for flag in _FLAGS if flag in spec)]
+        unusual += [_KEYWORDS[name] for name in spec["options"] if name != "causal"]
+        ways = [f"skip={name!r}" for name in unusual if name in self.features and name != "decode"]
+        for name, limit in (("cache", "caches"), ("page_size", "page_sizes")):
+            if spec[name] != limits.own[limit][0]:
+                ways.append(f"{limit}={tuple(x for x in limits.own[limit] if x != spec[name])}")
+        return ways
+
     def arguments(
         self, spec: Spec, rng: np.random.Generator, limits: SweepLimits, padding: float
     ) -> tuple[list[Any], dict[str, Any]]:
@@ -165,8 +174,10 @@ def _spec(
     has = has - {"fp8_q"} if cache in ("float", "token") else has
     has |= {"fp8_q"} if limits.quantized else set()
     forms = [form for form in _FORMS[1:] if form in has]
-    if not forms:
-        forms, queries = [form for form in _FORMS if form in limits], [1] * len(queries)
+    # Several new tokens need a mask, and a kernel that cannot be told which has one of its own.
+    if not forms or not ("causal" in limits or "causal" in limits.fixed):
+        forms = [form for form in forms if form == "packed"] or [x for x in _FORMS if x in limits]
+        queries = [1] * len(queries)
     least = int("empty" not in has)
     keys = [limits.length(max(n, least if request else 1)) for request, n in enumerate(keys)]
     if forms[0] == "packed":

@@ -68,3 +68,15 @@ def test_a_failure_is_shrunk_and_its_reproducer_fails(tmp_path):
     assert (spec["cache"], len(spec["keys"]), "shared" in spec) == ("head", 1, False)
     with pytest.raises(AssertionError, match="head 0"):
         runpy.run_path(str(report.reproducer))["test_case"]()
+
+
+def test_a_kernel_with_no_keywords_gets_one_query_and_is_told_which_limit_it_needs(tmp_path):
+    def decode(q, k_cache, v_cache, block_table, seq_lens):
+        assert q.shape[:1] == seq_lens.shape == q.shape[:-2]
+        assert k_cache.codes.any()
+        return paged(q, k_cache, v_cache, block_table, seq_lens)
+
+    small = SMALL | {"max_length": 20, "skip": ("window", "softmax_scale", "softcap", "sinks")}
+    report = sweep(paged_attention, decode, **small, out_dir=tmp_path)
+    assert report.findings[0].kind == "exception"
+    assert "pass caches=('tensor', 'head', 'token')" in str(report.notes)

@@ -191,9 +191,14 @@ def conventions(problem: Problem, right: Mapping[str, Expected]) -> Iterator[Fau
         own, casts = problem.recipe, list(_other_formats(problem))
         if not any(cast.descale for _, cast in own.casts):  # which the caller has fixed
             casts += [(habit, *pair) for habit, pair in _CASTS.items()]
+        uncast = {
+            source: x
+            for source, x in problem.made.items()
+            if source[0] in problem.inputs and not source[1]
+        }
         for habit, recipe, source in casts:
             if (recipe.inputs, recipe.casts) != (own.inputs, own.casts):
-                run = _Reading(replace(problem, recipe=recipe, made={}), problem, right)
+                run = _Reading(replace(problem, recipe=recipe, made=dict(uncast)), problem, right)
                 fix = f"recipe={source}"
                 yield Fault("input_quantization", f"the kernel {habit}", run, {"variety": fix}, fix)
 

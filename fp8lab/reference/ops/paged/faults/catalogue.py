@@ -41,13 +41,7 @@ class PagedFaults(Catalogue):
         return self._for_caller(self.attention.stricter())
 
     def conventions(self) -> Iterator[Fault]:
-        found = [x for x in self.attention.conventions() if x.kind != "causal_alignment"]
-        operands = self.paged.packed.operands
-        if operands["k"].format and not operands["q"].format:
-            run, fix = Changed(self.paged.packed, {"recipe": SGLANG}), 'recipe="sglang"'
-            message = "the kernel casts q and P to e4m3 with no scale, as SGLang's does"
-            found.append(Fault("input_quantization", message, run, {"variety": fix}, fix))
-        return self._for_caller(found)
+        return self._for_caller(self._conventions())
 
     def faults(self, sample: Sample | None) -> Iterator[Fault]:
         return self._for_caller(self._faults(sample and _packed_sample(self.paged, sample)))
@@ -64,6 +58,14 @@ class PagedFaults(Catalogue):
             return None
         actual, wrong = (self.paged.to_packed(name, x) for x in (actual, wrong))
         return by_page(self.paged, actual - self.right[name].exact, wrong)
+
+    def _conventions(self) -> Iterator[Fault]:
+        packed = self.paged.packed
+        yield from (x for x in self.attention.conventions() if x.kind != "causal_alignment")
+        if packed.operands["k"].format and not packed.operands["q"].format:
+            run, fix = Changed(packed, {"recipe": SGLANG}), 'recipe="sglang"'
+            message = "the kernel casts q and P to e4m3 with no scale, as SGLang's does"
+            yield Fault("input_quantization", message, run, {"variety": fix}, fix)
 
     def _faults(self, sample: Sample | None) -> Iterator[Fault]:
         paged = self.paged

@@ -129,7 +129,12 @@ def test_a_quantize_with_a_seed_and_a_descale_for_the_tensor(gpu):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["rowwise", "tensorwise", "blockwise"])
-def test_each_pass_of_a_linear_is_one_replay(name, gpu):
+def test_each_pass_of_a_linear_is_one_replay(name, gpu, monkeypatch):
+    # A plain call frees x's amaxes before it casts w, and their addresses would come up again.
+    held, zeros_like = [], torch.zeros_like
+    monkeypatch.setattr(
+        torch, "zeros_like", lambda *a, **k: held.append(zeros_like(*a, **k)) or held[-1]
+    )
     text, x = LINEAR_RECIPES[name].text, partial(torch.ones, 256, 256, dtype=torch.bfloat16)
     forward, backward = planned(passes._forward), planned(passes._backward)
     options = (text, torch.bfloat16, True, True)

@@ -10,6 +10,7 @@ import torch
 from benchmarks.faults.operations.linear import linear as their_linear
 from fp8lab import compare, compare_kernel, reference, sweep
 from fp8lab.reference import LINEAR_RECIPES, LinearCast, LinearRecipe
+from fp8lab.reference.ops.linear.casts import rotated
 
 
 def tensors(rng, leading=(2, 32), features=64, depth=96):
@@ -63,6 +64,14 @@ def test_torchaos_layers_agree(recipe, rng):
 def test_any_unbiased_draw_passes(random_bits, leading, rng):
     arguments = tensors(rng, leading, 16, 256)  # few draws, which reach many outputs
     checked(arguments, "nvfp4", "nvfp4", random_bits=random_bits, rotate_in="fp32").check()
+
+
+@pytest.mark.long
+def test_the_rotation_is_torchaos(rng):
+    utils = pytest.importorskip("torchao.prototype.moe_training.nvfp4_training.hadamard_utils")
+    signs, x = LINEAR_RECIPES["nvfp4"].rotation, rng.standard_normal((3, 16))
+    matrix = utils.get_rht_matrix(tuple(int(f"{s}1") for s in signs), "cpu", torch.bfloat16, 16)
+    np.testing.assert_allclose(rotated(x, signs), x @ matrix.double().numpy())
 
 
 def test_ties_may_fall_either_way(rng):

@@ -22,6 +22,8 @@ from . import arithmetic, dots, libdevice
 from .access import AccessBuilder
 from .errors import SimulationError, kernel_line, warn
 from .memory import Memory
+from .ptx.registers import Unsupported
+from .ptx.running import run as run_ptx
 from .tracer import TRACER
 from .values import codes_of, compact, handle_of, storage_of, values_of
 
@@ -145,7 +147,8 @@ class Builder(AccessBuilder):
         return handle_of(op(values_of(operand)), operand.dtype)
 
     def create_select(self, condition: Any, first: Any, second: Any) -> Any:
-        return TensorHandle(np.where(condition.data, first.data, second.data), first.dtype)
+        other = second.data.view(first.data.dtype)  # atomic_min mixes integers of either sign
+        return TensorHandle(np.where(condition.data, first.data, other), first.dtype)
 
     create_exp, create_exp2 = _unary(arithmetic.exp), _unary(arithmetic.exp2)
     create_floor, create_ceil = _unary(arithmetic.floor), _unary(arithmetic.ceil)
@@ -199,8 +202,13 @@ class Builder(AccessBuilder):
             self.refuse(f"the external function {symbol}")
         return handle_of(function(*(x.data for x in operands)), dtype)
 
-    def create_inline_asm(self, *_: Any) -> Any:
-        self.refuse("inline assembly")
+    def create_inline_asm(
+        self, text: str, constraints: str, inputs: Any, types: Any, is_pure: bool, pack: int
+    ) -> list[Any]:
+        try:
+            return run_ptx(text, constraints, inputs, types, pack)
+        except Unsupported as error:
+            self.refuse(str(error))
 
     # Integers. The operation decides whether they have a sign, and not their type.
 

@@ -49,6 +49,12 @@ def _logb(x: Array) -> Array:
     return np.where(np.isfinite(x), np.where(x == 0, -np.inf, np.frexp(x)[1] - 1), np.abs(x))
 
 
+def _nextafter(x: Array, y: Array) -> Array:
+    x, y = flushed(x), flushed(y)
+    result = np.nextafter(x, y)
+    return np.where((x == 0) & (flushed(result) != result), np.sign(y) * 2.0**-126, flushed(result))
+
+
 def _bessel(name: str) -> Function:
     return lambda n, x: np.where(n < 0, np.nan, from_libm(name, "id")(n, x))
 
@@ -92,14 +98,15 @@ _FLOATS: dict[str, Function] = {
     "nearbyint": np.rint, "round": _round,
     "llrint": lambda x: saturated(np.rint(x), np.dtype("i8")),
     "llround": lambda x: saturated(_round(x), np.dtype("i8")),
-    "logb": _logb, "ilogb": lambda x: saturated(np.fmax(_logb(x), -np.inf), np.dtype("i4")),
     "finite": np.isfinite, "isfinite": np.isfinite,
 }  # fmt: skip
 # These take their operands as they are. For float32, most flush subnormals.
 _AS_GIVEN: dict[str, Function] = {
     "floor": arithmetic.floor, "ceil": arithmetic.ceil, "exp2": arithmetic.exp2,
     "sqrt": arithmetic.sqrt, "rsqrt": arithmetic.rsqrt,
-    "fabs": lambda x: np.abs(flushed(x)), "nextafter": np.nextafter,
+    "fabs": lambda x: np.abs(flushed(x)), "nextafter": _nextafter,
+    "logb": lambda x: np.where((flushed(x) == 0) & (x != 0), -150, _logb(x)),
+    "ilogb": lambda x: saturated(np.fmax(_logb(flushed(x)), -np.inf), np.dtype("i4")),
     "saturate": lambda x: np.where(flushed(x) > 0, np.minimum(x, 1), 0),
     "fast_exp": lambda x: arithmetic.exp2(x * arithmetic.LOG2_E),
     "fast_exp10": lambda x: arithmetic.exp2(x * np.float32(np.log2(10))),

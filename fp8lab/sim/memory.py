@@ -90,7 +90,7 @@ class Memory:
         if bits % size:
             raise SimulationError(
                 f"{self.kernel_name}, program {program}: the addresses of a {action} are not all "
-                f"multiples of its {size} bytes, which is a fault on a GPU"
+                f"multiples of its {size} bytes, which is a fault on a GPU, at {kernel_line()}"
             )
         self._check_progress(action, low, used.size, program)
         self.touched = [x for x in self._spans.values() if x.start <= low and high <= x.stop]

@@ -28,6 +28,7 @@ from .tracer import TRACER
 
 _CODED = {"fp8e4nv": E4M3, "fp8e5": E5M2, "fp8e4b8": E4M3FNUZ, "fp8e5b16": E5M2FNUZ, "bf16": BF16}
 _NARROW = _CODED | {"fp16": FP16}
+NAMES = {format: name for name, format in _NARROW.items()}  # those of Triton's dtypes
 _STORAGE: dict[str, np.dtype[Any]] = {
     **{name: code_dtype(format) for name, format in _CODED.items()},
     **{f"{sign}int{n}": np.dtype(f"{sign}int{n}") for sign in ("", "u") for n in (8, 16, 32, 64)},
@@ -40,6 +41,28 @@ _ADDRESS = np.dtype(np.uint64)
 
 class Divergence(Exception):
     """An array stands for a scalar, and its elements would take different branches."""
+
+
+class Codes(TensorHandle):  # type: ignore[misc]
+    """Under a tracer: integers whose lowest bits are the codes of unrounded `values`. These carry
+    on through casts between integers, to a bitcast or a store. Any other use loses them."""
+
+    def __init__(self, codes: Array, dtype: Any, format: Format, values: Array) -> None:
+        self.codes, self.dtype, self.attr = codes, dtype, dict[str, Any]()
+        self.format, self.values = format, values
+
+    @property
+    def data(self) -> Array:
+        stored = decode(self.codes.astype(code_dtype(self.format)), self.format)
+        check_exact(self.values, stored, f"a bitcast of {self.format.name} values")
+        return self.codes
+
+
+def check_exact(carried: Array, stored: Array, what: str) -> None:
+    """Tell the tracer if `what` makes do with the `stored` values, and that is a rounding."""
+    same = (carried == stored) | (np.isnan(carried) & np.isnan(stored))
+    if (tracer := TRACER.get()) and not same.all():
+        tracer.cannot_carry(what)
 
 
 def format_of(dtype: Any) -> Format | None:
@@ -91,8 +114,17 @@ def flushed(x: Array) -> Array:
     return x * (np.abs(x) >= 2.0**-126) if x.dtype == np.float32 else x
 
 
+def to_float64(integers: Array) -> Array:
+    """Those that do not fit are rounded to odd, so that they can be rounded again."""
+    if integers.itemsize == 8:
+        odd = (integers >> 11 | (integers & 0x7FF != 0)) << 11
+        integers = np.where(np.abs(integers.astype(np.float64)) < 2**53, integers, odd)
+    return integers.astype(np.float64)
+
+
 def codes_of(values: Array, format: Format, toward_zero: bool = False) -> Array:
     """`values` rounded once to a narrow format, as a GPU converts them."""
+    values = to_float64(values) if values.dtype.kind in "iu" else values
     if format.bits == 16 and values.dtype == np.float32 and not toward_zero:  # most casts
         bits = values.view(np.uint32)
         if format is FP16:

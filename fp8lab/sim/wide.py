@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import triton.language as tl
 from triton._C.libtriton import ir
 from triton.runtime.interpreter import TensorHandle
 
@@ -18,7 +19,16 @@ from .access import size_of
 from .builder import Builder
 from .memory import Memory, Span
 from .tracer import Tracer
-from .values import codes_of, handle_of, narrow_format, values_of
+from .values import (
+    NAMES,
+    Codes,
+    check_exact,
+    codes_of,
+    handle_of,
+    narrow_format,
+    storage_of,
+    values_of,
+)
 
 _EXACT: tuple[Any, ...] = (
     np.negative, np.abs, np.maximum, np.minimum, np.fmax, np.fmin,
@@ -58,16 +68,26 @@ class WideBuilder(Builder):
             self.tracer.stepped("a cast to integers")
         return super().cast_impl(source, dtype)
 
+    def create_int_cast(self, source: Any, dtype: Any, signed: bool) -> Any:
+        self._spend(0)
+        if type(source) is Codes and dtype.scalar.primitive_bitwidth >= source.format.bits:
+            codes = source.codes.astype(storage_of(dtype))
+            return Codes(codes, dtype.scalar, source.format, source.values)
+        return super().create_int_cast(source, dtype, signed)
+
     def create_bitcast(self, source: Any, dtype: Any) -> Any:
-        data, old, new = source.data, narrow_format(source.dtype), narrow_format(dtype)
+        old, new = narrow_format(source.dtype), narrow_format(dtype)
         if old:
-            data = codes_of(data, old)
-            self._check_exact(source.data, decode(data, old), f"a bitcast of {old.name} values")
+            source = Codes(codes_of(source.data, old), source.dtype, old, source.data)
         elif source.dtype.is_floating():
             self.tracer.stepped("work on the bits of floats")
+        if type(source) is Codes and source.format is new:
+            return TensorHandle(source.values, dtype.scalar)
         if new:
-            return TensorHandle(decode(data, new), dtype.scalar)
-        return super().create_bitcast(TensorHandle(data, source.dtype), dtype)
+            return TensorHandle(decode(source.data, new), dtype.scalar)
+        if type(source) is Codes and dtype.scalar.is_int():
+            return self.create_int_cast(source, dtype, False)
+        return super().create_bitcast(source, dtype)
 
     def binary_op(self, lhs: Any, rhs: Any, op: Callable[..., Any]) -> Any:
         if op in _EXACT:
@@ -93,6 +113,10 @@ class WideBuilder(Builder):
             return super().create_extern_elementwise(library, path, symbol, *rest)
         return self._computed(super().create_extern_elementwise(library, path, symbol, *rest))
 
+    def create_inline_asm(self, *args: Any) -> list[Any]:
+        results = super().create_inline_asm(*args)
+        return [x if type(x) is Codes else self._computed(x) for x in results]
+
     def create_dot(self, a: Any, b: Any, acc: Any, precision: Any, imprecise: int) -> Any:
         left, right = values_of(a), values_of(b)
         products = left.size * right.shape[-1]
@@ -114,6 +138,13 @@ class WideBuilder(Builder):
 
     # Memory. The real bytes are kept up to date beside the shadows.
 
+    def create_masked_store(self, pointers: Any, value: Any, mask: Any, *rest: Any) -> None:
+        if type(value) is Codes and value.dtype.primitive_bitwidth == value.format.bits:
+            floats = tl.dtype(NAMES[value.format])  # the tensor may well be a view of floats
+            pointers = TensorHandle(pointers.data, tl.pointer_type(floats))
+            value = TensorHandle(value.values, floats)
+        super().create_masked_store(pointers, value, mask, *rest)
+
     def _read(self, addresses: Array, dtype: Any) -> Array:
         if format := narrow_format(dtype):
             data = decode(self.memory.read(addresses, code_dtype(format)), format)
@@ -124,7 +155,7 @@ class WideBuilder(Builder):
             if span.format == format:
                 data[inside] = span.shadow[at]
             else:
-                self._check_exact(span.shadow[at], span.decoded(at), "a load as another type")
+                check_exact(span.shadow[at], span.decoded(at), "a load as another type")
         return data
 
     def _write(self, addresses: Array, data: Array, dtype: Any) -> None:
@@ -138,7 +169,7 @@ class WideBuilder(Builder):
             lost &= ~inside | (span.format != format)
         if format and lost.any():
             stored = decode(codes[lost], format)
-            self._check_exact(data[lost], stored, "a store to a tensor of another type")
+            check_exact(data[lost], stored, "a store to a tensor of another type")
 
     def _shadowed(self, addresses: Array, dtype: Any) -> Iterator[tuple[Span, Array, Array]]:
         """Each span with a shadow that is accessed, by which addresses, and at which elements."""
@@ -150,10 +181,6 @@ class WideBuilder(Builder):
                 own = span.format.bits // 8
                 at = (addresses[inside] - np.uint64(span.start)).astype(np.intp) // own
                 yield span, inside, at if size <= own else at[:, None] + np.arange(size // own)
-
-    def _check_exact(self, carried: Array, stored: Array, what: str) -> None:
-        if not np.array_equal(carried, stored, equal_nan=True):
-            self.tracer.cannot_carry(what)
 
     def create_int_to_ptr(self, source: Any, dtype: Any) -> Any:
         if narrow_format(dtype.scalar.element_ty):

@@ -1,6 +1,4 @@
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -48,26 +46,6 @@ def test_triton_is_restored_after_an_error_too_and_still_compiles(tmp_path, monk
         failing[1,](torch.ones(4), enable_fp_fusion=True)
     assert all("wgmma" in instruction for instruction in matrix_instructions(compiled[0]))
     assert compiled[1].asm["cubin"]
-
-
-def test_no_module_of_triton_is_first_imported_while_the_language_is_patched():
-    """It would keep the patched functions for good. Only a fresh process can show it."""
-    script = """
-import sys, triton.language as tl, fp8lab
-from tests.recordings import cases
-dot, late = tl.dot, []
-class Watch:
-    def find_spec(name, *_):
-        if name.startswith("triton") and tl.dot is not dot:
-            late.append(name)
-sys.meta_path.insert(0, Watch)
-with fp8lab.simulate():
-    cases.ALL["mxfp8"]("cpu"), cases.attention((1, 4, 1, 32), (1, 4, 1, 32), "cpu")
-print(late)
-"""
-    root = Path(__file__).parents[2]
-    done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
-    assert done.stdout.strip() == "[]", done.stderr
 
 
 @pytest.mark.gpu

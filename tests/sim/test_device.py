@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import triton.language as tl
 from fp8lab import simulate
 from fp8lab.reference.numerics import working
 from fp8lab.sim import SimulationError
+
+from .test_context import attributes
 
 
 @triton.jit
@@ -53,6 +56,31 @@ def test_blocks_in_two_threads_may_end_in_any_order():
     left.set()
     thread.join()
     assert triton.JITFunction.run is before
+
+
+def test_launches_in_two_threads_overlap_each_with_its_own_model():
+    both = threading.Barrier(2, timeout=60)
+
+    @triton.constexpr_function
+    def meet():
+        return both.wait()
+
+    @triton.jit
+    def kernel(x):
+        meet()
+        tl.store(x, 1 if tl.target_info.cuda_capability_geq(9, 0) else -1)
+        meet()
+
+    def launch(model):
+        x = torch.zeros(1)
+        with simulate(model):
+            kernel[(1,)](x)
+        return x.item()
+
+    before = attributes()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(launch, ["ada", "hopper"])) == [-1, 1]
+    assert attributes() == before
 
 
 def test_a_program_that_waits_for_another_is_an_error_and_does_not_hang():

@@ -159,19 +159,21 @@ def test_an_access_out_of_bounds_is_an_error_and_not_a_crash():
         programs.cast[1,](torch.ones(8), torch.ones(4).half(), 6, "rtne", 8)
 
 
-@triton.jit
-def assembly(x):
-    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+def test_what_cannot_run_says_so(x):
+    @triton.jit
+    def directed(x):
+        return libdevice.add_rz(x.to(tl.float64), x.to(tl.float64))
+
+    with pytest.raises(
+        SimulationError, match=r"apply uses .* __nv_dadd_rz, which simulate.. cannot"
+    ):
+        applied(directed, x)
 
 
-@triton.jit
-def directed(x):
-    return libdevice.add_rz(x.to(tl.float64), x.to(tl.float64))
+def test_plans_tell_apart_constants_that_python_equates(x):
+    @triton.jit
+    def function(x):
+        mask = x > 0
+        return (mask + True) + 10 * (mask + 1) + 100 * ((mask + 1.0) / 2)
 
-
-@pytest.mark.parametrize(
-    ("function", "words"), [(assembly, "inline assembly"), (directed, ".* __nv_dadd_rz")]
-)
-def test_what_cannot_run_says_so(function, words, x):
-    with pytest.raises(SimulationError, match=f"apply uses {words}, which simulate.. cannot run"):
-        applied(function, x)
+    assert torch.equal(applied(function, x), torch.where(x > 0, 120.0, 61.0))

@@ -1,0 +1,1 @@
+"""Inline PTX that computes on registers alone, as in casts and softmaxes."""

@@ -88,7 +88,7 @@ def option_gradients(references: Mapping[str, Any], options: Mapping[str, Any]) 
     return {
         name: keyword
         for name, keyword in keywords.items()
-        if hasattr(x := options.get(keyword), "detach") and x.is_floating_point()
+        if hasattr(options.get(keyword), "detach") and options[keyword].is_floating_point()
     }
 
 

@@ -97,7 +97,8 @@ class AccessBuilder(InterpreterBuilder):  # type: ignore[misc]
     # Block pointers and tensor descriptors
 
     def create_tensor_pointer_load(self, block: Any, checked: Any, padding: Any, *_: Any) -> Any:
-        return self._padded_load(*block.materialize_pointers(checked), padding)
+        pointers, mask = block.materialize_pointers(checked)
+        return self._padded_load(pointers, mask, padding)
 
     def create_make_tensor_descriptor(self, *args: Any) -> Any:
         try:

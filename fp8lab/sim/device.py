@@ -71,6 +71,7 @@ def simulated_gpu() -> _Gpu:
     return _GPUS[simulated_model().target]
 
 
+_STREAM = SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
 # For functions of torch.cuda whose first argument, if any, is a device.
 _ANSWERS: dict[str, Callable[[], Any]] = {
     "current_device": lambda: 0,
@@ -82,7 +83,6 @@ _ANSWERS: dict[str, Callable[[], Any]] = {
     "set_device": lambda: None,
     "synchronize": lambda: None,
 }
-_STREAM = SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
 _DRIVER = SimpleNamespace(
     get_current_target=lambda: simulated_gpu().target,
     get_current_device=lambda: 0,

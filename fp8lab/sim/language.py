@@ -174,7 +174,8 @@ def _static_range(_: Language, arg1: Any, arg2: Any = None, step: Any = None) ->
 
 def _bounds(first: Any, second: Any, step: Any) -> tuple[Any, Any, Any]:
     first, second, step = map(unwrap, (first, second, step))
-    return *((0, first) if second is None else (first, second)), 1 if step is None else step
+    start, stop = (0, first) if second is None else (first, second)
+    return start, stop, 1 if step is None else step
 
 
 def _static_assert(_: Language, cond: Any, msg: Any = "") -> None:

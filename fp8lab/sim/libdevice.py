@@ -135,7 +135,8 @@ def function_of(symbol: str) -> Function | None:
         return None
     name = symbol.removeprefix("__nv_")
     if found := re.fullmatch(r"(\w+)_as_(\w+)", name):
-        return lambda x: x.view(_TYPES[found[2]])
+        dtype = _TYPES[found[2]]
+        return lambda x: x.view(dtype)
     if found := re.fullmatch(r"([a-z]+)2([a-z]+)_r([nzud])", name):
         return partial(_converted, np.dtype(_TYPES[found[2]]), found[3])
     if found := re.fullmatch(r"[fd]?(fma|add|sub|mul|div|rcp|r?sqrt)f?_r([nzud])|fmaf?", name):

@@ -53,7 +53,7 @@ def run_operator(function: Any, left: Any, right: Any, builder: Any) -> Any:
 
 def _key(items: Any, handles: list[Any]) -> tuple[Hashable, ...]:
     """All that the front end can see of some arguments. The rest is added to `handles`."""
-    key: list[Hashable] = []
+    key: list[Any] = []
     for x in items:
         kind = type(x)
         if kind is constexpr:

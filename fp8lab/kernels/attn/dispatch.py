@@ -38,7 +38,9 @@ def backward(call: Call, names: str, tensors: Sequence[Tensor]) -> Backward:
     results = _run(passes.backward, call, names, *tensors)
     if not call.dsinks:
         return results
-    return results._replace(dsinks=results.dsinks.sum(1).to(from_flat(names, tensors).sinks.dtype))
+    sinks = from_flat(names, tensors).sinks
+    assert sinks is not None
+    return results._replace(dsinks=results.dsinks.sum(1).to(sinks.dtype))
 
 
 def _with_device_offsets(call: Call, tensors: Tensors) -> Tensors:

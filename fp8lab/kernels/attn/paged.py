@@ -69,7 +69,10 @@ def paged_attention(
         x if x is None or isinstance(x, Tensor) else torch.tensor(x)
         for x in (block_table, seq_lens, cu_seqlens_q)
     ]
-    shape = paged_shape(q, k_cache, v_cache, *tables, cache_layout, v_dim)
+    block_table, seq_lens, cu_seqlens_q = tables
+    shape = paged_shape(
+        q, k_cache, v_cache, block_table, seq_lens, cu_seqlens_q, cache_layout, v_dim
+    )
     options = paged_options(
         shape, causal=causal, softmax_scale=softmax_scale, window=window, softcap=softcap,
         lse_base=lse_base, lse_layout=lse_layout, empty_lse=empty_lse,

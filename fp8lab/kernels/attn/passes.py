@@ -96,6 +96,7 @@ def backward(plan: Plan, tensors: Tensors, hopper: bool) -> Backward:
         if results.dbias is not None:
             results.dbias.zero_()
         if plan.call.dsinks and tensors.dlse is not None:  # the LSE is the sink
+            assert tensors.sinks is not None
             parts = _by_head(plan, tensors.dlse).where(tensors.sinks != -math.inf, 0)
             results = results._replace(dsinks=parts.flatten(0, -2).T * plan.options.lse_unit)
     else:

@@ -64,7 +64,7 @@ def decode_casts(plan: Plan, tensors: Tensors) -> Casts | None:
         return None
     if q and (q.block != PER_HEAD or q.per_kv_head):
         return None
-    return Casts(plan.scheme.p_forward, q and TileCast.of_result(q))
+    return Casts(plan.scheme.p_forward, TileCast.of_result(q) if q else None)
 
 
 def decode(plan: Plan, tensors: Tensors, results: Forward, casts: Casts) -> Forward:

@@ -50,7 +50,7 @@ def cast_both_ways(
         transposed=wanted[1], rounding=cast.rounding, seed=seed,
     )  # fmt: skip
     straight, turned = made if wanted[1] else (made, None)
-    return _parts(straight) if wanted[0] else [], _parts(turned) if wanted[1] else []
+    return _parts(straight) if wanted[0] else [], [] if turned is None else _parts(turned)
 
 
 def from_parts(parts: Sequence[Tensor], cast: LinearCast) -> Quantized:

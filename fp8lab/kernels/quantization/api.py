@@ -24,7 +24,7 @@ from .two_pass import two_pass
 
 _FIELDS = tuple(field.name for field in fields(Quantized))
 _CODE_DTYPES = OCP_DTYPES | {"e2m1": torch.uint8}
-_DESCALE_DTYPES = {None: torch.float32, E8M0.name: torch.uint8, E4M3.name: torch.float8_e4m3fn}
+_DESCALE_DTYPES = {E8M0.name: torch.uint8, E4M3.name: torch.float8_e4m3fn}
 
 
 def quantize(
@@ -114,7 +114,8 @@ def new_descales(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Those of the blocks, and that of the whole tensor, which is empty if the rule has none."""
     format = scale_format_of(rule)
-    descales = like.new_empty(blocks.scale_shape, dtype=_DESCALE_DTYPES[format and format.name])
+    dtype = _DESCALE_DTYPES[format.name] if format else torch.float32
+    descales = like.new_empty(blocks.scale_shape, dtype=dtype)
     return descales, like.new_empty(() if rule.startswith("nvfp4") else 0, dtype=torch.float32)
 
 

@@ -115,6 +115,7 @@ def _steps(a: Array, b: Array, tops: Array, acc: Array, model: TensorCore) -> Ar
             rows *= per_top
             np.trunc(rows, out=rows)
             units += ones @ rows if narrow else rows.sum(0, dtype=dtype)
-        units.view(bits)[...] &= keep
+        as_bits: Array = units.view(bits)
+        as_bits &= keep
         total = (units / units_in_top * top).astype(np.float32, copy=False)
     return total.reshape(acc.shape) + 0.0  # a zero is +0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -184,7 +185,10 @@ def _rounded(
     return holding(codes, format, kept)
 
 
-_NAN = {32: np.uint32(2**31 - 1).view(np.float32), 64: np.uint64(2**63 - 1).view(np.float64)}
+_NAN: dict[int, Any] = {
+    32: np.uint32(2**31 - 1).view(np.float32),
+    64: np.uint64(2**63 - 1).view(np.float64),
+}
 
 
 def _codes(
@@ -197,7 +201,7 @@ def _codes(
     codes = encode(x, format, rounding="toward_zero", saturate=saturating)
     below = np.abs(decode(codes, format))
     if draws is None:
-        away = {"z": False, "u": x > 0, "d": x < 0}[mode] & (np.abs(x) > below)
+        away = {"z": np.zeros_like(x, bool), "u": x > 0, "d": x < 0}[mode] & (np.abs(x) > below)
     else:
         away = (np.abs(x) - below) / step_at(below, format) + draws >= 1
     codes = codes + (away & (below < format.max if saturating else True))

@@ -61,7 +61,8 @@ def holding(codes: Array, format: Format | None = None, values: Array | None = N
 
 def packed(parts: Sequence[Register], width: int) -> Register:
     """The first part is the lowest."""
-    bits, floats = np.zeros(1, np.uint64), {}
+    bits: Array = np.zeros(1, np.uint64)
+    floats: dict[int, tuple[Format, Array]] = {}
     for number, part in enumerate(x.part(0, width) for x in parts):
         bits = bits | part.bits << number * width
         floats |= {at + number * width: x for at, x in part.floats.items()}

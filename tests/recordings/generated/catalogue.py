@@ -83,7 +83,9 @@ def arithmetic():
             "x + 1e-7": None,
             "x * -0.0": None,
             "x < 0.3": None,
-            f"tl.maximum(x, y, {NAN})": "np.where(np.isnan(x + 0 * np.sign(y)), np.nan, larger(x, y))",
+            f"tl.maximum(x, y, {NAN})": (
+                "np.where(np.isnan(x + 0 * np.sign(y)), np.nan, larger(x, y))"
+            ),
             f"tl.minimum(x, y, {NAN})": None,
             "tl.clamp(x, -1.0, 2.5)": "np.fmin(np.fmax(x, -1), 2.5)",
         },
@@ -231,7 +233,9 @@ def reductions():
     yield from each(
         ("int32",),
         {
-            "tl.histogram(tl.ravel(x) & 31, 32)": "np.bincount((x & 31).ravel().astype(int), None, 32)",
+            "tl.histogram(tl.ravel(x) & 31, 32)": (
+                "np.bincount((x & 31).ravel().astype(int), None, 32)"
+            ),
             "tl.histogram(tl.ravel(x) & 31, 32, tl.ravel(y) > 0)": None,
         },
     )
@@ -370,7 +374,9 @@ def memory():
             dtypes,
             {
                 f"{stored}tl.atomic_{name}(p + i, y){then}": oracle,
-                f"{stored}tl.where(i > 9, tl.atomic_{name}(p + i, y, i > 9), z)": "np.where(i > 9, x, z)",
+                f"{stored}tl.where(i > 9, tl.atomic_{name}(p + i, y, i > 9), z)": (
+                    "np.where(i > 9, x, z)"
+                ),
             },
         )
     yield from each(
@@ -413,7 +419,9 @@ def memory():
             ("bfloat16", "float32", "float8e4nv"),
             {
                 made
-                + "tl.load(tl.advance(b, (1, 0)), boundary_check=(0, 1), padding_option='nan')": "np.pad(x[1:3, :12], ((0, 2), (0, 4)), constant_values=np.nan)",
+                + "tl.load(tl.advance(b, (1, 0)), boundary_check=(0, 1), padding_option='nan')": (
+                    "np.pad(x[1:3, :12], ((0, 2), (0, 4)), constant_values=np.nan)"
+                ),
             },
         )
 

@@ -41,7 +41,7 @@ def dbias_tile(
                 bounds = tile_bounds(job, job.columns, ROWS, KEYS)
                 of_keys = _range(tl.program_id(2), bounds[0], bounds[3], CONFIG.summed[3])
                 q_row = head * sizes.rows.padded + job.padded_row
-                stats = given.query_stats + 2 * head.to(tl.int64) * sizes.rows.padded
+                stats = given.query_stats + 2 * tl.cast(head, tl.int64) * sizes.rows.padded
                 stats += job.padded_row + lanes[:, None]
                 scales = given.tile_stats + q_row // CONFIG.scheme.dq_tile[0] * TILE_STATS
                 to_logit = logit_scale(scores, descales, job.slot, sizes.group)

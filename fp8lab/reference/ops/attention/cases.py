@@ -231,11 +231,11 @@ def drawn_inputs(
         tensors = [x.reshape(len(queries), -1, *x.shape[1:]) for x in tensors]
     if spec.get("alibi"):
         options["alibi_slopes"] = (2.0 ** -np.linspace(1, 8, heads)).astype(np.float32)
-    sizes = {"b": len(queries), "h": heads, "q": queries[0], "k": keys[0]}
+    lengths = {"b": len(queries), "h": heads, "q": queries[0], "k": keys[0]}
     if "mask" in spec:
-        options["mask"] = _mask(spec["mask"], sizes, rng)
+        options["mask"] = _mask(spec["mask"], lengths, rng)
     if "bias" in spec:
-        seen = _mask(spec["bias"], sizes, rng)
+        seen = _mask(spec["bias"], lengths, rng)
         values = np.rint(rng.normal(0, 2, seen.shape) * 16) / 16  # which every dtype holds
         options["bias"] = np.where(seen | (spec["bias"] in _FORMS), values, -np.inf)
     if "sinks" in spec:  # each takes a fair share of the softmax

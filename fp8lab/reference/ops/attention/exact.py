@@ -61,6 +61,10 @@ class Unit:
         return queries, heads, len(self.operands["k"].values)
 
     @property
+    def bias_shape(self) -> tuple[int, ...]:
+        return () if self.bias is None else self.bias.shape
+
+    @property
     def loop_ends(self) -> tuple[int, int]:
         """Where the loops over queries and over keys end."""
         return self.sizes[::2]
@@ -97,7 +101,7 @@ class Unit:
         dim, v_dim = q.shape[-1], self.operands["v_for_out"].values.shape[-1]
         shapes = {"out": (queries, heads, v_dim), "lse": (queries, heads, 1), "dq": q.shape}
         shapes |= {"dk": (keys, 1, dim), "dv": (keys, 1, v_dim)}
-        shapes |= {"dbias": np.shape(self.bias), "dsinks": (1, heads, 1)}
+        shapes |= {"dbias": self.bias_shape, "dsinks": (1, heads, 1)}
         return {name: np.zeros((*draws, *shapes[name]), like=q) for name in self.results}
 
     def before_strips(self) -> dict[str, Array]:
@@ -313,13 +317,13 @@ class Strip:
 
     def summed_like_bias(self, x: Array) -> Array:
         """A (query, key) matrix, summed over the axes along which the bias is broadcast."""
-        sizes = np.shape(self.unit.bias)[::2]
+        sizes = self.unit.bias_shape[::2]
         return x.sum(tuple(axis for axis in (0, 1) if sizes[axis] == 1), keepdims=True)
 
     def index(self, name: str) -> tuple[slice | int, ...]:
         """Where this strip lies in one of the unit's results."""
         if name == "dbias":
-            return self._place_in(np.shape(self.unit.bias))
+            return self._place_in(self.unit.bias_shape)
         if name == "dsinks":
             return slice(None), self.head
         return (self.keys, 0) if name in ("dk", "dv") else (self.rows, self.head)

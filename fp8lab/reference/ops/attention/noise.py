@@ -254,7 +254,7 @@ class Noise:
         """dbias is taken before dS is cast, but each term may be stored in 16 bits and summed
         later. `v_own` is each term's own variance; the other two are shared by a row."""
         p, terms = strip.p, strip.p * strip.dp_minus_delta
-        queries, _, keys = np.shape(strip.unit.bias)
+        queries, _, keys = strip.unit.bias_shape
         v_own = v_own + terms**2 * _relative_variance(BF16)
         least = _LEAST_P * (1 + np.abs(strip.dp_minus_delta)) + self.least_step
         lost = np.where(np.abs(terms) < least * 2**10, least, 0) * (p > 0)

@@ -186,8 +186,11 @@ class Problem:
         ]
 
     def axes(self, name: str) -> tuple[str, ...]:
-        if name in SUMMED:
-            return SINK_AXES if name == "dsinks" else BIAS_AXES[4 - np.ndim(self.bias) :]
+        if name == "dsinks":
+            return SINK_AXES
+        if name == "dbias":
+            assert self.bias is not None
+            return BIAS_AXES[4 - self.bias.ndim :]
         if name == "lse":
             return LSE_AXES[self.options.lse_layout]
         return LAYOUT_AXES[self.shape.layout]

@@ -175,9 +175,8 @@ GENERIC = Recipe("generic", None, _ANY_P, _ANY_P, _ANY_DS, _ANY_DS, admits_round
 # float32 flushes an exponential to zero before bf16 would.
 _IN_BF16 = Rounding(BF16, scale=1, headroom=2.0**30)
 _IN_FP16 = Rounding(FP16, scale=1, admits=(BF16,))
-BF16_RECIPE = replace(
-    GENERIC, name="bf16", operand_format=BF16, **dict.fromkeys(ROUNDINGS, _IN_BF16)
-)
+_ALL_IN_BF16: dict[str, Any] = dict.fromkeys(ROUNDINGS, _IN_BF16)
+BF16_RECIPE = replace(GENERIC, name="bf16", operand_format=BF16, **_ALL_IN_BF16)
 # Attention written as separate torch operations on 16-bit tensors, as Hugging Face's "eager" is.
 BF16_EAGER = replace(BF16_RECIPE, name="bf16_eager", score_format=BF16)
 

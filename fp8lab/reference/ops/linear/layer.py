@@ -69,9 +69,11 @@ class Layer:
         return self.recipe.rotation if self.recipe and use in MATMULS["dw"] else None
 
     def operand(self, use: Use) -> CastOperand:
-        cast, values = self.recipe and getattr(self.recipe, use.tensor), self.values(use)
-        if (key := (use, cast, self.rotation(use))) not in self.casts:
-            self.casts[key] = cast_operand(values, *key[1:]) if cast else CastOperand.uncast(values)
+        cast = getattr(self.recipe, use.tensor) if self.recipe else None
+        values, rotation = self.values(use), self.rotation(use)
+        if (key := (use, cast, rotation)) not in self.casts:
+            made = cast_operand(values, cast, rotation) if cast else CastOperand.uncast(values)
+            self.casts[key] = made
         return self.casts[key]
 
     def operands(self, name: str) -> list[CastOperand]:

@@ -51,7 +51,7 @@ class Cache:
         descale = x.descale.reshape(x.blocks.scale_shape or (1, 1, 1, 1))[blocks]
         count = 1 if width == -1 else -(-self.channels // width)
         codes = x.codes[index][..., : self.channels]
-        rows = replace(x, codes=codes, descale=descale[..., :count], block=width).to_numpy()
+        rows = replace(x, codes=codes, descale=descale[..., :count], block=(width,)).to_numpy()
         return Quantized(rows.codes, rows.descales(), x.format, width)
 
     def values(self, at: Address, descales_at: Address | None = None) -> Array:

@@ -94,7 +94,8 @@ def with_keys(unit: Unit, values: Callable[[str, Array], Array]) -> Unit:
     made = {
         use: Operand.of(values(use, x.values)) for use, x in unit.operands.items() if of_keys(use)
     }
-    terms, added = {}, len(made["k"].values) - unit.sizes[2]
+    terms: dict[str, Any] = {}
+    added = len(made["k"].values) - unit.sizes[2]
     for name, fill in (("mask", True), ("bias", 0)):  # they let any further keys through
         if (x := getattr(unit, name)) is not None and x.shape[2] > 1 and added > 0:
             terms[name] = np.pad(x, ((0, 0), (0, 0), (0, added)), constant_values=fill)

@@ -8,6 +8,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations, product
+from typing import Any
 
 import numpy as np
 
@@ -45,6 +46,7 @@ class _OtherStrips(Unit):
 
 class _CappedBias(Strip):
     def logits(self, dots: Array) -> tuple[Array, Array | None]:
+        assert self.bias is not None
         without = copy(self)
         without.bias = None
         return Strip.logits(without, dots + self.bias / self.unit.options.softmax_scale)
@@ -224,7 +226,7 @@ def of_their_gradients(problem: Problem) -> Iterator[Fault]:
             )
 
 
-def _through(name: str, change: Callable[[Array], Array]) -> Edit:
+def _through(name: str, change: Callable[[Array], Any]) -> Edit:
     """The edit that changes a unit's mask, bias or sinks."""
     return lambda unit, problem, key: replace(unit, **{name: change(getattr(unit, name))})
 

@@ -21,7 +21,7 @@ _LEAST_SHARE, _LEAD = 0.25, 3
 def by_page(paged: PagedProblem, errors: Array, wrong: Array) -> Breakdown:
     """`errors` and `wrong` are (token, head, dim)."""
     table, size, offsets = paged.table, paged.shape.page_size, paged.packed.offsets_q or ()
-    failing = wrong.any(2)
+    failing: Array = np.asarray(wrong.any(2))
     owners = np.searchsorted(offsets, np.flatnonzero(failing.any(1)), side="right") - 1
     requests = np.unique(owners).tolist()
     rows, shares, labels, notes = [], [], [], []

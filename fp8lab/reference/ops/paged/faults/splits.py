@@ -33,13 +33,14 @@ _SLIGHT = 0.005  # a fitted factor nearer to 1 than this is none
 
 
 class Rule(NamedTuple):
-    """`count` splits, each a multiple of `step` keys; or with no count, splits of `step` keys."""
+    """So many `splits`, each a multiple of `step` keys; or with None, splits of `step` keys."""
 
-    count: int | None
+    splits: int | None
     step: int
 
     def size(self, keys: int) -> int:
-        return max(-(-keys // (self.count * self.step)), 1) * self.step if self.count else self.step
+        steps = -(-keys // (self.splits * self.step)) if self.splits else 1
+        return max(steps, 1) * self.step
 
 
 class Splits:

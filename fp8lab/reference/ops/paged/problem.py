@@ -52,6 +52,14 @@ class PagedProblem:
         x = x.swapaxes(-1, -2) if self._has_heads_first(name) else x
         return x.reshape(self.packed.shape.of(name, self.packed.axes(name)))
 
+    def packed_index(self, name: str, index: tuple[Array, ...]) -> tuple[Array, ...]:
+        """The index of the same elements in `to_packed` of a result."""
+        if self._has_heads_first(name):
+            index = (*index[:-2], index[-1], index[-2])
+        if not self.shape.packed:
+            index = (index[0] * self.shape.q_tokens + index[1], *index[2:])
+        return index
+
     def from_packed(self, name: str, x: Array) -> Array:
         if not self.shape.packed:
             x = x.reshape(self.shape.sequences, self.shape.q_tokens, *x.shape[1:])

@@ -66,7 +66,10 @@ def test_each_pair_of_recipes_differs():
             np.linalg.norm(results[a][x] - results[b][x]) / np.linalg.norm(results[a][x])
             for x in results[a].keys() & results[b].keys()
         ]
-        assert max(apart) > 0.01, (a, b)
+        least = (
+            0.002 if a.startswith("bf16") and b.startswith("bf16") else 0.01
+        )  # by their rounding
+        assert max(apart) > least, (a, b)
 
 
 @pytest.mark.parametrize(

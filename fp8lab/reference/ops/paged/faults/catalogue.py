@@ -99,7 +99,6 @@ class _ForCaller(Rerun):
 
 
 def _packed_sample(paged: PagedProblem, sample: Sample) -> Sample:
-    """Its `index` stays the caller's. Attention reads only its shape and its columns."""
     actual = {name: paged.to_packed(name, x) for name, x in sample.actual.items()}
-    place = packed_place(sample.place)
-    return Sample(sample.name, place, sample.rows, sample.index, actual, sample.failing)
+    place, index = packed_place(sample.place), paged.packed_index(sample.name, sample.index)
+    return Sample(sample.name, place, sample.rows, index, actual, sample.failing)

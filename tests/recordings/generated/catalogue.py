@@ -278,6 +278,8 @@ def shapes():
             "x * (1 if tl.target_info.cuda_capability_geq(9, 0) else -1)": "x",
         },
     )
+    if hasattr(tl, "to_tensor"):
+        yield from each(NUMBERS, {"tl.where(i > 9, x, tl.to_tensor(x))": "x"})
     if hasattr(tl, "squeeze"):
         yield from each(
             SOME,

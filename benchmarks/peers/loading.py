@@ -48,7 +48,9 @@ ANSWERS = {
     "is_cuda": lambda: True,
     "is_hip": lambda: False,
     "use_tensor_descriptor": lambda *_: False,
-    "current_arch": lambda: SimpleNamespace(props=torch.cuda.get_device_properties(0)),
+    "current_arch": lambda: SimpleNamespace(
+        props=torch.cuda.get_device_properties(0), is_sm=lambda *release: release in ((9,), (9, 0))
+    ),
     "init_logger": logging.getLogger,
     "get_device_name_as_file_name": lambda: "none",
     "get_fp8_min_max": lambda: (-448.0, 448.0),

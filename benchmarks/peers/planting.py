@@ -6,6 +6,7 @@ import linecache
 import re
 import textwrap
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -75,24 +76,33 @@ def arithmetic_lines(kernel):
     return [(number, text) for number, text in found if _ARITHMETIC.search(text)]
 
 
+@triton.jit
+def _off(x, PLANTED: tl.constexpr):
+    """It calls plain Python, so it runs in the simulator alone."""
+    if PLANTED.applies_to(x):
+        x = (x.to(tl.float32) * PLANTED.factor).to(x.dtype)
+    return x
+
+
 @contextmanager
 def patched(kernel, number, error):
     """Multiply the value of one assignment by `1 + error`. Yields a list that is not empty once
     that line has given floats."""
     reached = []
 
-    def off(x):
+    def applies_to(x):
         if not (isinstance(x, tl.tensor) and x.dtype.is_floating()):
-            return x
+            return False
         reached.append(True)
-        return (x.to(tl.float32) * (1 + error)).to(x.dtype)
+        return True
 
     tree = _tree(kernel)
     line = _assignments(tree)[number]
-    line.value = ast.Call(ast.Name("planted_fault", ast.Load()), [line.value], [])
+    line.value = ast.Call(ast.Name("planted_off"), [line.value, ast.Name("planted_fault")], [])
     source, name = ast.unparse(tree) + "\n", f"<{kernel.fn.__name__}, patched {number}>"
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-    scope = kernel.fn.__globals__ | {"planted_fault": off}
+    planted = SimpleNamespace(factor=1 + error, applies_to=applies_to)
+    scope = kernel.fn.__globals__ | {"planted_off": _off, "planted_fault": planted}
     exec(compile(source, name, "exec"), scope)
     with patch.object(kernel, "fn", scope[kernel.fn.__name__]):
         yield reached

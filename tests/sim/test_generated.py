@@ -54,12 +54,16 @@ def test_each_has_the_dtype_that_tritons_front_end_gives_it():
     class Lowered(Exception):
         pass
 
-    results, numbers = list(simulated(CASES)), mock.MagicMock()
-    numbers.__getitem__.side_effect = helpers.NUMBERS.__getitem__
+    class Watched(dict):
+        def __getitem__(self, dtype):
+            asked.append(dtype)
+            return super().__getitem__(dtype)
+
+    results, asked = list(simulated(CASES)), []
     with (
         running.kernels_of(CASES) as module,
         compiling_for("sm_90"),
-        mock.patch.object(helpers, "NUMBERS", numbers),
+        mock.patch.object(helpers, "NUMBERS", Watched(helpers.NUMBERS)),
         mock.patch.object(CUDABackend, "make_ttir", side_effect=Lowered),
     ):
         for number, words in enumerate(running.words_of(CASES)):
@@ -67,7 +71,7 @@ def test_each_has_the_dtype_that_tritons_front_end_gives_it():
                 getattr(module, f"case_{number}")[1,](words)
             if not isinstance(results[number], str):
                 wanted = getattr(tl, EVERY[results[number][0]])
-                assert numbers.__getitem__.call_args.args == (wanted,), CASES[number].name
+                assert asked[-1] == wanted, CASES[number].name
 
 
 def silent_differences(recorded):

@@ -42,6 +42,10 @@ def rounded(x: tl.tensor, floor: tl.tensor, OTHER: tl.constexpr, CAST: tl.conste
             amax = tl.max(tl.abs(x), 1, keep_dims=True) if CAST.kind == "row" else tl.max(tl.abs(x))
             amax = tl.maximum(amax, tl.maximum(floor, LEAST_AMAX))
             x, descale = x * (CAST.top / amax), amax * (1.0 / CAST.top)
-        codes = x.to(CAST.dtype)
-        operand = operand_order(codes) if OTHER.is_fp8() else codes.to(tl.float32).to(OTHER)
+        if OTHER.is_fp8() and tl.target_info.cuda_capability_geq(10, 0):
+            # On Blackwell, Triton fails on a reshape that feeds a dot through shared memory.
+            operand = operand_order(x).to(CAST.dtype)
+        else:
+            codes = x.to(CAST.dtype)
+            operand = operand_order(codes) if OTHER.is_fp8() else codes.to(tl.float32).to(OTHER)
     return operand, descale

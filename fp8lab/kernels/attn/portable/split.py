@@ -167,6 +167,8 @@ def split_kernel(
     KEYS: tl.constexpr = CONFIG.keys
     TOKENS: tl.constexpr = CONFIG.tokens
     V_WIDTH: tl.constexpr = CONFIG.v_width
+    DTYPE: tl.constexpr = CONFIG.dtype
+    P_CAST: tl.constexpr = CONFIG.p_cast
     PER_GROUP: tl.constexpr = (CONFIG.group + CONFIG.heads - 1) // CONFIG.heads
     split, splits = tl.program_id(1), tl.num_programs(1)
     of_heads, row = tl.program_id(0) % TILES_OF_HEADS, tl.program_id(0) // TILES_OF_HEADS * TOKENS
@@ -237,8 +239,8 @@ def split_kernel(
             rescale *= v_unit / unit
             v_unit = unit
         p *= CONFIG.p_scale
-        if CONFIG.p_cast is not None:
-            p = rounded(p, 0.0, CONFIG.dtype, CONFIG.p_cast)[0]
+        if P_CAST is not None:
+            p = rounded(p, 0.0, DTYPE, P_CAST)[0]
         if not CONFIG.v_is_k:
             tile = _tile(v.data, place, inside, tl.arange(0, V_WIDTH), CONFIG.v_dim)
             tile = _widened(tile, CONFIG.dtype)

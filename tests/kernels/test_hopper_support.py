@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fp8lab import compare, kernels, reference
+from fp8lab.kernels.attn import splits
 from fp8lab.kernels.hopper import support
 from fp8lab.kernels.launching import forget_plans
 from fp8lab.kernels.matmul import launch
@@ -88,6 +89,22 @@ def test_nothing_unchecked_enters_a_cuda_graph(monkeypatch):
     _, (message,) = warned(run)
     assert "before capturing" in message
     assert not support._passed
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_attentions_decode_kernel_is_checked(broken, device, monkeypatch):
+    torch.manual_seed(0)
+    q = torch.randn(2, 1, 4, 32, device=device).bfloat16()
+    k, v = torch.randn(2, 2, 600, 2, 32, device=device).to(torch.float8_e4m3fn)
+    monkeypatch.setattr(support, "is_supported", lambda *_: False)
+    monkeypatch.setattr(support, "is_simulated", lambda: False)
+    if broken:
+        monkeypatch.setattr(splits, "launch_splits", lambda _, results, *__: results[0].zero_())
+    results, messages = warned(partial(kernels.attention, q, k, v), 2)
+    assert len(messages) == broken
+    assert list(support._passed.values()) == [not broken]
+    for out in results:
+        compare(out, reference.attention(q, k, v, recipe="fp8lab")["out"]).check()
 
 
 @pytest.mark.gpu

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...reference.ops.attention.options import padded_shape
@@ -21,6 +23,8 @@ from .splits import decode, decode_casts
 
 # The two families add float32 numbers in other orders, which makes a few roundings fall otherwise.
 _TOLERANCE = 0.02
+# The split-KV kernel casts P against other running maxima, so all of those roundings differ.
+_DECODE_TOLERANCE = 0.1
 
 
 def forward(call: Call, names: str, tensors: Sequence[Tensor]) -> Forward:
@@ -83,27 +87,42 @@ def _run(step: Callable[[Plan, Tensors, bool], Any], call: Call, names: str, *gi
     portable_plan, plan = Plan(call, device), Plan(call, device, retile=True)
     with launching_on(device, "fp8lab.kernels.attention"):
         if step is passes.forward and (casts := decode_casts(portable_plan, tensors)):
-            return decode(portable_plan, tensors, passes.new_forward(portable_plan, tensors), casts)
+            split = partial(decode, portable_plan, tensors, casts)
+            variant = decode, casts, *_variant(step, portable_plan, tensors)
+            portable = partial(step, portable_plan, tensors, False)
+            return _checked(device, variant, split, portable, _DECODE_TOLERANCE, has_run=False)
         obstacle = plan.hopper_obstacle()
         if tensors.bias is not None:
             obstacle = "the fast kernels take no bias or float mask. A boolean mask is faster"
         if plan.is_empty or not support.is_supported("attention", device, obstacle):
             return step(portable_plan, tensors, False)
-        latest: list[Any] = []
-
-        def comparable(hopper: bool) -> dict[str, Any]:
-            latest[:] = [step(plan, tensors, hopper)]
-            named = latest[0]._asdict().items()
-            return {name: x for name, x in named if x is not None and name != "saved"}
-
         # With these, the Hopper kernels have only been compiled.
         is_new = call.differentiable_lse or plan.recipe.operand_format is not None
         is_new |= tensors.mask is not None or tensors.sinks is not None
-        support.checked_at_first_use(
-            "attention", device, _variant(step, plan, tensors), lambda: comparable(True),
-            lambda: comparable(False), _TOLERANCE, has_run=not is_new,
-        )  # fmt: skip
-        return latest[0]
+        hopper, portable = (partial(step, plan, tensors, is_fast) for is_fast in (True, False))
+        variant = _variant(step, plan, tensors)
+        return _checked(device, variant, hopper, portable, _TOLERANCE, has_run=not is_new)
+
+
+def _checked(
+    device: torch.device,
+    variant: tuple[Any, ...],
+    fast: Callable[[], Any],
+    portable: Callable[[], Any],
+    tolerance: float,
+    has_run: bool,
+) -> Any:
+    """The results of `fast`, or those of `portable` if the two disagree at their first use."""
+    latest: list[Any] = []
+
+    def by_name(run: Callable[[], Any]) -> dict[str, Any]:
+        latest[:] = [run()]
+        named = latest[0]._asdict().items()
+        return {name: x for name, x in named if x is not None and name != "saved"}
+
+    runs = partial(by_name, fast), partial(by_name, portable)
+    support.checked_at_first_use("attention", device, variant, *runs, tolerance, has_run=has_run)
+    return latest[0]
 
 
 def _variant(step: Any, plan: Plan, tensors: Tensors) -> tuple[Any, ...]:

@@ -17,6 +17,7 @@ from .arguments import Scores
 from .call import Forward, Scaled, Tensors
 from .jobs import window_sides
 from .padding import PAD, Strided, padded_count, padded_dim
+from .passes import new_forward
 from .plan import Plan
 from .portable.split import Operand, Results, SplitConfig, merge_kernel, split_kernel
 from .scheme import PER_HEAD, TileCast, is_foreign
@@ -67,8 +68,9 @@ def decode_casts(plan: Plan, tensors: Tensors) -> Casts | None:
     return Casts(plan.scheme.p_forward, TileCast.of_result(q) if q else None)
 
 
-def decode(plan: Plan, tensors: Tensors, results: Forward, casts: Casts) -> Forward:
-    """Fill the `results` of a call for which `decode_casts` has found `casts`."""
+def decode(plan: Plan, tensors: Tensors, casts: Casts) -> Forward:
+    """The forward pass of a call for which `decode_casts` has found `casts`."""
+    results = new_forward(plan, tensors)
 
     def by_head(descale: Tensor) -> Tensor:
         return descale.view(1, 1, 1) if descale.numel() == 1 else descale[:, None]

@@ -58,8 +58,7 @@ def compare_kernel(
 
     with ExitStack() as simulating:
         report = compare(run_for_real(kernel, arguments, simulating, core)[0], wanted)
-        explained = report.findings and all(x.kind != "unexplained" for x in report.findings)
-        if logic is False or (explained and not logic):
+        if logic is False or (_is_explained(report) and not logic):
             return report
         if recast:
             wanted = _but_for_casts(wanted, reference(arguments.kept))
@@ -129,7 +128,7 @@ def _with_logic(
             )
         logic = compare_logic(program, Truth(budget, described, moved), insist)
         if not logic.same:
-            return logic.failure(report.not_checked)
+            return _more_telling(report, logic.failure(report.not_checked))
         note = logic.note
         if left_out := [name for name in report.tensors if name not in wanted]:
             note += f", in {', '.join(wanted)}; that run cannot judge {', '.join(left_out)}"
@@ -141,6 +140,19 @@ def _with_logic(
     if roundings.harms and report.verdict == "fault":
         report = replace(report, findings=with_harms(report, roundings.harms).findings)
     return replace(report, logic="same", roundings=roundings.sites, notes=(*report.notes, note))
+
+
+def _is_explained(report: Report) -> bool:
+    return bool(report.findings) and all(x.kind != "unexplained" for x in report.findings)
+
+
+def _more_telling(real: Report, without_rounding: Report) -> Report:
+    """The second has the exact place, but only the first traces an error to a part of the inputs,
+    such as a page."""
+    if _is_explained(without_rounding) or not any(x.breakdown for x in real.tensors.values()):
+        return without_rounding
+    note = "it differs with all rounding switched off too, so the difference is in the logic"
+    return replace(real, logic="different", notes=(*real.notes, note))
 
 
 def _defined(x: Expected) -> Array | None:

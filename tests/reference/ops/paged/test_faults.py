@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+import torch
 
 from benchmarks.faults.operations.paged_attention import paged
-from fp8lab import compare, reference, vis_close
+from fp8lab import compare, compare_kernel, reference, vis_close
 from fp8lab.reference import Quantized, paged_attention
 
 from .calls import call, unused_slots
@@ -71,6 +72,22 @@ def test_an_unknown_fault_is_traced_to_its_page_in_words_and_in_a_picture(tmp_pa
         "out.summary.png",
         "out.pages.png",
     }
+
+
+def test_the_page_is_named_when_the_logic_is_compared_too():
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(2, 2, 64).bfloat16(), torch.randn(2, 16, 16, 2, 64).bfloat16()
+    table, lengths = torch.randperm(16).view(2, 8), torch.tensor([128, 128])
+
+    def halves_a_page(q, k, v, table, lengths):
+        k, v = k[table].flatten(1, 2).float(), v[table].flatten(1, 2).float()
+        p = (torch.einsum("bhd,bkhd->bhk", q.float(), k) / 8).softmax(-1)
+        v[1, 32:48] *= 0.5
+        return torch.einsum("bhk,bkhd->bhd", p, v).bfloat16()
+
+    report = compare_kernel(paged_attention, halves_a_page, q, k, v, table, lengths)
+    assert (report.logic, report.findings[0].kind) == ("different", "unexplained")
+    assert f"page {table[1, 2]} adds to out" in str(report)
 
 
 def test_errors_that_come_from_no_page_point_at_none():

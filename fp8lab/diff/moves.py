@@ -48,7 +48,7 @@ def misplaced(judge: Judge, wrong: Array) -> Cause | None:
     """Find rows, or columns, that hold the values of others. Either all failing ones must, or many
     that have moved by the same offset. Below, a line is a row or a column."""
     expected = judge.expected
-    if column_axis(expected) is None:
+    if column_axis(expected) is None or np.count_nonzero(wrong) < limits.FEWEST_ELEMENTS:
         return None
     parts = [0.0 if x is None else x for x in (expected.noise, expected.bias)]
     if format := judge.stored.format:

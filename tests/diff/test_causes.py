@@ -36,6 +36,20 @@ def test_a_mistake_that_adds_keys_can_be_replayed():
     assert (found.verdict, found.kind) == ("fault", "tail")
 
 
+@pytest.mark.parametrize("seed", [80_005, 80_011])
+def test_one_wrong_element_does_not_show_that_a_row_has_moved(seed):
+    (entry,) = (x for x in FAULTS if x.name == "attention/p_normalised_then_unscaled")
+    found = run(entry, seed)  # the rows are nearly alike, so the wrong one is near another
+    assert found.verdict == "fault"
+    assert naming(found) != "wrong"
+
+
+@pytest.mark.parametrize("seed", [80_000, 80_051])
+def test_a_tied_block_scale_that_moves_a_whole_column_is_no_gain(seed):
+    (entry,) = (x for x in SOUND if x.name == "linear/sound_nvfp4_bf16")
+    assert run(entry, seed).verdict == "noise"
+
+
 def first(actual, expected):
     report = compare(actual, expected)
     assert report.verdict == "fault"

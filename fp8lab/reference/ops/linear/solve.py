@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Sequence
+from functools import cache, partial
 
 import numpy as np
 
 from ...contract.expected import Expected
+from ...contract.limits import REPLAYS
 from ...numerics.arrays import Array
 from ...numerics.casts import round_to, step_at
 from ...numerics.formats import BF16
@@ -76,11 +78,14 @@ def with_doubts(
     if name == "out" and layer.bias is not None and layer.half:  # it may round a float32 bias
         bias = bias + np.nan_to_num(np.abs(layer.bias - round_to(layer.bias, layer.half)))
     stochastic = name != "out" and layer.recipe and layer.recipe.dout.is_stochastic
+    tied = [a.doubt is not None and not stochastic, b.doubt is not None]
+    replays = cache(partial(_replayed_ties, a, b, tied))
     return Expected(
         found.exact.reshape(shape),
         noise=noise.reshape(shape),
         bias=bias.reshape(shape),
         axes=("out_feature", "in_feature") if name == "dw" else _axes(len(shape)),
+        replay=(lambda place: replays()) if any(tied) else None,
         emulate=partial(_emulated, found, shape),
         hint=_HINT,
         caveat=_STOCHASTIC if stochastic else found.caveat,
@@ -102,6 +107,28 @@ def summed(layer: Layer, dout: Array) -> Expected:
     return Expected(
         exact, noise=noise, bias=bias, axes=("feature",), name="dbias", gradient_of="bias"
     )
+
+
+@np.errstate(all="ignore")
+def _replayed_ties(a: CastOperand, b: CastOperand, tied: Sequence[bool]) -> Array:
+    """Errors of the product, as the ties of the `tied` operands fall at random.
+
+    A whole line of the product shares the ties of one row. Where the other operand's rows are
+    alike, that is a gain on the line: a large one if a block's scale is tied with zero.
+    """
+    rng, left, right = np.random.default_rng(0), a.values(), b.values()
+    errors = np.zeros((REPLAYS, len(left), len(right)), np.float32)
+
+    def drawn(x: CastOperand) -> Array:
+        assert x.doubt is not None
+        return x.doubt * rng.choice([-(0.5**0.5), 0.5**0.5], x.doubt.shape)  # half of them move
+
+    for error in errors:
+        if tied[0]:
+            error += drawn(a) @ right.T
+        if tied[1]:
+            error += left @ drawn(b).T
+    return np.nan_to_num(errors, copy=False, posinf=0, neginf=0)
 
 
 def _independent_errors(variance: Array, other: Array) -> float:

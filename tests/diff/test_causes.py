@@ -50,6 +50,15 @@ def test_a_tied_block_scale_that_moves_a_whole_column_is_no_gain(seed):
     assert run(entry, seed).verdict == "noise"
 
 
+def test_a_float32_layer_may_round_its_rotation_to_bf16():
+    (entry,) = (x for x in SOUND if x.name == "linear/sound_nvfp4_bf16")
+    rng = np.random.default_rng(0)
+    x, w, dout = (rng.standard_normal(n, np.float32) for n in ((1, 16), (48, 16), (1, 48)))
+    x[0, 5:7] = 2 * 0.04821, 2 * 1.8723  # the first's block scale is 11.54, or from bf16 under 11.5
+    expected = reference.linear(x, w, dout=dout, recipe="nvfp4")
+    assert compare(entry.impl(x, w, dout=dout), expected).ok
+
+
 def first(actual, expected):
     report = compare(actual, expected)
     assert report.verdict == "fault"

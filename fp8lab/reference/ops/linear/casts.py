@@ -66,9 +66,9 @@ class CastOperand:
 def cast_operand(values: Array, cast: LinearCast, rotation: str | None = None) -> CastOperand:
     """`values` is (rows, summed axis)."""
     versions = [values]
-    if rotation:  # Transformer Engine rounds the rotated values to the input's dtype
+    if rotation:  # Transformer Engine rounds the rotated values to 16 bits
         versions = [rotated(values, rotation)]
-        versions += [round_to(versions[0], half)] if (half := half_format(values)) else []
+        versions.append(round_to(versions[0], half_format(values) or BF16))
     options = {"block": cast.block, "rule": cast.rule, "amax_floor": cast.amax_floor}
     nearest = quantize(versions[0], cast.format, **options)  # type: ignore[arg-type]
     made, stochastic = CastOperand(read_operand(nearest, "values"), nearest), cast.is_stochastic

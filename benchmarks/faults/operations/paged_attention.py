@@ -373,7 +373,8 @@ ENTRIES = (
     _on(_SIXTEEN_SPLITS, **_SCALED).faulty("k_descale_twice", "softmax_scale"),
     _on(_FOUR_SPLITS, **_SCALED).faulty("v_descale_missing", "gain"),
     _on(_SPLITS_OF_128, **_SCALED).faulty("v_descale_twice", "gain"),
-    _on(_FOUR_SPLITS, **_SCALED).faulty("k_descale_in_first_split_only", "gain"),
+    # Where a window hides the first split, this gives the very bits of "k_descale_missing".
+    _on(_FOUR_SPLITS, **_SCALED).faulty("k_descale_in_first_split_only", "gain softmax_scale"),
     _on(_FP8_P, **_SCALED).faulty("v_descale_in_first_split_only", "gain"),
     _on(_SPLITS_OF_128, **_SCALED).faulty("v_descale_twice_in_last_split", "gain"),
     _FOUR_SPLITS.faulty("v_scale_off_in_one_split", "gain"),

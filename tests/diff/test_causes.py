@@ -17,6 +17,8 @@ from .. import oracles
 from ..matmuls import operands
 from ..problems import gaussian
 
+ENTRIES = {entry.name: entry for entry in (*FAULTS, *SOUND)}
+
 
 def test_a_quick_part_of_the_fault_benchmark():
     seeds = (20_000, 20_001, 20_002)
@@ -31,14 +33,14 @@ def test_a_quick_part_of_the_fault_benchmark():
 
 
 def test_a_mistake_that_adds_keys_can_be_replayed():
-    (entry,) = (x for x in FAULTS if x.name == "attention/key_tail_not_masked")
+    entry = ENTRIES["attention/key_tail_not_masked"]
     found = run(entry, 40_024)  # on this seed, dk is near enough to a wrong tile size for a replay
     assert (found.verdict, found.kind) == ("fault", "tail")
 
 
 @pytest.mark.parametrize("seed", [80_005, 80_011])
 def test_one_wrong_element_does_not_show_that_a_row_has_moved(seed):
-    (entry,) = (x for x in FAULTS if x.name == "attention/p_normalised_then_unscaled")
+    entry = ENTRIES["attention/p_normalised_then_unscaled"]
     found = run(entry, seed)  # the rows are nearly alike, so the wrong one is near another
     assert found.verdict == "fault"
     assert naming(found) != "wrong"
@@ -46,12 +48,12 @@ def test_one_wrong_element_does_not_show_that_a_row_has_moved(seed):
 
 @pytest.mark.parametrize("seed", [80_000, 80_051])
 def test_a_tied_block_scale_that_moves_a_whole_column_is_no_gain(seed):
-    (entry,) = (x for x in SOUND if x.name == "linear/sound_nvfp4_bf16")
+    entry = ENTRIES["linear/sound_nvfp4_bf16"]
     assert run(entry, seed).verdict == "noise"
 
 
 def test_a_float32_layer_may_round_its_rotation_to_bf16():
-    (entry,) = (x for x in SOUND if x.name == "linear/sound_nvfp4_bf16")
+    entry = ENTRIES["linear/sound_nvfp4_bf16"]
     rng = np.random.default_rng(0)
     x, w, dout = (rng.standard_normal(n, np.float32) for n in ((1, 16), (48, 16), (1, 48)))
     x[0, 5:7] = 2 * 0.04821, 2 * 1.8723  # the first's block scale is 11.54, or from bf16 under 11.5

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -78,14 +77,14 @@ def with_doubts(
     if name == "out" and layer.bias is not None and layer.half:  # it may round a float32 bias
         bias = bias + np.nan_to_num(np.abs(layer.bias - round_to(layer.bias, layer.half)))
     stochastic = name != "out" and layer.recipe and layer.recipe.dout.is_stochastic
-    tied = [a.doubt is not None and not stochastic, b.doubt is not None]
-    replays = cache(partial(_replayed_ties, a, b, tied))
+    ties = None if stochastic else a.doubt, b.doubt  # a stochastic rounding has none
+    replays = cache(partial(_replayed_ties, a, b, *ties))
     return Expected(
         found.exact.reshape(shape),
         noise=noise.reshape(shape),
         bias=bias.reshape(shape),
         axes=("out_feature", "in_feature") if name == "dw" else _axes(len(shape)),
-        replay=(lambda place: replays()) if any(tied) else None,
+        replay=(lambda place: replays()) if any(x is not None for x in ties) else None,
         emulate=partial(_emulated, found, shape),
         hint=_HINT,
         caveat=_STOCHASTIC if stochastic else found.caveat,
@@ -110,24 +109,24 @@ def summed(layer: Layer, dout: Array) -> Expected:
 
 
 @np.errstate(all="ignore")
-def _replayed_ties(a: CastOperand, b: CastOperand, tied: Sequence[bool]) -> Array:
-    """Errors of the product, as the ties of the `tied` operands fall at random.
+def _replayed_ties(a: CastOperand, b: CastOperand, of_a: Array | None, of_b: Array | None) -> Array:
+    """Errors of the product, as ties fall at random. `of_a` and `of_b` have each value's step.
 
-    A whole line of the product shares the ties of one row. Where the other operand's rows are
-    alike, that is a gain on the line: a large one if a block's scale is tied with zero.
+    The ties in one row of an operand reach a whole row or column of the product. Where the other
+    operand's rows are alike, that looks like a gain: a large one if a block's scale may round to 0.
     """
     rng, left, right = np.random.default_rng(0), a.values(), b.values()
     errors = np.zeros((REPLAYS, len(left), len(right)), np.float32)
 
-    def drawn(x: CastOperand) -> Array:
-        assert x.doubt is not None
-        return x.doubt * rng.choice([-(0.5**0.5), 0.5**0.5], x.doubt.shape)  # half of them move
+    def drawn(steps: Array) -> Array:
+        """A tie moves its value half of the time, so it has half of the step's variance."""
+        return steps * rng.choice([-(0.5**0.5), 0.5**0.5], steps.shape)
 
     for error in errors:
-        if tied[0]:
-            error += drawn(a) @ right.T
-        if tied[1]:
-            error += left @ drawn(b).T
+        if of_a is not None:
+            error += drawn(of_a) @ right.T
+        if of_b is not None:
+            error += left @ drawn(of_b).T
     return np.nan_to_num(errors, copy=False, posinf=0, neginf=0)
 
 

@@ -66,9 +66,8 @@ def test_each_pair_of_recipes_differs():
             np.linalg.norm(results[a][x] - results[b][x]) / np.linalg.norm(results[a][x])
             for x in results[a].keys() & results[b].keys()
         ]
-        least = (
-            0.002 if a.startswith("bf16") and b.startswith("bf16") else 0.01
-        )  # by their rounding
+        # These two round only to 16 bits, so they differ far less than any FP8 recipe does.
+        least = 0.002 if {a, b} == {"bf16", "bf16_eager"} else 0.01
         assert max(apart) > least, (a, b)
 
 

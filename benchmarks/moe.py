@@ -7,7 +7,6 @@ import statistics
 import sys
 from contextlib import ExitStack
 from functools import partial
-from importlib import import_module
 from unittest import mock
 
 import torch
@@ -17,7 +16,7 @@ import triton
 from fp8lab import compare, kernels, reference, simulate
 
 from .matmul import by_the_clock, graphed, last_rows, milliseconds
-from .moe_peers import BLOCKS, layer, routing, vllm_moe, vllm_on_cpu
+from .moe_peers import BLOCKS, layer, routing, vllm_moe, vllm_on_cpu, vllm_on_gpu
 
 # Experts, top k, hidden and inner sizes. vLLM has tuned tiles for most of these on an H200.
 LAYERS = {
@@ -25,6 +24,7 @@ LAYERS = {
     "Qwen3 30B": (128, 8, 2048, 768),
     "DeepSeek V3, an eighth of each expert": (256, 8, 7168, 256),
 }
+SCALINGS = ("row", "128x128")
 TOKENS = (16, 64, 256, 1024, 4096, 8192)
 CAST_SHAPES = ((32768, 4096), (16384, 7168))  # of the output
 CASTS = {"row": {"block": -1}, "1x128": {"block": 128}, "MX": {"block": 32, "rule": "mx_rceil"}}
@@ -91,7 +91,7 @@ def layers(shapes, counts, vllm, device):
     print(f"{'':10}{'in a graph, us':32}from Python, us")
     print(f"{'tokens':>8}{'  fp8lab    vLLM   torch   ratio' * 2}")
     for name, (experts, top_k, hidden, inner) in shapes.items():
-        for scaling in ("row", "128x128"):
+        for scaling in SCALINGS:
             print(f"{name}, {scaling}")
             _, *weights, _, _ = layer(1, experts, top_k, hidden, inner, BLOCKS[scaling], device)
             for tokens in counts:
@@ -163,16 +163,10 @@ def main(arguments=None):
             stack.enter_context(mock.patch.object(torch, "_scaled_grouped_mm", _grouped_mm_on_cpu))
         machine = "simulated, with no times" if options.cpu else torch.cuda.get_device_name()
         print(f"{machine}, torch {torch.__version__}, Triton {triton.__version__}")
-        if "moe" in options.parts and options.cpu:
-            layers(
-                {"tiny": (4, 2, 256, 128)},
-                (16,),
-                vllm_moe(stack.enter_context(vllm_on_cpu())),
-                device,
-            )
-        elif "moe" in options.parts:
-            module = import_module("vllm.model_executor.layers.fused_moe.fused_moe")
-            layers(LAYERS, TOKENS, vllm_moe(module), device)
+        if "moe" in options.parts:
+            vllm = vllm_moe(stack.enter_context(vllm_on_cpu() if options.cpu else vllm_on_gpu()))
+            cases = ({"tiny": (4, 2, 256, 128)}, (16,)) if options.cpu else (LAYERS, TOKENS)
+            layers(*cases, vllm, device)
         if "casts" in options.parts:
             casts([(8, 256)] if options.cpu else CAST_SHAPES, device)
 

@@ -8,18 +8,26 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from pathlib import Path
 from types import SimpleNamespace as Namespace
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
+import triton
 
 from fp8lab import compare_kernel, kernels, reference, simulate
 
-from .peers.loading import load
+from .peers.loading import Platform, Unused, load
 
 BLOCKS = {"128x128": (128, 128), "row": -1, "tensor": (-1, -1)}
 _LAYERS = "vllm.model_executor.layers"
+# What vLLM's other modules would answer for a gated FP8 layer.
+_FOR_A_GATED_LAYER = {
+    "mk": Namespace(FusedMoEExpertsModular=Namespace(adjust_N_for_activation=lambda n, _: n // 2)),
+    "_get_config_dtype_str": lambda **_: "fp8_w8a8",
+    "next_power_of_2": triton.next_power_of_2,
+}
 
 
 def vllm_moe(fused_moe):
@@ -69,20 +77,66 @@ def _activation(name, out, x):
 def vllm_on_cpu():
     """vLLM's module of the Triton MoE, for use under `simulate()`."""
     module = load(f"{_LAYERS}.fused_moe.fused_moe")
-    halved = Namespace(adjust_N_for_activation=lambda n, _: n // 2)
     with mock.patch.multiple(
         module,
         moe_kernel_quantize_input=_quantize_input,
         moe_align_block_size=_align_block_size,
         apply_moe_activation=_activation,
         ops=Namespace(moe_sum=lambda x, out: torch.sum(x, 1, out=out)),
-        mk=Namespace(FusedMoEExpertsModular=halved),
         MoEActivation=Namespace(from_str=str),
-        _get_config_dtype_str=lambda **_: "fp8_w8a8",
         _get_configured_moe_config=lambda *_: None,
-        next_power_of_2=module.triton.next_power_of_2,
+        **_FOR_A_GATED_LAYER,
     ):
         yield module
+
+
+class _Hopper(Platform):
+    is_device_capability = is_device_capability_family = staticmethod(lambda number: number == 90)
+
+
+@contextmanager
+def vllm_on_gpu():
+    """The same module as vLLM runs it on Hopper: with its own CUDA ops, and its tuned tiles."""
+    ops = load("vllm._custom_ops")
+    for library in ("_C", "_moe_C"):
+        torch.ops.load_library(Path(ops.__file__).with_name(f"{library}_stable_libtorch.abi3.so"))
+    module, utils, aligning, activations = (
+        load(f"{_LAYERS}.fused_moe.{name}")
+        for name in ("fused_moe", "utils", "moe_align_block_size", "activation")
+    )
+    by_group = load(f"{_LAYERS}.quantization.utils.fp8_utils").per_token_group_quant_fp8
+    shared = {"ops": ops, "current_platform": _Hopper()}
+    with (
+        mock.patch.multiple(aligning, ops=ops),
+        mock.patch.multiple(
+            utils,
+            cdiv=triton.cdiv,
+            per_token_group_quant_fp8=partial(by_group, use_ue8m0=False),
+            **shared,
+        ),
+        mock.patch.multiple(
+            module,
+            moe_kernel_quantize_input=utils.moe_kernel_quantize_input,
+            enable_swap_ab=utils.enable_swap_ab,
+            resolve_moe_use_td=lambda: False,
+            moe_align_block_size=aligning.moe_align_block_size,
+            apply_moe_activation=activations.apply_moe_activation,
+            MoEActivation=activations.MoEActivation,
+            get_device_name_as_file_name=lambda: "NVIDIA_H200",  # it has few files for the H100
+            envs=Namespace(VLLM_BATCH_INVARIANT=False, VLLM_TUNED_CONFIG_FOLDER=None),
+            logger=Unused(),
+            _get_configured_moe_config=partial(_tuned_tiles, module),
+            **_FOR_A_GATED_LAYER,
+            **shared,
+        ),
+    ):
+        yield module
+
+
+def _tuned_tiles(module, w2_shape, dtype, tokens, block_shape):
+    """Those for the nearest count of tokens, if vLLM has a file for this layer."""
+    tuned = module.get_moe_configs(w2_shape[0], w2_shape[2], dtype, *block_shape or (0, 0))
+    return tuned and tuned[min(tuned, key=lambda count: abs(count - tokens))]
 
 
 def layer(tokens, experts, top_k, hidden, inner, block, device="cpu", size=1.0):

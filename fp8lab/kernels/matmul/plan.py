@@ -82,9 +82,9 @@ class Plan:
         return self.blockwise or not self.fast
 
 
-def hopper_tiles(plan: Plan, rows: int, columns: int, processors: int) -> Tiles:
+def hopper_tiles(plan: Plan, groups: int, rows: int, columns: int, processors: int) -> Tiles:
     """The narrowest tiles that give no processor a second one, or else the widest."""
-    down = -(-rows // 128)
+    down = max(-(-rows // 128), min(groups, rows))  # no tile holds rows of two groups
     # A descale for each column and step takes the registers of half a wide tile.
     column_descales = plan.blockwise and plan.b_rows % 128 != 0
     if down * -(-columns // 64) <= processors:

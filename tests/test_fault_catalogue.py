@@ -20,7 +20,7 @@ KINDS = {
     "sequence_leak", "online_softmax", "missing_delta", "lse_base", "group_mapping",
     "nondeterministic", "mask", "bias", "sinks", "lse_sinks", "page_table", "wrapped_offset",
     "cache_layout", "cast_reused", "rotation", "epilogue", "epsilon", "norm", "residual",
-    "activation", "clamp", "gate_order", "routing_weight",
+    "activation", "clamp", "gate_order", "routing_weight", "softcap", "alibi",
 }  # fmt: skip
 ENTRIES = {entry.name: entry for entry in (*FAULTS, *SOUND)}
 

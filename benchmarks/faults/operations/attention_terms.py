@@ -31,6 +31,8 @@ def _scores(dots, seen, mask, bias, scale, softcap, fault):
         bias = bias / LOG2_E
     early, late = (bias, 0) if fault == "bias_before_softcap" else (0, bias)
     s, slope = dots + early, 1
+    if fault.startswith("softcap"):
+        softcap *= {"softcap_ignored": 0, "softcap_in_base_2": 1 / LOG2_E}.get(fault, 1)
     if softcap:
         s, slope = softcap * np.tanh(s / softcap), 1 - np.tanh(s / softcap) ** 2
     s = s + (0 if fault == "bias_ignored" else late)
@@ -84,7 +86,7 @@ def _casts(format):
 def attention(
     q, k, v, *, dout, causal=False, softmax_scale=None, window=None, softcap=None,
     cu_seqlens_q=None, cu_seqlens_k=None, mask=None, bias=None, sinks=None, dlse=None, recipe=None,
-    format="e4m3", splits=1, sink_first=False, prescaled=False, fault=None,
+    alibi_slopes=None, format="e4m3", splits=1, sink_first=False, prescaled=False, fault=None,
 ):  # fmt: skip
     """P and dS are rounded to `format`; with None, all is float64. `recipe` is the reference's."""
     fault, wide = (fault or "").removeprefix("terms_"), F32 if format else np.float64
@@ -113,6 +115,9 @@ def attention(
             if prescaled:  # as in Triton's tutorial
                 dots = keep(qh * scale * LOG2_E) @ kh.T / LOG2_E
             s, slope = _scores(dots, seen, own_mask, own_bias, scale, softcap, fault)
+            if alibi_slopes is not None and fault != "alibi_ignored":
+                term = alibi_slopes[h // group if fault == "alibi_of_kv_head" else h] * abs(ahead)
+                s = s - term.astype(wide) * (scale if fault == "alibi_scaled" else 1)
             sink = _sink(sinks, h, group, scale, softcap, fault)
             o, total, alone = _forward(s, vh, sink, cast_p, keep, splits, sink_first, fault)
             out[rows, h] = o * (1.02 if fault == "gain_of_2_percent" else 1)
@@ -123,7 +128,7 @@ def attention(
             delta -= 0 if fault == "dlse_ignored" else dlse[rows, h, None]
             p = np.exp(s - total)
             terms = p * (do @ vh.T - delta)
-            ds = cast_ds(terms * slope)
+            ds = cast_ds(terms if fault == "softcap_without_derivative" else terms * slope)
             dq[rows, h] = ds @ kh * scale
             dk[keys, h // group] += keep(ds.T @ qh * scale)
             dv[keys, h // group] += keep(cast_p(p).T @ do)
@@ -176,6 +181,8 @@ def _problem(needed, rng, seed, entry, longer):
     if "dlse" in has and "no_dlse" not in has:
         size = np.abs(keywords["dout"]).mean() * 8
         keywords["dlse"] = (shaped_lse(rng.standard_normal(q.shape[:-1]), q) * size).astype(F32)
+    if "alibi" in has:
+        keywords["alibi_slopes"] = 2 ** (-8 * np.arange(1, heads + 1, dtype=F32) / heads)
     return replace(problem, keywords=keywords)
 
 
@@ -194,7 +201,7 @@ def _entry(needed, format="e4m3"):
         options={"recipe": "generic" if format == "e4m3" else format},
         problem=partial(_problem, needed),
         truth=_truth,
-        limits={"also": ("mask", "bias", "sinks", "softcap")},
+        limits={"also": ("mask", "bias", "sinks", "softcap", "alibi_slopes")},
     )
 
 
@@ -222,10 +229,17 @@ _FAULTS = {
     "sinks_once_a_split": ("sinks", "sinks"),
     "sinks_not_in_lse": ("lse_sinks", "sinks no_dlse"),
     "dlse_ignored": ("missing_delta", "dlse"),
+    "softcap_ignored": ("softcap", "softcap"),
+    "softcap_in_base_2": ("softcap", "softcap"),
+    "softcap_without_derivative": ("softcap", "softcap"),
+    "alibi_ignored": ("alibi", "alibi"),
+    "alibi_scaled": ("alibi", "alibi"),
+    "alibi_of_kv_head": ("alibi", "alibi"),
 }
 ENTRIES = (
     _entry("mask").sound("terms_fp8"),
     _entry("sinks").sound("terms_fp8_sink_first", sink_first=True, splits=3),
+    _entry("alibi softcap").sound("terms_fp8_alibi"),
     _entry("bias", "bf16").sound("terms_bf16"),
     _entry("sinks", "bf16").sound("terms_bf16_prescaled", prescaled=True, splits=4),
     _entry("", "bf16").faulty("terms_gain_of_2_percent", "gain"),

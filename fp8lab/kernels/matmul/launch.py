@@ -91,7 +91,7 @@ def _multiply(
     portable = partial(run, _launch_portable, plan)
     if not support.is_supported("matmul", out.device):
         return portable()["amax"]
-    tiles = hopper_tiles(plan, sizes[0], *out.shape, processor_count(out.device))
+    tiles = hopper_tiles(plan, sizes[0], len(out), out.shape[1], processor_count(out.device))
     plan = replace(plan, tiles=tiles)
     given = tuple(x is None for x in tensors)
     variant = (plan, a.dtype, b.dtype, out.dtype, out.shape[1] % 16 == 0, given, amax)

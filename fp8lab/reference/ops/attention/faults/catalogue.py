@@ -18,7 +18,7 @@ from ..emulate import Emulation
 from ..problem import FORWARD, GRADIENTS, SUMMED, Problem
 from ..ranges import Ranges
 from ..recipes import GENERIC, PER_HEAD
-from . import addresses, gradients, masks, softmax, terms
+from . import addresses, features, gradients, masks, softmax, terms
 from .conventions import conventions, equivalents, has_right_lse, stricter
 from .rerun import Changed, strip_at
 from .temperature import fitted_scores
@@ -140,7 +140,8 @@ class AttentionFaults(Catalogue):
                 name: self.right[name].noise for name in problem.results if name not in FORWARD
             }
             problem = problem.changed(given={name: self.right[name].exact for name in FORWARD})
-        for fault in (*gradients.faults(problem), *_of_either_pass(problem)):
+        own = *gradients.faults(problem), *features.of_the_backward(problem)
+        for fault in (*own, *_of_either_pass(problem)):
             assert isinstance(fault.run, Changed)
             run = replace(fault.run, added_noise=noise)
             yield replace(fault, message=f"in the backward, {fault.message}", run=run)
@@ -173,6 +174,7 @@ class AttentionFaults(Catalogue):
 
 def _of_either_pass(problem: Problem) -> Iterator[Fault]:
     yield from terms.of_either_pass(problem)
+    yield from features.of_either_pass(problem)
     yield from masks.edges(problem)
     yield from masks.last_tiles(problem)
     yield from addresses.faults(problem)

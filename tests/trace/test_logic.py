@@ -115,6 +115,102 @@ def test_rounding_that_cannot_be_switched_off_is_never_called_a_bug(rounded, aft
     assert report.verdict in ("noise", "convention")
 
 
+def chosen(x, k=1):
+    return torch.zeros_like(x).scatter(-1, x.topk(k).indices, 1.0)
+
+
+def softmax_gradient(x, dy, error):
+    """The argmax gets a formula of its own, which does not cancel."""
+    y = (2 * x).softmax(-1)
+    dx, top = y * (dy - (y * dy).sum(-1, keepdim=True)), chosen(y)
+    dy_top = (top * dy).sum(-1, keepdim=True) * (1 + error)
+    return torch.where(top > 0, y * ((1 - top) * y * (dy_top - dy)).sum(-1, keepdim=True), dx)
+
+
+def compare_settings(function, right, other, *inputs):
+    def side(setting):
+        return lambda x, v: function(x.float(), v.float(), setting)
+
+    return compare_kernel(side(right), side(other), *inputs)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        softmax_gradient,
+        lambda x, v, error: x + error * v * chosen(x),
+        lambda x, v, error: x * (1 + error * chosen(x, 4)),
+        lambda x, v, error: x.softmax(-1) * chosen(x, 4) * (1 + error * chosen(x)),
+        lambda x, v, error: F.silu(x) * (1 + error * (x > 2.5)),
+    ],
+    ids=["argmax", "added at the argmax", "top-k", "first of a top-k", "comparison"],
+)
+def test_a_small_bug_in_chosen_elements_is_not_taken_for_rounding(function):
+    report = compare_settings(function, 0.0, 0.004, *randn(2, 24, 200, dtype=torch.float32))
+    assert (report.verdict, report.logic) == ("fault", "different")
+
+
+def test_a_side_may_refuse_inputs_that_have_moved_far():
+    x, v = randn(2, 24, 200)
+
+    def function(y, v, error):
+        assert y.abs().max() < 1.04 * limit
+        return y * (1 + error * chosen(y))
+
+    limit = x.abs().max().item()
+    assert "the difference jumps" in str(compare_settings(function, 0.0, 0.004, x, v))
+
+
+def to_bits(bits):
+    half, mask = 1 << 22 - bits, -1 << 23 - bits
+    return lambda x: ((x * 1.1).view(torch.int32) + half & mask).view(torch.float32) / 1.1
+
+
+def to_fp4(x):
+    codes = torch.tensor([-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    descale = x.abs().amax(-1, keepdim=True) / 6
+    return codes[((x / descale)[..., None] - codes).abs().argmin(-1)] * descale
+
+
+# Each applies the hidden rounding `q`, and differs in a way that vanishes when a choice changes.
+CHOICES = {
+    "rounded at the argmax": lambda x, v, q: torch.where(chosen(x) > 0, q(x), x),
+    "one-hot": lambda x, v, q: chosen(q(x) + v / 10),
+    "router": lambda x, v, q: x.masked_fill(chosen(q(x) + v / 10, 4) == 0, -torch.inf).softmax(-1),
+    "small expert": lambda x, v, q: x + (chosen(q(x) + v / 10, 2) * v).sum(-1, keepdim=True) / 100,
+    "small gain": lambda x, v, q: v * (1 + (q(x) > 0.7) / 100),
+    "renormalised": lambda x, v, q: F.normalize(x.exp() * (q(x) > -1), 1, -1),
+    "tie": lambda x, v, q: x + v * (q(x) > x.roll(1, -1)) / 100,
+    "gate": lambda x, v, q: v * (1 + (q(x.square().mean(-1, keepdim=True).rsqrt()) > 1) / 10),
+}
+INPUTS = {
+    "gaussian": lambda x: x,
+    "integers": lambda x: (3 * x).round(),
+    "outliers": lambda x: torch.where(x.abs() > 2.2, 20 * x, x),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "rounded", "kind", "shape"),
+    [
+        ("rounded at the argmax", to_fp4, "outliers", (16, 64)),
+        ("rounded at the argmax", to_bits(7), "gaussian", (24, 200)),
+        ("one-hot", to_fp4, "integers", (64, 16)),
+        ("router", to_fp4, "integers", (64, 16)),
+        ("small expert", to_bits(3), "gaussian", (64, 32)),
+        ("small gain", to_bits(1), "gaussian", (24, 64)),
+        ("renormalised", to_bits(5), "integers", (16, 32)),
+        ("tie", to_bits(7), "integers", (64, 16)),
+        ("gate", to_bits(1), "gaussian", (3, 16)),
+    ],
+)
+def test_rounding_at_a_choice_is_not_called_a_bug(name, rounded, kind, shape):
+    x, v = randn(2, *shape)
+    report = compare_settings(CHOICES[name], torch.clone, rounded, INPUTS[kind](x), v)
+    assert report.logic == "not run"
+    assert "the difference jumps" in str(report)
+
+
 def test_weights_that_were_rounded_before_the_call_are_no_bug():
     linear = torch.nn.Linear(64, 32, bias=False, dtype=BF16)
     codes, descale = cast(linear.weight.detach())

@@ -34,8 +34,8 @@ def compare_models(
     the first output or a tuple of one for each, the backward pass is judged too. Neither model is
     changed.
 
-    `layers` keeps only the modules that match one of its patterns, such as "*.12.*". One that
-    matches `whole` is judged together with all that is inside it.
+    `layers` keeps only the modules that match one of its patterns, such as "*.12", and those
+    inside them. One that matches `whole` is judged together with all that is inside it.
     """
     torch = need_torch("fp8lab.compare_models")
     from .twins.judging import Settings, compare

@@ -339,6 +339,16 @@ def test_autocast_and_checkpointing_inside_the_model(x):
     assert report.modules["a"].own > 1e-3
 
 
+def test_layers_covers_all_that_a_block_holds_or_calls(x):
+    reference, model = twins()
+    scale(model[0].down), scale(model[1].down)
+    report = compare_models(reference, model, x, layers="1")
+    assert (wrong(report), list(report.modules)) == (["1.down"], ["1.norm", "1.up", "1.down", "1"])
+    reference, model = twins(nn.Sequential(act := nn.Tanh(), nn.Sequential(act)))
+    scale(model[0])
+    assert wrong(compare_models(reference, model, x, layers="1")) == ["0#2"]
+
+
 def test_a_check_that_judged_nothing_does_not_pass(x):
     assert compare_models(*twins(nn.Tanh()), x * torch.nan).verdict == "inconclusive"
     report = compare_models(*twins(Calls(lambda m, x: None)), x)

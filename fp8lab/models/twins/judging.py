@@ -23,7 +23,7 @@ from ...reference.numerics.working import with_progress
 from ...trace.program import result_of, seeded
 from ...trace.sites import relative_errors
 from ..report import ModelReport, ModuleResult, listed
-from .pairing import Pair, matches, pair_calls
+from .pairing import Pair, chosen_pairs, matches, pair_calls
 from .recording import ROOT, Call, Recording, module_names, named_arguments, record
 from .replay import OwnCode
 from .values import is_mask, mapped, scratch_state
@@ -75,8 +75,9 @@ def compare(
         stack.enter_context(scratch_state({x for model in models for x in model.modules()}))
         stack.enter_context(seeded(arguments.seeds))
         judge = _Judge(recordings, settings, unpaired, arguments.seeds)
+        chosen = chosen_pairs(pairs, settings.layers)
         for pair in with_progress(pairs, "judging {} modules"):
-            judge.add(pair)
+            judge.add(pair, pair in chosen)
     return ModelReport.of_modules(judge.results, unpaired, list(_differences(*models)))
 
 
@@ -121,10 +122,9 @@ class _Judge:
     _replaceable: dict[Call, Pair] = field(default_factory=dict)
     _wrong: dict[Call, str] = field(default_factory=dict)  # by the reference's call
 
-    def add(self, pair: Pair) -> None:
+    def add(self, pair: Pair, chosen: bool) -> None:
         """Call this for the inner calls first."""
-        layers = self.settings.layers
-        if layers is None or matches(pair.calls[0].name, layers):
+        if chosen:
             for code in self._smallest_first(pair):
                 if self._settled_by(code):
                     break

@@ -101,6 +101,18 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
+def chosen_pairs(pairs: Sequence[Pair], patterns: Sequence[str] | None) -> set[Pair]:
+    """Those of the modules that match, and of all that these hold or call. None chooses all."""
+    if patterns is None:
+        return set(pairs)
+    calls = [pair.calls[0] for pair in pairs]
+    held = {x for x in calls if matches(x.name, patterns)}
+    names = {x.name for x in held}
+    held |= {x for x in calls if names & _ancestors(x.name)}
+    inside = held.union(*(x.beneath() for x in held))
+    return {pair for pair in pairs if pair.calls[0] in inside}
+
+
 def _ancestors(name: str) -> set[str]:
     return {ROOT, *(name[:i] for i, x in enumerate(name) if x == ".")} - {name}
 

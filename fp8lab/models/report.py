@@ -149,7 +149,7 @@ class ModelReport(Report):
             found.append(("note", f"{words}: {listed(rough)}"))
         found += [("unpaired", words) for words in _grouped(self.unpaired)]
         if self.not_checked:
-            words = f"not checked, as the model has no twin of it: {listed(self.not_checked)}"
+            words = f"not checked, as only the reference gives it: {listed(self.not_checked)}"
             found.append(("note", words))
         return found + [("note", note) for note in self.notes]
 

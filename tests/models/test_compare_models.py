@@ -349,6 +349,15 @@ def test_layers_covers_all_that_a_block_holds_or_calls(x):
     assert wrong(compare_models(reference, model, x, layers="1")) == ["0#2"]
 
 
+def test_the_gradients_of_weights_that_only_the_model_has_frozen_are_listed(x):
+    reference, model = twins(nn.Sequential(nn.Embedding(12, 16), nn.Linear(16, 16, bias=False)))
+    report = compare_models(reference, model.requires_grad_(False), torch.arange(12), dout=x)
+    assert report.not_checked == ("0: d(weight)", "1: d(weight)")
+    assert "the model does not train 0.weight, 1.weight" in repr(report)
+    report = compare_models(reference, model, torch.arange(12))
+    assert (report.not_checked, report.notes) == ((), ())
+
+
 def test_a_check_that_judged_nothing_does_not_pass(x):
     assert compare_models(*twins(nn.Tanh()), x * torch.nan).verdict == "inconclusive"
     report = compare_models(*twins(Calls(lambda m, x: None)), x)

@@ -78,7 +78,8 @@ def compare(
         chosen = chosen_pairs(pairs, settings.layers)
         for pair in with_progress(pairs, "judging {} modules"):
             judge.add(pair, pair in chosen)
-    return ModelReport.of_modules(judge.results, unpaired, list(_differences(*models)))
+    notes = list(_differences(models[0], models[1], settings.dout is not None))
+    return ModelReport.of_modules(judge.results, unpaired, notes)
 
 
 def _as_taken_by(
@@ -186,7 +187,7 @@ class _Judge:
             own_backward=max(backward, default=None),
             built_up_backward=self._built_up_backward(pair) if backward else None,
             includes=tuple(dict.fromkeys(call.name for call in code.included)),
-            not_checked=(*pair.unmatched("outputs", 0), *self._lone(code, bool(backward))),
+            not_checked=(*pair.unmatched("outputs", 0), *self._lone(code)),
         )
         if wrong := [self._wrong[x] for x in code.included if x in self._wrong]:
             return replace(result, why=f"it cannot be run apart from {wrong[0]}, which is wrong")
@@ -223,13 +224,13 @@ class _Judge:
                 return _error(x, theirs.get(b.tensor, torch.zeros_like(x)))
         return None
 
-    def _lone(self, code: OwnCode, backward: bool) -> list[str]:
+    def _lone(self, code: OwnCode) -> list[str]:
         """What the reference gives and the model does not, beside its outputs."""
         call = code.pair.calls[0]
         inner = {id(x) for other in call.inner for x in other.tensors["written"].values()}
         written = code.pair.unmatched("written", 0).items()
         paths = [path for path, x in written if path not in call.arguments and id(x) not in inner]
-        return paths + [f"d({name})" for name in code.lone if backward]
+        return paths + ([f"d({name})" for name in code.lone] if code.douts() else [])
 
 
 def _error(reference: Tensor, model: Tensor) -> float | None:
@@ -260,7 +261,7 @@ def _hints(code: OwnCode) -> Iterator[str]:
         yield f"on one side or both, an argument is overwritten by {listed(names)}"
 
 
-def _differences(reference: Module, model: Module) -> Iterator[str]:
+def _differences(reference: Module, model: Module, backward: bool) -> Iterator[str]:
     """Notes on the models as wholes."""
     ours, theirs = (dict(x.named_parameters(remove_duplicate=False)) for x in (reference, model))
     first: dict[Tensor, str] = {}
@@ -268,6 +269,9 @@ def _differences(reference: Module, model: Module) -> Iterator[str]:
         tied = first.setdefault(x, name)
         if name in theirs and tied in theirs and theirs[name] is not theirs[tied]:
             yield f"the reference ties {name} to {tied}, and the model does not"
+    frozen = [n for n, x in ours.items() if x.requires_grad and not theirs.get(n, x).requires_grad]
+    if backward and frozen:
+        yield f"only the reference has requires_grad, so the model does not train {listed(frozen)}"
     modules = [*reference.modules(), *model.modules()]
     if any(x._compiled_call_impl or "_orig_mod" in x._modules for x in modules):
         yield "compiled modules were run eagerly, so the compiler's code is not judged"

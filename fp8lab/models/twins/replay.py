@@ -52,7 +52,7 @@ class OwnCode:
         self.wanted: dict[str, Slots] = {}
         self.weights: dict[str, list[tuple[Tensor, Tensor]]] = {}
         self.unequal: dict[str, tuple[Tensor, Tensor]] = {}  # weights with other values
-        self.lone: list[str] = []  # the reference's parameters that are not among the `weights`
+        self.lone: list[str] = []  # the parameters that have a gradient only in the reference
         self.misfit = False  # whether some run gave a replaced call other shapes than it had
         self._find_tensors()
         self._find_weights()
@@ -240,6 +240,7 @@ class OwnCode:
                     free = name + "_" * (name in self.given or name in _KEYWORDS)
                     names[a] = names[b] = names.get(a) or names.get(b) or free
                     self.weights.setdefault(names[a], []).append((a, b))
+                    self.lone += [name] * (a.requires_grad and not b.requires_grad)
                     continue
                 self.unequal[name] = a, b
             self.lone += [name] * a.requires_grad

@@ -18,6 +18,7 @@ from .core import core_of, core_option
 from .naming import named
 from .offload import gpu_array
 from .precision import as_precision
+from .recipe import honours_no_recipe
 from .report import Report
 from .running import labelled, parameters_of, run_kernel
 from .sweeping import sweep
@@ -25,6 +26,7 @@ from .sweeping import sweep
 _GRADS = ("autograd", "returned")
 
 
+@honours_no_recipe
 def compare_kernel(
     ref: Any,
     impl: Any,
@@ -45,6 +47,7 @@ def compare_kernel(
     `reference_only` options. With `dout`, gradients come from torch autograd, except that a `ref`
     that takes `dout` returns them itself, and so does `impl` with `grad="returned"`.
     `outputs`, such as `("out", "lse", None)`, names the parts of a tuple that `impl` returns.
+    An explicit `recipe=None` reaches an operation for which it means no casts, such as `linear`.
 
     A kernel in Triton or torch is also run with all rounding switched off, where any difference is
     a bug. `logic=None` does that if it takes only seconds, True insists, and False accepts a
@@ -84,7 +87,7 @@ def compare_kernel(
     if operation and not inputs:
         if dout is not None:
             raise TypeError("dout must be left out when inputs are: sweep makes its own")
-        return sweep(ref, impl, grad=grad, recipe=recipe, core=core, outputs=outputs, **options)
+        return sweep(ref, impl, grad=grad, core=core, outputs=outputs, **for_ref, **options)
     if grad == "returned" and dout is None:
         raise ValueError("dout must be given with grad='returned', got None")
 
@@ -180,7 +183,7 @@ def _warned(
         warnings.warn(
             f"ref gives {', '.join(missing)} and impl does not, so that was not checked. If this "
             "is meant, name the parts of impl's tuple with outputs=",
-            stacklevel=3,
+            stacklevel=4,
         )
     return report
 

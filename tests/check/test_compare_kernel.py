@@ -112,3 +112,14 @@ def test_a_result_that_the_kernel_lacks_is_warned_of():
     x = torch.randn(8, 8)
     with pytest.warns(UserWarning, match=r"ref gives out\[1\] and impl does not"):
         assert compare_kernel(lambda x: (x + 1, 2 * x), lambda x: x + 1, x).ok
+
+
+def test_recipe_none_means_no_casts_for_a_linear_and_the_default_elsewhere(tensors):
+    x, w, linear = tensors[0][0, :, 0], tensors[1][0, :, 0], torch.nn.functional.linear
+    assert compare_kernel(reference.linear, linear, x, w, recipe=None).ok
+    assert not compare_kernel(reference.linear, linear, x, w).ok
+    small = {"count": 0, "max_length": 16, "repeats": 1, "skip": "backward", "device": "cpu"}
+    assert compare_kernel(reference.linear, linear, recipe=None, **small).ok
+    assert compare_kernel(ref=reference.linear, impl=linear, **small).case.for_ref == {}
+    assert compare_kernel(linear, linear, x, w, recipe=None).ok
+    assert compare_kernel(reference.attention, sound, *tensors[:3], recipe=None, logic=False).ok

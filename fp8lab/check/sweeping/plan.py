@@ -13,9 +13,11 @@ from ...reference.contract.cases import Cases, SweepLimits
 from ...reference.contract.operation import BUILT_IN, Operation
 from ...reference.numerics.arrays import check_choice
 from ...reference.numerics.casts import coded_format
+from ..recipe import honours_no_recipe
 from .case import Case
 
 
+@honours_no_recipe
 def plan(
     ref: Any,
     /,

@@ -29,6 +29,7 @@ MATMULS = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "convolution", "_grouped_mm"), (0, 1)),
     **dict.fromkeys(("addmm", "baddbmm", "addmv", "addbmm"), (1, 2)),
 }
+NORM_BACKWARD = "native_layer_norm_backward"
 STEPS = ("round", "floor", "ceil", "trunc", "bucketize", "searchsorted")
 # For each operator that orders elements, the position of its axis among its arguments.
 ORDERING = {"topk": 2, "sort": 1, "argmax": 1, "argmin": 1}

@@ -114,3 +114,32 @@ def test_what_is_wrong_only_in_the_real_run_is_said_to_be_so():
 def test_precision_limits_the_formats_that_a_kernel_may_use():
     report = compare_kernel(attention_reference, attention, *qkv(64), precision="bf16")
     assert (report.verdict, report.findings[0].fix) == ("convention", "precision='e4m3'")
+
+
+@pytest.mark.parametrize("logic", [None, False])
+def test_the_16_bit_sums_of_torchs_layer_norm_are_allowed_to_it_alone(logic):
+    def norm(x, w, b):
+        return F.layer_norm(x, w.shape, w, b)
+
+    def ref(x, w, b):
+        return (x - x.mean(-1, keepdim=True)) / (
+            x.var(-1, False, keepdim=True) + 1e-5
+        ).sqrt() * w + b
+
+    def drops_rows(x, w, b):
+        return torch.cat([norm(x[:-200], w, b), norm(x[-200:], w.detach(), b)])
+
+    def sums_by_itself(x, w, b, dout):
+        out, total = norm(x, w, b), torch.zeros_like(b)
+        for row in dout.float().numpy():  # out of sight
+            total += torch.from_numpy(row).to(b.dtype)
+        return {"out": out, "db": total}
+
+    torch.manual_seed(0)
+    (x, dout), (w, b) = torch.randn(2, 1024, 16).bfloat16(), torch.randn(2, 16).bfloat16()
+    check = partial(compare_kernel, dout=dout, logic=logic)
+    report = check(ref, norm, x, w, b)
+    assert report.ok
+    assert "which is allowed for in dw, db" in repr(report)
+    assert not check(norm, drops_rows, x, w, b).tensors["dw"].ok
+    assert not check(norm, sums_by_itself, x, w, b, grad="returned").tensors["db"].ok

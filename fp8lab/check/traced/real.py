@@ -13,7 +13,8 @@ from ...reference.contract.expected import Expected
 from ...reference.numerics.formats import Format
 from ...trace.budgets import Budget, flattened, level_for
 from ...trace.dither import Dither, Level
-from ...trace.program import Result
+from ...trace.program import Program, Result, Run
+from ...trace.running_sums import sampled_errors
 from ...trace.sites import Harm, Roundings, relative_errors
 from ...trace.switches import Switches
 from .logic import Logic, paired, passes
@@ -63,6 +64,10 @@ def judge_real(
         actual, expected = paired(real, budgets, stored=True)
         if passes(actual, expected):
             return _passed(diff(actual, expected), logic, roundings, precision), actual
+    expected, notes = with_running_sums(expected, logic.kernel, logic.wide)
+    if notes and passes(actual, expected):
+        outcome = _passed(diff(actual, expected), logic, roundings, precision)
+        return replace(outcome, notes=(*outcome.notes, *notes)), actual
     outcome = diff(actual, {name: x.changed(catalogue=None) for name, x in expected.items()})
     traced = paired(roundings.rounded.results, expected, stored=True)
     if passes(*traced):
@@ -72,6 +77,25 @@ def judge_real(
         )
         outcome = replace(outcome, notes=(note, *outcome.notes))
     return outcome, actual
+
+
+def with_running_sums(
+    expected: Mapping[str, Expected], kernel: Program, wide: Run
+) -> tuple[dict[str, Expected], tuple[str, ...]]:
+    """The budgets with the error of any sums that torch keeps in 16 bits for the kernel, and a note
+    if there are such. `wide` is the kernel's run with no rounding."""
+    widened = {
+        name: x.changed(
+            noise=np.hypot(x.noise, errors.noise), bias=x.bias + np.asarray(errors.bias)
+        )
+        for name, errors in sampled_errors(kernel, wide).items()
+        if (x := expected.get(name)) and x.noise is not None and errors.noise is not None
+    }
+    note = (
+        "on a CPU, torch's LayerNorm sums its parameters' gradients in 16 bits, which is allowed "
+        f"for in {', '.join(widened)}"
+    )
+    return {**expected, **widened}, (note,) * bool(widened)
 
 
 def _widening(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -23,8 +23,8 @@ from ...trace.sites import relative_errors
 from ..arrays import compare
 from ..report import Report
 from .calls import Kernel, Reference
-from .logic import RUN_SECONDS, NotCompared, Truth, compare_logic, paired
-from .real import judge_real
+from .logic import RUN_SECONDS, NotCompared, Truth, compare_logic, paired, passes
+from .real import judge_real, with_running_sums
 from .real_run import run_for_real
 from .sampling import Traced
 
@@ -83,8 +83,14 @@ def _judged(
         note = why.note(insisted=bool(logic))
         seen = why.formats | {x.format for x in real.values() if x.format}
     actual, expected = paired(real, traced.sampled(precision, seen), stored=True)
+    notes: tuple[str, ...] = ()
+    if kernel.reference.has_dout and not passes(actual, expected):
+        with suppress(Untraceable):
+            # The reference has just run many times, so the kernel may take as long as it does.
+            wide = kernel.program.run(most_seconds=RUN_SECONDS + traced.plain.facts.seconds)
+            expected, notes = with_running_sums(expected, kernel.program, wide)
     report = Report.of(diff(actual, expected), _left_out(real, traced), actual)
-    return replace(report, notes=(*report.notes, note))
+    return replace(report, notes=(*report.notes, note, *notes))
 
 
 def _seen_into(

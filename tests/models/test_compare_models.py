@@ -358,6 +358,23 @@ def test_the_gradients_of_weights_that_only_the_model_has_frozen_are_listed(x):
     assert (report.not_checked, report.notes) == ((), ())
 
 
+def test_a_scaled_weight_is_a_fault_and_a_quantized_one_is_not(x):
+    reference, model = twins(nn.Linear(16, 64))
+    w = reference.weight.detach()
+    model.bfloat16().weight.data *= 1.02
+    report = compare_models(reference, model, x)
+    assert (report.verdict, report.findings[0].kind) == ("fault", "weights")
+    assert report.findings[0].params["factors"] == pytest.approx({"weight": 1.02}, abs=1e-3)
+    assert json.loads(report.to_json())["findings"][0]["kind"] == "weights"
+    model.weight.data.copy_((w * 1024).to(torch.float8_e4m3fn).float() / 1024)
+    report = compare_models(reference, model, x)
+    assert (report.verdict, report.findings[0].fix) == ("convention", "precision='e4m3'")
+    assert "the model holds other values in weight" in report.findings[0].cause
+    assert compare_models(reference, model, x, precision="e4m3").ok
+    assert compare_models(reference, model.float(), x).findings[0].kind == "weights"
+    assert compare_models(reference, model, x, precision="e4m3", logic=False).ok
+
+
 def test_a_check_that_judged_nothing_does_not_pass(x):
     assert compare_models(*twins(nn.Tanh()), x * torch.nan).verdict == "inconclusive"
     report = compare_models(*twins(Calls(lambda m, x: None)), x)

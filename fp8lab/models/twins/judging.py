@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -27,6 +27,7 @@ from .pairing import Pair, chosen_pairs, matches, pair_calls
 from .recording import ROOT, Call, Recording, module_names, named_arguments, record
 from .replay import OwnCode
 from .values import is_mask, mapped, scratch_state
+from .weights import blamed_on_weights
 
 # The search for each one's cause takes seconds, and one mistake is often in every layer.
 MOST_WRONG = 3
@@ -198,9 +199,18 @@ class _Judge:
             return replace(
                 result, why="the sides differ, and both draw random numbers: call eval()"
             )
+        if report.findings and code.unequal and self._passes_with_equal_weights(code, real[0]):
+            report = blamed_on_weights(report, code.unequal)
         if report.findings:
             report = replace(report, notes=(*_hints(code), *report.notes))
         return result.with_report(report)
+
+    def _passes_with_equal_weights(self, code: OwnCode, names: Collection[str]) -> bool:
+        backward = any(name not in code.wanted for name in names)
+        try:
+            return self._report(code.with_equal_weights(), list(names), backward).ok
+        except Exception:  # one side's code may not take the other's values, such as its indices
+            return False
 
     def _report(self, code: OwnCode, names: Sequence[str], backward: bool) -> Report:
         def function(side: int) -> Any:

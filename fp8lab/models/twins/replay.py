@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from copy import copy
 from itertools import cycle
 from typing import Any
 
@@ -68,6 +69,13 @@ class OwnCode:
         for name, ((a, b), *_) in self.weights.items():
             found[name] = min(b, a, key=lambda x: x.itemsize).detach().to(b.device)
         return found
+
+    def with_equal_weights(self) -> OwnCode:
+        """The same code, in which both sides are given one side's values of the `unequal` ones."""
+        other = copy(self)
+        added = {self._free(name): [pair] for name, pair in self.unequal.items()}
+        other.weights, other.unequal = self.weights | added, {}
+        return other
 
     def douts(self) -> dict[str, Tensor]:
         """The gradients that the outputs had in the reference's backward pass."""
@@ -237,13 +245,15 @@ class OwnCode:
             if b is not None and are_alike(a, b):
                 narrow, wide = sorted((a, b), key=lambda x: x.itemsize)
                 if torch.equal(narrow, wide.to(narrow)) or torch.equal(narrow.to(wide), wide):
-                    free = name + "_" * (name in self.given or name in _KEYWORDS)
-                    names[a] = names[b] = names.get(a) or names.get(b) or free
+                    names[a] = names[b] = names.get(a) or names.get(b) or self._free(name)
                     self.weights.setdefault(names[a], []).append((a, b))
                     self.lone += [name] * (a.requires_grad and not b.requires_grad)
                     continue
                 self.unequal[name] = a, b
             self.lone += [name] * a.requires_grad
+
+    def _free(self, weight: str) -> str:
+        return weight + "_" * (weight in self.given or weight in _KEYWORDS)
 
     def _relative(self, name: str) -> str:
         return name.removeprefix(f"{ROOT}.").removeprefix(f"{self.pair.calls[0].name}.")

@@ -14,7 +14,8 @@ from .patterns import Cause
 from .places import joined_indices, locate
 from .slices import slices_of
 
-_KIND_ORDER = (
+# The kinds that show in a tensor alone, with no catalogue of faults, the likeliest first.
+PATTERN_KINDS = (
     "tail",
     "misplaced",
     "saturation",
@@ -37,7 +38,7 @@ def findings_of(
     tensors in `consequences` are computed from one that fails, so their findings come last."""
     merged: list[tuple[Finding, list[str]]] = []
     pairs = [(name, cause) for name, found in causes.items() for cause in found]
-    pairs.sort(key=lambda pair: (pair[0] in consequences, _KIND_ORDER.index(pair[1].kind)))
+    pairs.sort(key=lambda pair: (pair[0] in consequences, PATTERN_KINDS.index(pair[1].kind)))
     for name, cause in pairs:
         place = locate(cause.mask, expected[name])
         new = Finding(cause.kind, (name,), *place, cause.text, cause.factor, cause.params)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...diff.findings import PATTERN_KINDS
 from ...reference.contract import limits
 from ...reference.contract.expected import Expected
 from ...reference.contract.rounded import budget as budget_of
@@ -147,9 +148,12 @@ def _is_explained(report: Report) -> bool:
 
 
 def _more_telling(real: Report, without_rounding: Report) -> Report:
-    """The second has the exact place, but only the first traces an error to a part of the inputs,
-    such as a page."""
-    if _is_explained(without_rounding) or not any(x.breakdown for x in real.tensors.values()):
+    """The second has the exact place, but only the first names the operation's own faults, or
+    traces an error to a part of the inputs, such as a page."""
+    named = any(x.kind not in PATTERN_KINDS and x.fix is None for x in real.findings)
+    if not named and (
+        _is_explained(without_rounding) or not any(x.breakdown for x in real.tensors.values())
+    ):
         return without_rounding
     note = "it differs with all rounding switched off too, so the difference is in the logic"
     return replace(real, logic="different", notes=(*real.notes, note))

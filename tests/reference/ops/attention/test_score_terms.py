@@ -1,5 +1,6 @@
 """`mask`, `bias`, `sinks` and `dlse`, with the gradients of bias and sinks."""
 
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -198,6 +199,34 @@ def test_a_fault_is_told_from_the_others_of_its_kind(fault, variety, rng):
     actual = attention_terms.attention(q, k, v, **options, fault=fault, splits=3)
     finding = compare(actual, reference.attention(q, k, v, **options)).findings[0]
     assert finding.params["variety"] == variety
+
+
+@pytest.mark.parametrize(
+    ("term", "misread", "variety"),
+    [
+        ("bias", lambda x: x / 4, "scaled"),
+        ("bias", lambda x: x.mT, "transposed"),
+        ("bias", lambda x: x[[0, 0]], "first sequence's"),
+        ("bias", lambda x: x[:, [0, 0, 0, 0]], "first head's"),
+        ("sinks", lambda x: x / 4, "scaled"),
+        ("sinks", lambda x: x[[0, 0, 0, 0]], "first head's"),
+    ],
+)
+def test_a_misread_term_explains_the_gradient_that_autograd_gives_it(term, misread, variety):
+    torch.manual_seed(0)
+    *inputs, dout = torch.randn(4, 2, 24, 4, 16).bfloat16()
+    given = {term: torch.randn(2, 4, 24, 24) if term == "bias" else torch.arange(2.0, 6)}
+
+    def kernel(q, k, v, **terms):
+        return dense(q.float(), k.float(), v.float(), **{term: misread(terms[term])})[0].bfloat16()
+
+    check = partial(compare_kernel, reference.attention, kernel, *inputs, recipe="bf16", **given)
+    (finding,) = check(dout=dout).findings
+    assert (finding.kind, finding.params["variety"]) == (term, variety)
+    assert f"d{term}" in finding.tensors
+    if variety == "scaled":
+        report = check(logic=True)
+        assert (report.logic, report.findings[0].kind) == ("different", term)
 
 
 def test_a_sweep_has_these_features_only_on_request():

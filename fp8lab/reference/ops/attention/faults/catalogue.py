@@ -66,7 +66,11 @@ class AttentionFaults(Catalogue):
                 usual |= {"dk", "dv"}
         for fault in found:
             if sample.name in (fault.outputs or stage):
-                yield replace(fault, outputs=[x for x in stage if x in (fault.outputs or usual)])
+                run = fault.run
+                if isinstance(run, Changed) and run.chain:
+                    run = replace(run, actual=sample.actual)
+                outputs = [x for x in stage if x in (fault.outputs or usual)]
+                yield replace(fault, run=run, outputs=outputs)
 
     def factors(self, name: str, place: Place) -> Mapping[str, float]:
         problem, options = self.problem, self.problem.options

@@ -16,6 +16,7 @@ from ..exact import Strip, Unit, strips
 from ..operands import Operand
 from ..problem import FORWARD, SUMMED, Key, Problem, of_keys
 from ..solve import solve
+from .chain_rule import ChainRule
 
 # It gives a changed unit: one with other operands, or of a subclass that replaces a step.
 Edit = Callable[[Unit, Problem, Key], Unit]
@@ -33,13 +34,16 @@ class _Edited(Problem):
 class Changed(Rerun):
     """`base` after `Problem.changed(**changes)`. It computes `only` those results, if given.
 
-    `added_noise` is that of a forward pass whose results are taken as given.
+    `added_noise` is that of a forward pass whose results are taken as given. `chain` is that of a
+    misread bias or sinks, and applies if the kernel's `actual` results have their gradient.
     """
 
     base: Problem
     changes: Mapping[str, Any]
     only: tuple[str, ...] | None = None
     added_noise: Mapping[str, Any] = field(default_factory=dict)
+    chain: ChainRule | None = None
+    actual: Mapping[str, Array] = field(default_factory=dict)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -53,7 +57,9 @@ class Changed(Rerun):
 
     def results(self, places: Places | None = None) -> dict[str, Expected]:
         problem, keys = self.base.changed(**self.changes), None
-        if places is not None:
+        chain = self.chain if self.chain and self.chain.name in self.actual else None
+        # Through the chain rule, any unit may add to a slice.
+        if places is not None and not (chain and any(name == chain.name for name, _ in places)):
             wanted = [(name, place) for name, place in places if name in self.names]
             keys = sorted({key for where in wanted for key in problem.units_in(*where)})
             if all(name in FORWARD for name, _ in wanted):
@@ -62,6 +68,8 @@ class Changed(Rerun):
         for name in results.keys() & self.added_noise.keys():
             noise = np.asarray(results[name].noise)
             results[name].noise = np.hypot(noise, self.added_noise[name])
+        if chain and chain.name in results:
+            results[chain.name] = chain.nearest(results[chain.name], self.actual[chain.name])
         return results
 
 
@@ -74,6 +82,7 @@ def fault(
     *,
     only: tuple[str, ...] | None = None,
     tiles: tuple[int, ...] = (),
+    chain: ChainRule | None = None,
     **changes: Any,
 ) -> Fault:
     """`problem` with `changes` to its fields, and an `edit` of each unit. `variety` tells this
@@ -81,7 +90,7 @@ def fault(
     if edit:
         changes |= {"subclass": _Edited, "edit": edit}
     params = {"variety": variety, "tiles": tiles} if tiles else {"variety": variety}
-    return Fault(kind, message, Changed(problem, changes, only), params, outputs=only)
+    return Fault(kind, message, Changed(problem, changes, only, chain=chain), params, outputs=only)
 
 
 def as_subclass(subclass: type[Unit], **fields: Any) -> Edit:

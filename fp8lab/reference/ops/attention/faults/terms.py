@@ -18,6 +18,7 @@ from ....numerics.arrays import Array
 from ....numerics.formats import FP32
 from ..exact import Strip, Unit, through_cap
 from ..problem import SUMMED, Key, Problem
+from .chain_rule import ChainRule
 from .rerun import Edit, as_subclass, fault
 
 _LN2 = math.log(2)
@@ -108,7 +109,8 @@ def _of_the_bias(problem: Problem) -> Iterator[Fault]:
         return _OtherStrips(**vars(replace(unit, bias=finite)), kind=_CappedBias)
 
     message = "the bias is not added to the scores: add it"
-    yield fault(problem, "bias", "ignored", message, _through("bias", np.zeros_like))
+    edit = _through("bias", np.zeros_like)
+    yield fault(problem, "bias", "ignored", message, edit, chain=ChainRule("dbias", 0))
     yield from _scaled(problem, "bias")
     if problem.options.softcap and problem.options.softmax_scale:
         message = "the bias is added before the softcap: add it to the capped scores"
@@ -124,17 +126,20 @@ def of_the_sinks(
     if sinks is None:
         return
 
-    def other(variety: str, message: str, values: Array) -> Fault:
-        return fault(problem, "sinks", variety, message, sinks=values)
+    def other(variety: str, message: str, values: Array, **chain: Any) -> Fault:
+        rule = ChainRule("dsinks", **chain)
+        return fault(problem, "sinks", variety, message, sinks=values, chain=rule)
 
     message = "the sinks are ignored: add exp(sink - maximum) to the softmax's denominator"
     yield other("ignored", message, np.full_like(sinks, -np.inf))
     yield from _scaled(problem, "sinks")
     if cap:
         message = "the sinks go through the softcap: leave them as they are"
-        yield other("capped", message, cap * np.tanh(sinks / cap))
+        tanh = np.tanh(sinks / cap)
+        yield other("capped", message, cap * tanh, factor=1 - tanh**2)
     for variety, message, head_of in _other_heads("sink", len(sinks), group):
-        yield other(variety, message, sinks[head_of(np.arange(len(sinks)))])
+        moved = partial(np.take, indices=head_of(np.arange(len(sinks))))
+        yield other(variety, message, moved(sinks), moved=moved)
     message = "exp(sink) joins the denominator as it is: subtract the running maximum first"
     late = problem.options._replace(lse_includes_sinks=False)
     edit = as_subclass(_OtherStrips, kind=_SinkNotShifted)
@@ -243,8 +248,8 @@ def _scaled(problem: Problem, name: str) -> Iterator[Fault]:
         ("doubled", 2, "is twice its value: add it once"),
         ("negated", -1, "has the wrong sign: negate it"),
     ):
-        edit = _through(name, partial(times, factor))
-        yield fault(problem, name, variety, f"{subject} {what}", edit)
+        edit, chain = _through(name, partial(times, factor)), ChainRule(f"d{name}", factor)
+        yield fault(problem, name, variety, f"{subject} {what}", edit, chain=chain)
 
 
 def _misplaced(problem: Problem, name: str) -> Iterator[Fault]:
@@ -264,14 +269,21 @@ def _misplaced(problem: Problem, name: str) -> Iterator[Fault]:
         part = whole[min(key[0], batch - 1) if sequence is None else sequence]
         return replace(unit, **{name: part[:rows, head_of(own), :columns]})
 
+    def misread(variety: str, message: str, edit: Edit, moved: Callable[[Array], Array]) -> Fault:
+        chain = ChainRule("dbias", moved=moved) if name == "bias" else None
+        return fault(problem, name, variety, message, edit, chain=chain)
+
     if problem.all_lengths(0) == problem.all_lengths(1) and (name == "mask" or queries == keys):
         message = f"the {name} is transposed: its last two axes are (query, key)"
-        yield fault(problem, name, "transposed", message, _through(name, np.transpose))
+        edit = _through(name, np.transpose)
+        yield misread("transposed", message, edit, lambda x: np.atleast_2d(x).swapaxes(-1, -2))
     if batch > 1:
         message = f"every sequence reads the {name} of the first: add the batch's stride"
-        yield fault(problem, name, "first sequence's", message, partial(read, 0, np.asarray))
+        edit = partial(read, 0, np.asarray)
+        yield misread("first sequence's", message, edit, lambda x: x[[0] * batch])
     for variety, message, head_of in _other_heads(name, heads, shape.group):
-        yield fault(problem, name, variety, message, partial(read, None, head_of))
+        moved = partial(np.take, indices=head_of(np.arange(heads)), axis=-3)
+        yield misread(variety, message, partial(read, None, head_of), moved)
 
 
 def _other_heads(

@@ -109,6 +109,14 @@ def test_requests_beyond_a_32_bit_offset_are_pointed_out():
     assert "past element 2**31" in " ".join(compare(actual, expected).notes)
 
 
+def test_every_modulus_that_reads_the_same_values_is_given():
+    q, k, v, table, lengths = call(scaling=None)
+    k, v = (np.concatenate([x, np.zeros((1024 - len(x), *x.shape[1:])), x[::-1]]) for x in (k, v))
+    actual = paged(q, k, v, (table + 1024) % 256, lengths, lse_base="e")
+    finding = compare(actual, paged_attention(q, k, v, table + 1024, lengths)).findings[0]
+    assert "page numbers wrap at 32 or a doubling of it up to 1024:" in finding.cause
+
+
 def test_a_kernel_that_casts_q_is_told_its_recipe():
     q, *rest = call(LENGTHS, dim=64)
     actual = paged(Quantized(reference.encode(q, "e4m3"), 1.0, "e4m3"), *rest, lse_base="e")

@@ -6,7 +6,7 @@ known, so such a fault is named only if the kernel's results match all the same.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -26,9 +26,10 @@ Misreading = Callable[[int, Array, Address], Address]
 
 
 def faults(paged: PagedProblem) -> Iterator[Fault]:
-    for kind, found in (("page_table", _of_the_table), ("wrapped_offset", _wrapped)):
+    for kind, found in (("page_table", _of_the_table), ("wrapped_offset", _wrapped_slots)):
         for variety, message, misreading in found(paged):
             yield fault(paged.packed, kind, variety, message, partial(_read, paged, misreading))
+    yield from _wrapped_pages(paged)
     shape = paged.shape
     if shape.page_size > 1 and shape.kv_heads > 1:
         axes = {name: f"({', '.join(axes)})" for name, axes in CACHE_AXES.items()}
@@ -90,8 +91,8 @@ def _of_the_table(paged: PagedProblem) -> Iterator[tuple[str, str, Misreading]]:
         yield "once_a_tile", message, partial(_once_a_tile, paged, tile, True)
 
 
-def _wrapped(paged: PagedProblem) -> Iterator[tuple[str, str, Misreading]]:
-    shape, size = paged.shape, paged.shape.page_size
+def _wrapped_slots(paged: PagedProblem) -> Iterator[tuple[str, str, Misreading]]:
+    size = paged.shape.page_size
     for tile in TILES:
         if tile > size:
             message = (
@@ -105,15 +106,51 @@ def _wrapped(paged: PagedProblem) -> Iterator[tuple[str, str, Misreading]]:
     if size & (size - 1):
         message = f"the slot is the key's number & {size - 1}, but {size} is no power of two: use %"
         yield "bit_mask", message, partial(_slot, lambda keys: keys & (size - 1))
+
+
+def _wrapped_pages(paged: PagedProblem) -> Iterator[Fault]:
+    """One fault for all the limits under which the same values are read, as no result tells them
+    apart. Limits are counted in rows of the cache."""
+    shape = paged.shape
     last = max(paged.table.pages_of(b).max(initial=0) for b in range(shape.sequences))
-    last, rows = min(int(last), shape.pages), size * shape.kv_heads
-    advice = "compute the offset of a page in 64 bits"
-    for bits in range(2, last.bit_length()):
-        message = f"page numbers wrap at {2**bits}, which is element {2**bits * rows * shape.dim}"
-        yield "page", f"{message} of the cache: {advice}", partial(_wrap, shape, 2**bits * rows)
-    for bits in range(rows.bit_length(), (last * rows).bit_length() if rows & (rows - 1) else 0):
-        message = f"offsets wrap at element {2**bits * shape.dim} of the cache: {advice}"
-        yield "page", message, partial(_wrap, shape, 2**bits)
+    last, rows = min(int(last), shape.pages), shape.page_size * shape.kv_heads
+    of_pages = [2**bits * rows for bits in range(2, last.bit_length())]
+    powers = range(rows.bit_length(), (last * rows).bit_length() if rows & (rows - 1) else 0)
+    groups: list[list[int]] = []
+    for limit in (*of_pages, *(2**bits for bits in powers)):
+        if alike := next((x for x in groups if _read_alike(paged, x[0], limit)), None):
+            alike.append(limit)
+        else:
+            groups.append([limit])
+    for group in groups:
+        pages = [x // rows for x in group if x in of_pages]
+        elements = [x * shape.dim for x in group if x not in of_pages]
+        ways = [f"page numbers wrap at {_one_of(pages)}"] if pages else []
+        ways += [f"offsets wrap at element {_one_of(elements)} of the cache"] if elements else []
+        which = f", which is element {group[0] * shape.dim} of the cache"
+        message = ", or ".join(ways) + which * (len(pages) == len(group) == 1)
+        message += ": compute the offset of a page in 64 bits"
+        edit = partial(_read, paged, partial(_wrap, shape, group[0]))
+        yield fault(paged.packed, "wrapped_offset", "page", message, edit)
+
+
+def _read_alike(paged: PagedProblem, *limits: int) -> bool:
+    """Whether offsets that wrap at either of two limits lead to the same keys and values."""
+    for key in paged.packed.unit_keys():
+        keys = np.arange(paged.table.lengths[key[0]])
+        a, b = (_wrap(paged.shape, x, key[0], keys, paged.address(key, keys)) for x in limits)
+        if not np.array_equal(a, b) and not all(
+            np.array_equal(x.values(a), x.values(b), equal_nan=True) for x in paged.caches.values()
+        ):
+            return False
+    return True
+
+
+def _one_of(numbers: Sequence[int]) -> str:
+    """Numbers that rise by factors of two, perhaps with gaps."""
+    if len(numbers) > 2 and numbers[-1] == numbers[0] << (len(numbers) - 1):
+        return f"{numbers[0]} or a doubling of it up to {numbers[-1]}"
+    return " or ".join(map(str, numbers))
 
 
 def _counted_from(first: Array, request: int, entries: Array) -> Array:

@@ -375,6 +375,16 @@ def test_a_scaled_weight_is_a_fault_and_a_quantized_one_is_not(x):
     assert compare_models(reference, model, x, precision="e4m3", logic=False).ok
 
 
+def test_a_module_is_not_blamed_for_its_callers_no_grad(x):
+    layers = {"a": nn.Linear(16, 16), "b": nn.Linear(16, 16)}
+    reference, model = twins(Calls(lambda m, x: m.b(m.a(x)), **layers))
+    model.function = lambda m, x: m.b(torch.no_grad()(m.a)(x))
+    report = compare_models(reference, model, x, dout=x)
+    assert wrong(report) == ["(model)"]
+    assert report.unpaired == {"a": "is called with gradients off where the reference has them on"}
+    assert compare_models(reference, model, x).ok
+
+
 def test_a_check_that_judged_nothing_does_not_pass(x):
     assert compare_models(*twins(nn.Tanh()), x * torch.nan).verdict == "inconclusive"
     report = compare_models(*twins(Calls(lambda m, x: None)), x)

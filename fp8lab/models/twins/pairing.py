@@ -139,7 +139,7 @@ def _obstacle(pair: Pair) -> str | None:
 
     Each side may keep masks and indices of its own, as attention's backends do. It may not keep an
     activation, which has errors from earlier modules. And a module must not be blamed for the
-    options that its caller gave it.
+    options that its caller gave it, or for its caller's `no_grad`.
     """
     lone = [pair.unmatched("inputs", side).values() for side in (0, 1)]
     for x in (*lone[0], *lone[1]):
@@ -150,6 +150,9 @@ def _obstacle(pair: Pair) -> str | None:
         if name in ours and name in theirs and ours[name] != theirs[name]:
             return f"is given {name}={theirs[name]!r} where the reference has {ours[name]!r}"
     outputs = [call.tensors["outputs"] for call in pair.calls]
+    trained = pair.calls[0].grad_enabled and any(x.requires_grad for x in outputs[0].values())
+    if trained and not pair.calls[1].grad_enabled:
+        return "is called with gradients off where the reference has them on"
     for side in (0, 1):
         for path in list(outputs[side])[:1]:
             if path in pair.unmatched("outputs", side):

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ..interop.arrays import arrays_in, copy_of
+from ..reference.contract.arguments import map_leaves, to_float64
 from ..reference.contract.expected import Expected
 from ..reference.contract.operation import operation_of
 from ..reference.cores.models import TensorCore, as_core
 from ..reference.numerics.arrays import check_choice
 from ..reference.numerics.formats import Format
+from ..reference.numerics.quantized import Quantized
 from .arrays import compare
 from .core import core_of, core_option
 from .naming import named
@@ -20,7 +25,7 @@ from .offload import gpu_array
 from .precision import as_precision
 from .recipe import honours_no_recipe
 from .report import Report
-from .running import labelled, parameters_of, run_kernel
+from .running import gradient_names, labelled, parameters_of, run_kernel
 from .sweeping import sweep
 
 _GRADS = ("autograd", "returned")
@@ -100,7 +105,8 @@ def compare_kernel(
         for_ref.pop("dout", None)
         reference = calls.Reference(ref, Arguments.of(ref, inputs, options, dout), for_ref)
         kernel = calls.Kernel(impl, reference, grad, outputs)
-        return _warned(torch_reference.compare_kernel(kernel, narrowest, logic, model), outputs)
+        report = torch_reference.compare_kernel(kernel, narrowest, logic, model)
+        return _warned(_noting_zeros(report, dout, ref), outputs)
     if operation:
         for_ref |= {name: options.pop(name) for name in operation.reference_only if name in options}
         for_ref |= {"core": model} if core else core_option(operation, model)
@@ -132,7 +138,7 @@ def compare_kernel(
     if not in_torch:
         actual = run_impl(inputs, options, dout)
         report = compare(actual, named(expected, None, "ref's result"), precision=narrowest)
-        return _warned(report, outputs, optional)
+        return _warned(_noting_zeros(report, dout, ref), outputs, optional)
     from .traced import operations
     from .traced.arguments import Arguments
 
@@ -143,7 +149,7 @@ def compare_kernel(
     recast = any(given.get(name, x) != x for name, x in plain.items())
     uncast = partial(run_ref, **plain)
     report = operations.compare_kernel(expected, uncast, recast, run_impl, arguments, logic, model)
-    return _warned(report, outputs, optional)
+    return _warned(_noting_zeros(report, dout, ref), outputs, optional)
 
 
 def expect(
@@ -186,6 +192,22 @@ def _warned(
             stacklevel=4,
         )
     return report
+
+
+def _noting_zeros(report: Report, dout: Any, ref: Any) -> Report:
+    """Any backward pass that is linear gives zeros for a `dout` of zeros."""
+    if dout is None or not report.ok:
+        return report
+    expected = {name: x.expected for name, x in report.tensors.items()}
+    gradients = gradient_names(expected, operation_of(ref), ref)
+    if any(expected[name].exact.any() for name in gradients):  # as through a dlse
+        return report
+    values: list[Any] = []
+    map_leaves(to_float64(dout), values.append)
+    if any(np.any(x.dequantize() if isinstance(x, Quantized) else x) for x in values):
+        return report
+    note = "the gradients were not judged, as dout is all zeros: pass random values"
+    return replace(report, notes=(note, *report.notes))
 
 
 def _has_tensors(arguments: Any) -> bool:

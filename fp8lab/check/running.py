@@ -45,9 +45,9 @@ def run_kernel(
         return labelled(guarded(impl, *inputs, **options), outputs)
     if grad == "returned":
         result = labelled(guarded(impl, *inputs, **options, dout=dout), outputs)
-        gradient_names = _gradient_names(references, operation, impl)
+        of_gradients = gradient_names(references, operation, impl)
         if isinstance(expected, Mapping):
-            check_has_gradients(result, references, gradient_names)
+            check_has_gradients(result, references, of_gradients)
         elif outputs is None:
             check_has_gradients(result, references, ())
         return result
@@ -145,7 +145,7 @@ def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-def _gradient_names(
+def gradient_names(
     references: Mapping[str, Any], operation: Operation | None, impl: Any
 ) -> list[str]:
     """The names of the gradients. A plain function marks them by starting their names with "d"."""
@@ -167,7 +167,7 @@ def _gradients_of_leaves(
     impl: Any,
 ) -> list[str]:
     """The name of each float input's gradient, or "" if the operation has none for it."""
-    count, found = sum(is_leaf), _gradient_names(references, operation, impl)
+    count, found = sum(is_leaf), gradient_names(references, operation, impl)
     if operation and found:
         by_input = {references[name].gradient_of: name for name in found}
         pairs = zip(operation.parameters, is_leaf, strict=False)

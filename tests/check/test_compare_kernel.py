@@ -123,3 +123,23 @@ def test_recipe_none_means_no_casts_for_a_linear_and_the_default_elsewhere(tenso
     assert compare_kernel(ref=reference.linear, impl=linear, **small).case.for_ref == {}
     assert compare_kernel(linear, linear, x, w, recipe=None).ok
     assert compare_kernel(reference.attention, sound, *tensors[:3], recipe=None, logic=False).ok
+
+
+def test_gradients_from_a_dout_of_zeros_are_said_not_to_be_judged(tensors):
+    def kernel(q, k, v):
+        return sound(q, k, v)[0], (scores(q, k) / q.shape[-1] ** 0.5).logsumexp(-1)
+
+    def scores(q, k):
+        k = k.repeat_interleave(q.shape[2] // k.shape[2], 2)
+        return torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float())
+
+    *inputs, dout = tensors
+    note = "the gradients were not judged, as dout is all zeros"
+    assert note in repr(compare_kernel(torch.tanh, torch.tanh, inputs[0], dout=0 * dout))
+    assert note not in repr(compare_kernel(torch.tanh, torch.tanh, inputs[0], dout=dout))
+    check = partial(
+        compare_kernel, reference.attention, kernel, *inputs, dout=0 * dout, logic=False
+    )
+    assert note in repr(check())
+    report = check(dlse=torch.ones(dout.shape[:-1]).mT)
+    assert (report.ok, note in repr(report)) == (True, False)

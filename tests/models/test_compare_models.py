@@ -385,6 +385,15 @@ def test_a_module_is_not_blamed_for_its_callers_no_grad(x):
     assert compare_models(reference, model, x).ok
 
 
+def test_gradients_from_a_dout_of_zeros_are_said_not_to_be_judged(x):
+    reference = nn.Sequential(nn.Tanh(), nn.Linear(16, 16))
+    (note,) = compare_models(*twins(reference), x, dout=0 * x).notes
+    assert note.startswith("0, 1, (model): the gradients were not judged")
+    assert not compare_models(*twins(reference), x, dout=x).notes
+    nn.init.zeros_(reference[1].weight)
+    assert compare_models(*twins(reference), x, dout=x).notes[0].startswith("0: the gradients")
+
+
 def test_a_check_that_judged_nothing_does_not_pass(x):
     assert compare_models(*twins(nn.Tanh()), x * torch.nan).verdict == "inconclusive"
     report = compare_models(*twins(Calls(lambda m, x: None)), x)

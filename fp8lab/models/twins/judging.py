@@ -80,6 +80,9 @@ def compare(
         for pair in with_progress(pairs, "judging {} modules"):
             judge.add(pair, pair in chosen)
     notes = list(_differences(models[0], models[1], settings.dout is not None))
+    if judge.zero_douts:
+        why = "the gradients were not judged, as the dout that arrives there is all zeros"
+        notes.append(f"{listed(judge.zero_douts)}: {why}")
     return ModelReport.of_modules(judge.results, unpaired, notes)
 
 
@@ -121,6 +124,7 @@ class _Judge:
     unpaired: dict[str, str]
     seeds: Mapping[torch.device, Tensor]
     results: dict[str, ModuleResult] = field(default_factory=dict)
+    zero_douts: list[str] = field(default_factory=list)  # the modules that only zeros come back to
     _replaceable: dict[Call, Pair] = field(default_factory=dict)
     _wrong: dict[Call, str] = field(default_factory=dict)  # by the reference's call
 
@@ -172,6 +176,8 @@ class _Judge:
             if code.misfit and result.report is not None and result.report.logic == "not run":
                 return False
             self.results[pair.name] = result
+            if douts and not any(x.any() for x in douts.values()):
+                self.zero_douts.append(pair.name)
             self._wrong |= {pair.calls[0]: pair.name} if result.is_wrong else {}
         return True
 

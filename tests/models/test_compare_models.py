@@ -394,6 +394,12 @@ def test_gradients_from_a_dout_of_zeros_are_said_not_to_be_judged(x):
     assert compare_models(*twins(reference), x, dout=x).notes[0].startswith("0: the gradients")
 
 
+def test_an_input_may_have_neither_models_dtype(x):
+    reference, model = twins(nn.Linear(16, 16))
+    report = compare_models(reference.double(), model.bfloat16(), x, dout=x)
+    assert (report.ok, report.logic) == (True, "same")
+
+
 def test_a_check_that_judged_nothing_does_not_pass(x):
     assert compare_models(*twins(nn.Tanh()), x * torch.nan).verdict == "inconclusive"
     report = compare_models(*twins(Calls(lambda m, x: None)), x)

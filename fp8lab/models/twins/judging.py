@@ -26,7 +26,7 @@ from ..report import ModelReport, ModuleResult, listed
 from .pairing import Pair, chosen_pairs, matches, pair_calls
 from .recording import ROOT, Call, Recording, module_names, named_arguments, record
 from .replay import OwnCode
-from .values import is_mask, mapped, scratch_state
+from .values import is_mask, is_plain, mapped, scratch_state, tensors_in
 from .weights import blamed_on_weights
 
 # The search for each one's cause takes seconds, and one mistake is often in every layer.
@@ -103,9 +103,16 @@ def _as_taken_by(
     )
     chosen = any(getattr(x, "requires_grad", False) for x in arguments.values())
 
+    def is_data(x: Tensor) -> bool:
+        return x.is_floating_point() and x.itemsize > 1 and not is_mask(x)
+
+    # A third dtype is kept if it stands beside one of the models' own, as that of positions may.
+    given = {x.dtype for x in tensors_in(arguments).values() if is_plain(x) and is_data(x)}
+    if len(dtypes) > 1 and not given & dtypes:
+        dtypes |= given
+
     def convert(path: str, x: Tensor) -> Tensor:
-        is_data = path in arguments and x.is_floating_point() and x.itemsize > 1 and not is_mask(x)
-        leaf = backward and (x.requires_grad or (is_data and not chosen))
+        leaf = backward and (x.requires_grad or (path in arguments and is_data(x) and not chosen))
         x = x.detach().clone() if x.is_inference() else x.detach()
         if own is not None:
             x = x.to(

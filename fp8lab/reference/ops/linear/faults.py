@@ -19,8 +19,9 @@ from ...contract.expected import Expected, Place
 from ...contract.fault import Catalogue, Fault, Places, Rerun, Sample, rerun_of
 from ...numerics.arrays import Array
 from ..matmul import solve as matmul
-from ..matmul.faults import MatmulFaults
+from ..matmul.faults import MatmulFaults, core_convention, other_cores
 from ..matmul.problem import dense
+from ..matmul.rerun import BitForBit, Changed
 from .casts import CastOperand
 from .layer import MATMULS, Layer, Use
 from .miscasts import miscasts
@@ -47,6 +48,8 @@ class LinearFaults(Catalogue):
     def conventions(self) -> Iterator[Fault]:
         if (recipe := self.layer.recipe) is None:
             return
+        for core in other_cores(self.layer.core):
+            yield core_convention(core, _OnItsCore(replace(self.layer, core=core)))
         for kind, words, fix, other in _other_recipes(recipe, "dx" in self.right):
             run = _Changed(replace(self.layer, recipe=other), {}, self.layer.matmuls)
             yield Fault(kind, f"the kernel {words}", run, {"variety": words}, f"recipe={fix}")
@@ -159,6 +162,31 @@ class _OfMatmul(Rerun):
     def results(self, places: Places | None = None) -> dict[str, Expected]:
         found, operands = self.run.results()["out"], self.layer.operands(self.name)
         return {self.name: with_doubts(self.layer, self.name, found, *operands)}
+
+
+@dataclass(frozen=True)
+class _OnItsCore(Rerun):
+    """All of the layer's matmuls. Those that a tensor core sums must have its bits."""
+
+    layer: Layer
+
+    def preview(self, sample: Sample) -> Array | None:
+        if sample.name not in self._runs:
+            raise ValueError("no tensor core computes this")
+        return self._runs[sample.name].preview(sample)
+
+    def results(self, places: Places | None = None) -> dict[str, Expected]:
+        wanted = dict(places) if places else self._runs
+        return {name: run.results()[name] for name, run in self._runs.items() if name in wanted}
+
+    @cached_property
+    def _runs(self) -> dict[str, Rerun]:
+        layer = self.layer
+        problems = {x: problem_of(layer, x, *layer.operands(x)) for x in layer.matmuls}
+        return {
+            name: _OfMatmul(layer, name, BitForBit(x) if x.has_codes else Changed(x))
+            for name, x in problems.items()
+        }
 
 
 @dataclass(frozen=True)

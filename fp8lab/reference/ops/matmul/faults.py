@@ -11,8 +11,8 @@ import numpy as np
 
 from ...contract.common_values import tile_words, tiles_by_effect, with_ratios
 from ...contract.expected import Expected, Place
-from ...contract.fault import Catalogue, Fault, Sample
-from ...cores.models import MODELS
+from ...contract.fault import Catalogue, Fault, Rerun, Sample
+from ...cores.models import MODELS, TensorCore
 from ...numerics.formats import BF16, FP16
 from ...numerics.quantized import Quantized, as_quantized_if_fp8
 from ...numerics.scaling import CASTS
@@ -25,6 +25,17 @@ from .rerun import BitForBit, Changed, NarrowSum, PartOfK
 _FITTED_COLUMNS = 8
 # A sum that is kept in 16 bits is off by less than this share, unless it overflows.
 _SLIGHT = 0.2
+
+
+def other_cores(own: TensorCore) -> list[TensorCore]:
+    """Those that may lose more than this one."""
+    return [x for x in MODELS.values() if x != own and (own.keeps_float32 or not x.keeps_float32)]
+
+
+def core_convention(core: TensorCore, run: Rerun, more_arguments: str = "") -> Fault:
+    """`run` must ask that the bits agree, as another core's budget could hide a small fault."""
+    message = f"the sums have the bits that the {core.name} tensor core gives"
+    return Fault("core", message, run, {"core": core.name}, f'core="{core.name}"{more_arguments}')
 
 
 class MatmulFaults(Catalogue):
@@ -96,19 +107,14 @@ class MatmulFaults(Catalogue):
         return with_ratios(descales) | {"out_scale": abs(self.problem.epilogue.out_scale)}
 
     def _other_cores(self) -> Iterator[Fault]:
-        """Those that may lose more than this one. Here too the bits must agree."""
         own = self.problem
-        for core in MODELS.values():
-            if core == own.core or (core.keeps_float32 and not own.core.keeps_float32):
-                continue
+        for core in other_cores(own.core):
             problem = replace(own, core=core)
             for fast in (False, True) if problem.may_be_fast or core.keeps_float32 else (False,):
-                message = f"the sums have the bits that the {core.name} tensor core gives"
-                fix = f'core="{core.name}"'
+                more = ""
                 if problem.may_be_fast and fast != own.fast:
-                    fix += f', accumulator="{"fast" if fast else "promoted"}"'
-                run = BitForBit(replace(problem, fast=fast))
-                yield Fault("core", message, run, {"core": core.name}, fix)
+                    more = f', accumulator="{"fast" if fast else "promoted"}"'
+                yield core_convention(core, BitForBit(replace(problem, fast=fast)), more)
 
     def _parts_of_k(self) -> Iterator[Fault]:
         problem, depth = self.problem, int(self.operands["a"].codes.shape[-1])

@@ -101,6 +101,16 @@ def test_another_recipe_is_a_convention_whose_fix_works(theirs, ours, rng):
     checked(arguments, theirs, fixed).check()
 
 
+@pytest.mark.parametrize("core", ["hopper", "ada"])
+def test_another_cores_sums_are_a_convention_but_a_gain_of_their_size_is_not(core, rng):
+    x, w, dout = rng.random((16, 1024)), rng.random((32, 1024)), rng.random((16, 32))
+    theirs, ours = (reference.linear(x, w, dout=dout, core=c) for c in (core, "blackwell"))
+    report = compare({name: y.emulated.astype(np.float32) for name, y in theirs.items()}, ours)
+    assert (report.verdict, report.findings[0].fix) == ("convention", f'core="{core}"')
+    gain = theirs["out"].emulated.sum() / ours["out"].exact.sum()
+    assert compare((gain * ours["out"].exact).astype(np.float32), ours).verdict == "fault"
+
+
 @pytest.mark.parametrize(
     ("recipe", "fault", "options", "words"),
     [

@@ -154,6 +154,8 @@ CODES = CACHE.to(torch.float8_e4m3fn)
     ("change", "message"),
     [
         ({"recipe": "fp8lab"}, "recipe must be 'bf16'"),
+        ({"lse_includes_sinks": False}, "lse_includes_sinks must be True: the kernels' LSE"),
+        ({"lse_includes_sinks": True, "num_splits": -1}, "num_splits must be None or from 1"),
         ({"num_splits": 0}, "num_splits must be None or from 1"),
         ({"v_cache": CACHE.numpy()}, "v_cache must be a torch tensor"),
         ({"k_cache": CACHE.to(torch.float8_e4m3fnuz)}, "k_cache must be in an FP8 format that"),

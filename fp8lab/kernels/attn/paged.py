@@ -40,6 +40,7 @@ def paged_attention(
     sinks: Tensor | None = None,
     lse_base: str | int = "e",
     lse_layout: str | None = None,
+    lse_includes_sinks: bool = True,
     empty_lse: float = -math.inf,
     recipe: Recipe | str = "bf16",
     out_dtype: torch.dtype | None = None,
@@ -76,7 +77,10 @@ def paged_attention(
     options = paged_options(
         shape, causal=causal, softmax_scale=softmax_scale, window=window, softcap=softcap,
         lse_base=lse_base, lse_layout=lse_layout, empty_lse=empty_lse,
+        lse_includes_sinks=lse_includes_sinks,
     )  # fmt: skip
+    if not options.lse_includes_sinks:
+        raise ValueError("lse_includes_sinks must be True: the kernels' LSE includes the sinks")
     if shape.dim > _LARGEST_DIMS[0] or shape.v_dim > _LARGEST_DIMS[1]:
         raise ValueError(
             f"q and v_cache must have head dims of at most {_LARGEST_DIMS}, "

@@ -112,3 +112,34 @@ def test_a_result_that_the_kernel_lacks_is_warned_of():
     x = torch.randn(8, 8)
     with pytest.warns(UserWarning, match=r"ref gives out\[1\] and impl does not"):
         assert compare_kernel(lambda x: (x + 1, 2 * x), lambda x: x + 1, x).ok
+
+
+def test_recipe_none_means_no_casts_for_a_linear_and_the_default_elsewhere(tensors):
+    x, w, linear = tensors[0][0, :, 0], tensors[1][0, :, 0], torch.nn.functional.linear
+    assert compare_kernel(reference.linear, linear, x, w, recipe=None).ok
+    assert not compare_kernel(reference.linear, linear, x, w).ok
+    small = {"count": 0, "max_length": 16, "repeats": 1, "skip": "backward", "device": "cpu"}
+    assert compare_kernel(reference.linear, linear, recipe=None, **small).ok
+    assert compare_kernel(ref=reference.linear, impl=linear, **small).case.for_ref == {}
+    assert compare_kernel(linear, linear, x, w, recipe=None).ok
+    assert compare_kernel(reference.attention, sound, *tensors[:3], recipe=None, logic=False).ok
+
+
+def test_gradients_from_a_dout_of_zeros_are_said_not_to_be_judged(tensors):
+    def kernel(q, k, v):
+        return sound(q, k, v)[0], (scores(q, k) / q.shape[-1] ** 0.5).logsumexp(-1)
+
+    def scores(q, k):
+        k = k.repeat_interleave(q.shape[2] // k.shape[2], 2)
+        return torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float())
+
+    *inputs, dout = tensors
+    note = "the gradients were not judged, as dout is all zeros"
+    assert note in repr(compare_kernel(torch.tanh, torch.tanh, inputs[0], dout=0 * dout))
+    assert note not in repr(compare_kernel(torch.tanh, torch.tanh, inputs[0], dout=dout))
+    check = partial(
+        compare_kernel, reference.attention, kernel, *inputs, dout=0 * dout, logic=False
+    )
+    assert note in repr(check())
+    report = check(dlse=torch.ones(dout.shape[:-1]).mT)
+    assert (report.ok, note in repr(report)) == (True, False)

@@ -339,6 +339,67 @@ def test_autocast_and_checkpointing_inside_the_model(x):
     assert report.modules["a"].own > 1e-3
 
 
+def test_layers_covers_all_that_a_block_holds_or_calls(x):
+    reference, model = twins()
+    scale(model[0].down), scale(model[1].down)
+    report = compare_models(reference, model, x, layers="1")
+    assert (wrong(report), list(report.modules)) == (["1.down"], ["1.norm", "1.up", "1.down", "1"])
+    reference, model = twins(nn.Sequential(act := nn.Tanh(), nn.Sequential(act)))
+    scale(model[0])
+    assert wrong(compare_models(reference, model, x, layers="1")) == ["0#2"]
+
+
+def test_the_gradients_of_weights_that_only_the_model_has_frozen_are_listed(x):
+    reference, model = twins(nn.Sequential(nn.Embedding(12, 16), nn.Linear(16, 16, bias=False)))
+    report = compare_models(reference, model.requires_grad_(False), torch.arange(12), dout=x)
+    assert report.not_checked == ("0: d(weight)", "1: d(weight)")
+    assert "the model does not train 0.weight, 1.weight" in repr(report)
+    report = compare_models(reference, model, torch.arange(12))
+    assert (report.not_checked, report.notes) == ((), ())
+
+
+def test_a_scaled_weight_is_a_fault_and_a_quantized_one_is_not(x):
+    reference, model = twins(nn.Linear(16, 64))
+    w = reference.weight.detach()
+    model.bfloat16().weight.data *= 1.02
+    report = compare_models(reference, model, x)
+    assert (report.verdict, report.findings[0].kind) == ("fault", "weights")
+    assert report.findings[0].params["factors"] == pytest.approx({"weight": 1.02}, abs=1e-3)
+    assert json.loads(report.to_json())["findings"][0]["kind"] == "weights"
+    model.weight.data.copy_((w * 1024).to(torch.float8_e4m3fn).float() / 1024)
+    report = compare_models(reference, model, x)
+    assert (report.verdict, report.findings[0].fix) == ("convention", "precision='e4m3'")
+    assert "the model holds other values in weight" in report.findings[0].cause
+    assert compare_models(reference, model, x, precision="e4m3").ok
+    assert compare_models(reference, model.float(), x).findings[0].kind == "weights"
+    assert compare_models(reference, model, x, precision="e4m3", logic=False).ok
+
+
+def test_a_module_is_not_blamed_for_its_callers_no_grad(x):
+    layers = {"a": nn.Linear(16, 16), "b": nn.Linear(16, 16)}
+    reference, model = twins(Calls(lambda m, x: m.b(m.a(x)), **layers))
+    model.function = lambda m, x: m.b(torch.no_grad()(m.a)(x))
+    report = compare_models(reference, model, x, dout=x)
+    assert wrong(report) == ["(model)"]
+    assert report.unpaired == {"a": "is called with gradients off where the reference has them on"}
+    assert compare_models(reference, model, x).ok
+
+
+def test_gradients_from_a_dout_of_zeros_are_said_not_to_be_judged(x):
+    reference = nn.Sequential(nn.Tanh(), nn.Linear(16, 16))
+    (note,) = compare_models(*twins(reference), x, dout=0 * x).notes
+    assert note.startswith("0, 1, (model): the gradients were not judged")
+    assert not compare_models(*twins(reference), x, dout=x).notes
+    nn.init.zeros_(reference[1].weight)
+    assert compare_models(*twins(reference), x, dout=x).notes[0].startswith("0: the gradients")
+
+
+def test_an_input_may_have_neither_models_dtype(x):
+    reference, model = twins(nn.Linear(16, 16))
+    report = compare_models(reference.double(), model.bfloat16(), x, dout=x)
+    assert (report.ok, report.logic) == (True, "same")
+
+
 def test_a_check_that_judged_nothing_does_not_pass(x):
     assert compare_models(*twins(nn.Tanh()), x * torch.nan).verdict == "inconclusive"
     report = compare_models(*twins(Calls(lambda m, x: None)), x)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,10 +23,11 @@ from ...reference.numerics.working import with_progress
 from ...trace.program import result_of, seeded
 from ...trace.sites import relative_errors
 from ..report import ModelReport, ModuleResult, listed
-from .pairing import Pair, matches, pair_calls
+from .pairing import Pair, chosen_pairs, matches, pair_calls
 from .recording import ROOT, Call, Recording, module_names, named_arguments, record
 from .replay import OwnCode
-from .values import is_mask, mapped, scratch_state
+from .values import is_mask, is_plain, mapped, scratch_state, tensors_in
+from .weights import blamed_on_weights
 
 # The search for each one's cause takes seconds, and one mistake is often in every layer.
 MOST_WRONG = 3
@@ -75,9 +76,14 @@ def compare(
         stack.enter_context(scratch_state({x for model in models for x in model.modules()}))
         stack.enter_context(seeded(arguments.seeds))
         judge = _Judge(recordings, settings, unpaired, arguments.seeds)
+        chosen = chosen_pairs(pairs, settings.layers)
         for pair in with_progress(pairs, "judging {} modules"):
-            judge.add(pair)
-    return ModelReport.of_modules(judge.results, unpaired, list(_differences(*models)))
+            judge.add(pair, pair in chosen)
+    notes = list(_differences(models[0], models[1], settings.dout is not None))
+    if judge.zero_douts:
+        why = "the gradients were not judged, as the dout that arrives there is all zeros"
+        notes.append(f"{listed(judge.zero_douts)}: {why}")
+    return ModelReport.of_modules(judge.results, unpaired, notes)
 
 
 def _as_taken_by(
@@ -97,9 +103,16 @@ def _as_taken_by(
     )
     chosen = any(getattr(x, "requires_grad", False) for x in arguments.values())
 
+    def is_data(x: Tensor) -> bool:
+        return x.is_floating_point() and x.itemsize > 1 and not is_mask(x)
+
+    # A third dtype is kept if it stands beside one of the models' own, as that of positions may.
+    given = {x.dtype for x in tensors_in(arguments).values() if is_plain(x) and is_data(x)}
+    if len(dtypes) > 1 and not given & dtypes:
+        dtypes |= given
+
     def convert(path: str, x: Tensor) -> Tensor:
-        is_data = path in arguments and x.is_floating_point() and x.itemsize > 1 and not is_mask(x)
-        leaf = backward and (x.requires_grad or (is_data and not chosen))
+        leaf = backward and (x.requires_grad or (path in arguments and is_data(x) and not chosen))
         x = x.detach().clone() if x.is_inference() else x.detach()
         if own is not None:
             x = x.to(
@@ -118,13 +131,13 @@ class _Judge:
     unpaired: dict[str, str]
     seeds: Mapping[torch.device, Tensor]
     results: dict[str, ModuleResult] = field(default_factory=dict)
+    zero_douts: list[str] = field(default_factory=list)  # the modules that only zeros come back to
     _replaceable: dict[Call, Pair] = field(default_factory=dict)
     _wrong: dict[Call, str] = field(default_factory=dict)  # by the reference's call
 
-    def add(self, pair: Pair) -> None:
+    def add(self, pair: Pair, chosen: bool) -> None:
         """Call this for the inner calls first."""
-        layers = self.settings.layers
-        if layers is None or matches(pair.calls[0].name, layers):
+        if chosen:
             for code in self._smallest_first(pair):
                 if self._settled_by(code):
                     break
@@ -170,6 +183,8 @@ class _Judge:
             if code.misfit and result.report is not None and result.report.logic == "not run":
                 return False
             self.results[pair.name] = result
+            if douts and not any(x.any() for x in douts.values()):
+                self.zero_douts.append(pair.name)
             self._wrong |= {pair.calls[0]: pair.name} if result.is_wrong else {}
         return True
 
@@ -186,7 +201,7 @@ class _Judge:
             own_backward=max(backward, default=None),
             built_up_backward=self._built_up_backward(pair) if backward else None,
             includes=tuple(dict.fromkeys(call.name for call in code.included)),
-            not_checked=(*pair.unmatched("outputs", 0), *self._lone(code, bool(backward))),
+            not_checked=(*pair.unmatched("outputs", 0), *self._lone(code)),
         )
         if wrong := [self._wrong[x] for x in code.included if x in self._wrong]:
             return replace(result, why=f"it cannot be run apart from {wrong[0]}, which is wrong")
@@ -197,9 +212,18 @@ class _Judge:
             return replace(
                 result, why="the sides differ, and both draw random numbers: call eval()"
             )
+        if report.findings and code.unequal and self._passes_with_equal_weights(code, real[0]):
+            report = blamed_on_weights(report, code.unequal)
         if report.findings:
             report = replace(report, notes=(*_hints(code), *report.notes))
         return result.with_report(report)
+
+    def _passes_with_equal_weights(self, code: OwnCode, names: Collection[str]) -> bool:
+        backward = any(name not in code.wanted for name in names)
+        try:
+            return self._report(code.with_equal_weights(), list(names), backward).ok
+        except Exception:  # one side's code may not take the other's values, such as its indices
+            return False
 
     def _report(self, code: OwnCode, names: Sequence[str], backward: bool) -> Report:
         def function(side: int) -> Any:
@@ -223,13 +247,13 @@ class _Judge:
                 return _error(x, theirs.get(b.tensor, torch.zeros_like(x)))
         return None
 
-    def _lone(self, code: OwnCode, backward: bool) -> list[str]:
+    def _lone(self, code: OwnCode) -> list[str]:
         """What the reference gives and the model does not, beside its outputs."""
         call = code.pair.calls[0]
         inner = {id(x) for other in call.inner for x in other.tensors["written"].values()}
         written = code.pair.unmatched("written", 0).items()
         paths = [path for path, x in written if path not in call.arguments and id(x) not in inner]
-        return paths + [f"d({name})" for name in code.lone if backward]
+        return paths + ([f"d({name})" for name in code.lone] if code.douts() else [])
 
 
 def _error(reference: Tensor, model: Tensor) -> float | None:
@@ -260,7 +284,7 @@ def _hints(code: OwnCode) -> Iterator[str]:
         yield f"on one side or both, an argument is overwritten by {listed(names)}"
 
 
-def _differences(reference: Module, model: Module) -> Iterator[str]:
+def _differences(reference: Module, model: Module, backward: bool) -> Iterator[str]:
     """Notes on the models as wholes."""
     ours, theirs = (dict(x.named_parameters(remove_duplicate=False)) for x in (reference, model))
     first: dict[Tensor, str] = {}
@@ -268,6 +292,9 @@ def _differences(reference: Module, model: Module) -> Iterator[str]:
         tied = first.setdefault(x, name)
         if name in theirs and tied in theirs and theirs[name] is not theirs[tied]:
             yield f"the reference ties {name} to {tied}, and the model does not"
+    frozen = [n for n, x in ours.items() if x.requires_grad and not theirs.get(n, x).requires_grad]
+    if backward and frozen:
+        yield f"only the reference has requires_grad, so the model does not train {listed(frozen)}"
     modules = [*reference.modules(), *model.modules()]
     if any(x._compiled_call_impl or "_orig_mod" in x._modules for x in modules):
         yield "compiled modules were run eagerly, so the compiler's code is not judged"

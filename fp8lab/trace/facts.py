@@ -27,7 +27,7 @@ class Facts:
     outside: the tensors that it read, but neither was given nor made, such as a module's weights.
     steps: the step functions that it applied, such as `floor`, each with its line.
     stuck: the roundings that could not be switched off, each with its line.
-    norm_sums: for each backward of torch's LayerNorm, the narrow dtype in which it sums, or None.
+    running_sums: for each operator in `RUNNING_SUMS`, the narrow dtype in which it sums, or None.
     saturated: whether a cast to FP8 was given values beyond its range.
     seconds: an estimate of the run's work. It comes from counts and not from a clock, so that
         every decision that rests on it repeats. The run is stopped beyond `most_seconds`.
@@ -39,7 +39,7 @@ class Facts:
     outside: list[Any] = field(default_factory=list)
     steps: dict[str, None] = field(default_factory=dict)
     stuck: dict[str, None] = field(default_factory=dict)
-    norm_sums: list[Any] = field(default_factory=list)
+    running_sums: list[Any] = field(default_factory=list)
     has_matmul: bool = False
     saturated: bool = False
     seconds: float = 0.0

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..reference.numerics.formats import E2M1
 from .controls import Controls
 from .facts import Untraceable
-from .operators import MATMULS, NORM_BACKWARD, ORDERING, STEPS, Operator, operator_of, scaled_mm
+from .operators import MATMULS, ORDERING, RUNNING_SUMS, STEPS, Operator, operator_of, scaled_mm
 from .shadows import FORMATS, NARROW, whole
 
 _PER_OPERATION = 1.5e-4  # seconds, as are the next two
@@ -246,9 +246,9 @@ class WideOperators(TorchDispatchMode):
             self.facts.has_matmul, terms = True, self._depth(operator, keyed)
             elements += size * terms // _PRODUCTS_PER_ELEMENT
         on_cpu = all(x.device.type == "cpu" for x in made)
-        if operator.name == NORM_BACKWARD:
-            dtype = keyed[1].dtype
-            self.facts.norm_sums.append(dtype if on_cpu and dtype in NARROW else None)
+        if operator.name in RUNNING_SUMS:
+            dtype = keyed[RUNNING_SUMS[operator.name]].dtype
+            self.facts.running_sums.append(dtype if on_cpu and dtype in NARROW else None)
         each = _PER_ELEMENT_ON_A_CPU if on_cpu else _PER_ELEMENT_ON_A_GPU
         self.facts.spend(_PER_OPERATION + elements * each)
         if any(x.is_floating_point() for x in read):

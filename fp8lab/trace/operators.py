@@ -29,7 +29,8 @@ MATMULS = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "convolution", "_grouped_mm"), (0, 1)),
     **dict.fromkeys(("addmm", "baddbmm", "addmv", "addbmm"), (1, 2)),
 }
-NORM_BACKWARD = "native_layer_norm_backward"
+# For each operator that a CPU runs with a narrow running sum, the argument that has its dtype.
+RUNNING_SUMS = {"native_layer_norm_backward": 1, "embedding_dense_backward": 0}
 STEPS = ("round", "floor", "ceil", "trunc", "bucketize", "searchsorted")
 # For each operator that orders elements, the position of its axis among its arguments.
 ORDERING = {"topk": 2, "sort": 1, "argmax": 1, "argmin": 1}

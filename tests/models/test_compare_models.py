@@ -478,3 +478,12 @@ def test_our_conversion_passes_and_is_simulated_without_being_asked(recipe):
     assert report.modules["2"].own_backward > 0.01
     scale(model[2], 1.5 if recipe == "nvfp4" else 1.2)
     assert wrong(compare_models(reference, model, x)) == ["2"]
+
+
+def test_an_embedding_may_sum_its_gradient_in_16_bits_on_a_cpu():
+    torch.manual_seed(0)
+    reference, tokens, dout = nn.Embedding(4, 32), torch.randint(4, (512,)), torch.randn(512, 32)
+    model = deepcopy(reference).bfloat16()
+    compare_models(reference, model, tokens, dout=dout).check()
+    model.register_forward_hook(lambda module, args, out: 2 * out - out.detach())
+    assert not compare_models(reference, model, tokens, dout=dout).ok

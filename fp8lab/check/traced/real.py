@@ -92,8 +92,8 @@ def with_running_sums(
         if (x := expected.get(name)) and x.noise is not None and errors.noise is not None
     }
     note = (
-        "on a CPU, torch's LayerNorm sums its parameters' gradients in 16 bits, which is allowed "
-        f"for in {', '.join(widened)}"
+        "on a CPU, torch's LayerNorm and Embedding sum their parameters' gradients in 16 bits, "
+        f"which is allowed for in {', '.join(widened)}"
     )
     return {**expected, **widened}, (note,) * bool(widened)
 

@@ -156,7 +156,10 @@ def _more_telling(real: Report, without_rounding: Report) -> Report:
     ):
         return without_rounding
     note = "it differs with all rounding switched off too, so the difference is in the logic"
-    return replace(real, logic="different", notes=(*real.notes, note))
+    hints = {x.expected.hint for x in real.tensors.values()}  # these suggest other roundings
+    return replace(
+        real, logic="different", notes=(*(x for x in real.notes if x not in hints), note)
+    )
 
 
 def _defined(x: Expected) -> Array | None:

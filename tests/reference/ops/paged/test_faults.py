@@ -88,6 +88,7 @@ def test_the_page_is_named_when_the_logic_is_compared_too():
     report = compare_kernel(paged_attention, halves_a_page, q, k, v, table, lengths)
     assert (report.logic, report.findings[0].kind) == ("different", "unexplained")
     assert f"page {table[1, 2]} adds to out" in str(report)
+    assert not any('recipe="generic"' in note for note in report.notes)
 
 
 def test_errors_that_come_from_no_page_point_at_none():

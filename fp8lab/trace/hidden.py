@@ -14,6 +14,7 @@ from ..reference.numerics.working import with_progress
 from .budgets import flattened
 from .facts import Untraceable
 from .program import Program, Run, tensors_of
+from .sawtooth import VANISHED, has_teeth
 from .shadows import NARROW
 
 Change = Callable[[str, Tensor], Tensor]
@@ -26,8 +27,6 @@ _NUDGE = 2.0**-5
 _JUMPING = 0.04
 # With fewer elements than this, a jump may be missed by chance, so there are more trials.
 _ENOUGH_ELEMENTS, _TRIALS = 64, 4
-# A difference has vanished if no more than this share of it is left.
-_VANISHED = 2.0**-8
 # A sweep goes this many nudges each way, which is about a whole step of FP4.
 _REACH = 8
 # A sweep that sees fewer separate choices than this may miss their rounding by chance.
@@ -80,7 +79,7 @@ def _fingerprint(x: Tensor) -> tuple[int, float] | None:
     return int(everything.count_nonzero()), float(fractions.sum())
 
 
-def nudge(trial: int, times: int) -> Change:
+def nudge(trial: int, times: float) -> Change:
     """Moves each element of each argument by `times` its own small share.
 
     The share follows from the element's size, since a kernel may rely on equal values being equal.
@@ -88,14 +87,24 @@ def nudge(trial: int, times: int) -> Change:
     """
 
     def change(name: str, x: Tensor) -> Tensor:
-        if not x.numel() or (torch.frexp(x)[0].abs() == 0.5).all():
-            return x  # scales, whose exponent alone may be read
+        if _stays(x):
+            return x
         sizes = x.abs().nan_to_num(0, 0, 0)
         shares = (sizes.double().log() * 10_007 * (trial + 2**0.5)).remainder(2).to(x.dtype) - 1
         free = (sizes > 0) & ((sizes * (1 + _NUDGE) < sizes.max()) | (x.numel() == 1))
         return torch.where(free, x * (1 + times * _NUDGE * shares), x)
 
     return change
+
+
+def _shrink(share: float) -> Change:
+    """Moves all elements alike, so that means and amaxes move too. None grows, to be clipped."""
+    return lambda name, x: x if _stays(x) else x * (1 - share)
+
+
+def _stays(x: Tensor) -> bool:
+    """Powers of two may be scales, whose exponent alone is read."""
+    return bool((torch.frexp(x)[0].abs() == 0.5).all())
 
 
 @np.errstate(all="ignore")
@@ -115,13 +124,27 @@ def all_jump(
 
     A mistake that touches only chosen elements, such as each row's argmax, jumps too: it vanishes
     where the choice moves on. If those are all the jumps of an output, longer sweeps decide.
+
+    Nudges seldom take a row's mean, an amax or one of a few values to its next step. So where an
+    output seldom jumps, its largest differences are followed further, to look for one jump.
     """
 
-    def moved(trial: int, times: int) -> Sides:
-        if not times:
-            return centres
-        change = nudge(trial, times)
+    def sides(change: Change) -> Sides:
         return flattened(kernel.run(change=change).results), reference(change)
+
+    def moved(trial: int, times: float) -> Sides:
+        return sides(nudge(trial, times)) if times else centres
+
+    def jumps_further_on(name: str) -> bool:
+        def together(share: float) -> Array:
+            return _stacked(sides(_shrink(share)) if share else centres, name, wrong[name])
+
+        def apart(share: float) -> Array:  # for values that are rounded relative to their amax
+            return _stacked(moved(0, share / _NUDGE), name, wrong[name])
+
+        # A step that the reference spells out, such as a scale's `ceil`, is asked of the kernel.
+        paths = (together, apart) if few else (together,)
+        return any(has_teeth(path, wrong[name], kernels_only=reference_steps) for path in paths)
 
     jumping, vanishing, counts = (dict.fromkeys(wrong, 0) for _ in range(3))
     few = any(np.count_nonzero(marks) < _ENOUGH_ELEMENTS for marks in wrong.values())
@@ -139,11 +162,12 @@ def all_jump(
                 marks = marks & ~(np.abs(others) > sizes / 4)
             jumped = marks & (np.abs(own - others) > _row_rms(difference, marks) / 2)
             least = np.abs(np.subtract(values[0], values[1])).min(0)
-            vanished = least <= _VANISHED * np.abs(difference)
+            vanished = least <= VANISHED * np.abs(difference)
             jumping[name] += int(np.count_nonzero(jumped))
             vanishing[name] += int(np.count_nonzero(jumped & vanished))
             counts[name] += int(np.count_nonzero(marks))
-    if not all(jumping[name] > _JUMPING * counts[name] for name in wrong):
+    seldom = [name for name in wrong if jumping[name] <= _JUMPING * counts[name]]
+    if not all(map(jumps_further_on, seldom)):
         return False
     if reference_steps:  # two staircases agree exactly between their steps
         return True
@@ -151,6 +175,7 @@ def all_jump(
         jumping[name] - vanishing[name] < _JUMPING * (counts[name] - vanishing[name])
         and all(_only_switches(partial(moved, trial), name, marks) for trial in range(_TRIALS))
         for name, marks in wrong.items()
+        if name not in seldom
     )
 
 
@@ -170,7 +195,7 @@ def _only_switches(moved: Callable[[int], Sides], name: str, marks: Array) -> bo
     differences = own - others
     sizes = np.abs(differences)
     largest = sizes.max(0)
-    on = sizes > _VANISHED * largest
+    on = sizes > VANISHED * largest
     switches = np.count_nonzero(on[1:] != on[:-1], axis=0)
 
     nearby = np.max([sizes[:-2], sizes[1:-1], sizes[2:]], 0)
@@ -193,16 +218,19 @@ def _sweep(moved: Callable[[int], Sides], name: str, marks: Array) -> Array:
     sweep, which are the `marks`, or at either end."""
 
     def at(times: int) -> Array:
-        sides = [side[name] for side in moved(times)]
-        if any(x.shape != marks.shape for x in sides):
-            raise Untraceable("changes the shape of an output")
-        return np.stack(sides)
+        return _stacked(moved(times), name, marks)
 
     first, middle, last = at(-_REACH), at(0), at(_REACH)
     usual = np.median(np.abs(middle[0] - middle[1])[marks])
     kept = marks | (np.fmax(np.abs(first[0] - first[1]), np.abs(last[0] - last[1])) > usual / 4)
     between = with_progress(range(1 - _REACH, _REACH), "moving the inputs, {} runs")
     return np.stack([first[:, kept], *(at(times)[:, kept] for times in between), last[:, kept]], 1)
+
+
+def _stacked(sides: Sides, name: str, marks: Array) -> Array:
+    if any(side[name].shape != marks.shape for side in sides):
+        raise Untraceable("changes the shape of an output")
+    return np.stack([side[name] for side in sides])
 
 
 def _row_rms(x: Array, where: Array) -> Array:

@@ -211,6 +211,65 @@ def test_rounding_at_a_choice_is_not_called_a_bug(name, rounded, kind, shape):
     assert "the difference jumps" in str(report)
 
 
+def rstd(x, eps=1e-6):
+    return (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+def amax(x):
+    return x.abs().amax(-1, keepdim=True)
+
+
+def power_above(x):
+    return x.log2().ceil().exp2()
+
+
+def power_below(x):
+    return x.log2().floor().exp2()
+
+
+def cut_to_bf16(x):
+    return (x.view(torch.int32) & -0x10000).view(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("function", "rounded", "shape", "seed"),
+    [
+        (lambda x, v, q: x * q(rstd(x)), to_bits(3), (24, 200), 1),
+        (lambda x, v, q: x / q(x.abs().max() / 448), cut_to_bf16, (24, 200), 1),
+        (lambda x, v, q: q(x.abs().max() / 448), power_above, (24, 200), 1),
+        (lambda x, v, q: v - x / q(x.norm()) / 10, to_bits(3), (24, 200), 1),
+        (lambda x, v, q: q(x), to_fp4, (1, 3), 0),
+    ],
+    ids=["a row's mean", "a tensor's amax", "a power of two", "beside a residual", "a few values"],
+)
+def test_rounding_that_nudges_seldom_cross_is_not_called_a_bug(function, rounded, shape, seed):
+    report = compare_settings(function, torch.clone, rounded, *randn(2, *shape, seed=seed))
+    assert report.logic == "not run"
+    assert "the difference jumps" in str(report)
+
+
+def clipped(x, v, rounded):
+    descale = rounded(amax(x) / 448)
+    return (x / descale).clamp(-448, 448) * descale
+
+
+@pytest.mark.parametrize(
+    ("function", "right", "wrong"),
+    [
+        (lambda x, v, eps: x * rstd(x, eps), 1e-6, 1e-3),
+        (lambda x, v, least: x / amax(x).clamp_min(least), 1e-6, 5.0),
+        (lambda x, v, error: x * torch.where(amax(x) > 2, 1 + error, 1 - error), 0.0, 0.003),
+        (lambda x, v, q: x * q(rstd(x)), torch.clone, lambda x: 1.05 * cut_to_bf16(x)),
+        (clipped, power_above, power_below),
+        (lambda x, v, q: q(x.abs().max() / 448), power_above, torch.clone),
+    ],
+    ids=["epsilon", "clamp", "threshold", "on top of rounding", "clipping scale", "no ceil"],
+)
+def test_kinks_and_steps_far_from_the_inputs_do_not_excuse_a_bug(function, right, wrong):
+    report = compare_settings(function, right, wrong, *randn(2, 24, 200))
+    assert (report.verdict, report.logic) == ("fault", "different")
+
+
 def test_weights_that_were_rounded_before_the_call_are_no_bug():
     linear = torch.nn.Linear(64, 32, bias=False, dtype=BF16)
     codes, descale = cast(linear.weight.detach())

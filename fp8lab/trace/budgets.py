@@ -30,6 +30,8 @@ _WIDER = 2**0.5
 _OF_ROW, _OF_TYPICAL_ROW = 0.25, 0.01
 # Fewer elements than this would give a tile a gain of its own by chance.
 _TILE_ELEMENTS = 2048
+# Under float32's roundings, a row with a gain over this has a tie or is ill-conditioned.
+_OUTLYING_GAIN = 2.0 ** (5 - FLOAT32_BITS)
 
 
 def level_for(
@@ -71,7 +73,9 @@ class Errors:
     """The sampled errors of one tensor.
 
     One rounding may move many elements together, as that of a scale does. So the gain of each tile
-    of rows is taken out of the noise, and the largest that is seen bounds the tile's bias.
+    of rows is taken out of the noise, and the largest that is seen bounds the tile's bias. Rows
+    that have had an outlying gain form a tile of their own, so that a tie in one row does not widen
+    the limits of its neighbours.
     """
 
     def __init__(self, exact: Array, is_float: bool) -> None:
@@ -83,18 +87,21 @@ class Errors:
         tiles = np.arange(len(rows)) // -(-_TILE_ELEMENTS // columns)
         self._tiles = np.minimum(tiles, max(exact.size // _TILE_ELEMENTS - 1, 0))  # of each row
         self._row_energies = np.sum(rows**2, 1)
-        self._gains = np.zeros(len(rows))
+        self._gains, self._apart = np.zeros(len(rows)), np.zeros(len(rows), bool)
 
     @np.errstate(all="ignore")
-    def add(self, error: Array) -> None:
+    def add(self, error: Array, outlying: float) -> None:
+        """Rows whose gain is over `outlying` are set apart from now on."""
         error = np.where(np.abs(error) < 1e150, error, 0)
         if self._is_float and error.size >= limits.FEWEST_ELEMENTS:
             shape, known = (len(self._tiles), -1), self._row_energies > 0
             sizes = self._sizes.reshape(shape)
             of_rows = np.einsum("ij,ij->i", error.reshape(shape), sizes) / self._row_energies
             # A row that is nearly zero may have any gain.
-            sums = np.bincount(self._tiles, np.where(known, np.clip(of_rows, -1, 1), 0))
-            gains = (sums / np.maximum(np.bincount(self._tiles, known), 1))[self._tiles]
+            of_rows = np.where(known, np.clip(of_rows, -1, 1), 0)
+            self._apart |= np.abs(of_rows) > outlying
+            tiles = 2 * self._tiles + self._apart
+            gains = (np.bincount(tiles, of_rows) / np.maximum(np.bincount(tiles, known), 1))[tiles]
             error = error - (gains[:, None] * sizes).reshape(error.shape)
             self._gains = np.maximum(self._gains, np.abs(gains))
         self._squares += error**2
@@ -138,10 +145,12 @@ class Budget:
     def add(self, run: Run, around: Run | None = None) -> Budget:
         """Add a sample. It may be another function's, whose run with no rounding is `around`."""
         centres = flattened(around.results) if around else {}
+        # Only the function's own float32 samples show its ties.
+        outlying = np.inf if around or self.level != Level() else _OUTLYING_GAIN
         for name, values in flattened(run.results).items():
             errors = self._errors.get(name)
             if errors and values.shape == errors.exact.shape:
-                errors.add(values - centres.get(name, errors.exact))
+                errors.add(values - centres.get(name, errors.exact), outlying)
         return self
 
     def sample(self, run: Callable[..., Run], around: Run | None = None) -> Budget:

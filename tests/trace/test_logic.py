@@ -150,6 +150,28 @@ def test_a_small_bug_in_chosen_elements_is_not_taken_for_rounding(function):
     assert (report.verdict, report.logic) == ("fault", "different")
 
 
+def test_a_tie_in_one_row_does_not_hide_a_bug_in_the_others():
+    def function(x, v, error):
+        return x.softmax(-1) * chosen(x, 4) * (1 + error * chosen(x))
+
+    x, v = randn(2, 24, 200)
+    top = x.topk(5).values
+    assert (top[:, 3] == top[:, 4]).any()
+    report = compare_settings(function, 0.0, 0.004, x, v)
+    assert (report.verdict, report.logic) == ("fault", "different")
+
+
+def test_the_note_says_when_ties_have_made_the_limit_wide():
+    def function(x, v, flipped):
+        return v * (chosen(x.flip(-1)).flip(-1) if flipped else chosen(x))
+
+    x, v = randn(2, 24, 16)
+    tied = compare_settings(function, False, True, x.round().clamp_min(1), v)
+    assert tied.logic == "same"
+    assert "a bug of that size may not show" in tied.notes[0]
+    assert "may not show" not in str(compare_settings(function, False, False, x, v))
+
+
 def test_a_side_may_refuse_inputs_that_have_moved_far():
     x, v = randn(2, 24, 200)
 

@@ -24,6 +24,8 @@ from ..report import Report
 
 # With logic=None, the estimated seconds that one run may take, and all the runs for single sites.
 RUN_SECONDS, SITE_SECONDS = 5.0, 3.0
+# Sides that pass with a relative difference over this had an unusually wide limit.
+_LOOSE = 1e-4
 _NEEDS_ZEROS = (
     "the kernel reads or returns memory from torch.empty that it has not written. With zeros "
     "there, it matches the reference: use torch.zeros, or write every element"
@@ -95,6 +97,11 @@ class Logic:
             if name in self.wide.results and self.wide.results[name].format
         ]
         within = f" to {max(errors):.0e} of its size" if any(errors) else ""
+        if max(errors, default=0) > _LOOSE:
+            within += (
+                " (the limit is that wide here, as ties or ill-conditioning can make it, so a bug "
+                "of that size may not show)"
+            )
         return f"with all rounding switched off, the kernel equals the reference{within}"
 
     def roundings(self, excused: Mapping[str, float], insist: bool) -> Roundings:

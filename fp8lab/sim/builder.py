@@ -171,13 +171,13 @@ class Builder(AccessBuilder):
 
     # The compiler fuses an addition with the multiplication or the dot before it. So the result of
     # either keeps a function in attr["plus"] that computes it again with an addend fused in.
-    # Products also have it as attr["minus"], since only they are fused with a subtraction.
+    # Products also keep attr["factors"], since only they are fused with a subtraction.
 
     def create_fmul(self, lhs: Any, rhs: Any) -> Any:
         result = self.binary_op(lhs, rhs, np.multiply)
         if self.fusing:  # the factors lose their attr, so that no chain of these grows
             factors = TensorHandle(lhs.data, lhs.dtype), TensorHandle(rhs.data, rhs.dtype)
-            result.attr["plus"] = result.attr["minus"] = partial(self.create_fma, *factors)
+            result.attr.update(plus=partial(self.create_fma, *factors), factors=factors)
         return result
 
     def create_fadd(self, lhs: Any, rhs: Any) -> Any:
@@ -187,11 +187,11 @@ class Builder(AccessBuilder):
         return self.binary_op(lhs, rhs, np.add)
 
     def create_fsub(self, lhs: Any, rhs: Any) -> Any:
-        if "minus" in lhs.attr:
-            return lhs.attr["minus"](self.unary_op(rhs, np.negative))
-        if "minus" in rhs.attr:
-            negated = rhs.attr["minus"](self.unary_op(lhs, np.negative))
-            return self.unary_op(negated, lambda x: 0 - x)
+        if "factors" in lhs.attr:
+            return self.create_fma(*lhs.attr["factors"], self.unary_op(rhs, np.negative))
+        if "factors" in rhs.attr:
+            x, y = rhs.attr["factors"]
+            return self.create_fma(self.unary_op(x, np.negative), y, lhs)
         return self.binary_op(lhs, rhs, np.subtract)
 
     def create_extern_elementwise(

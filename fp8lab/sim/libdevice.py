@@ -55,6 +55,10 @@ def _nextafter(x: Array, y: Array) -> Array:
     return np.where((x == 0) & (flushed(result) != result), np.sign(y) * 2.0**-126, flushed(result))
 
 
+def _cbrt(x: Array) -> Array:
+    return np.where(flushed(x) == x, np.cbrt(x, dtype=np.float64), np.nan)
+
+
 def _bessel(name: str) -> Function:
     return lambda n, x: np.where(n < 0, np.nan, from_libm(name, "id")(n, x))
 
@@ -77,7 +81,7 @@ erf = _from_torch("erf")
 _FLOATS: dict[str, Function] = {
     **{name: getattr(np, name) for name in (
         "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh",
-        "acosh", "atanh", "exp", "expm1", "log", "log2", "log10", "log1p", "pow", "cbrt", "hypot",
+        "acosh", "atanh", "exp", "expm1", "log", "log2", "log10", "log1p", "pow", "hypot",
         "fmod", "copysign", "ldexp", "rint", "trunc", "isnan", "isinf", "signbit",
     )},
     **{name: _from_torch(name) for name in ("erf", "erfc", "erfcx", "erfinv")},
@@ -90,7 +94,6 @@ _FLOATS: dict[str, Function] = {
     "erfcinv": lambda x: 0 - _from_torch("ndtri")(x / 2) / 2**0.5,
     "sinpi": _sinpi, "cospi": lambda x: _sinpi(0.5 - np.abs(x) % 2) + 0,
     "exp10": lambda x: 10**x, "powi": np.pow, "scalbn": np.ldexp,
-    "rcbrt": lambda x: 1 / np.cbrt(x),
     "norm3d": _norm, "norm4d": _norm,
     **dict.fromkeys(("rhypot", "rnorm3d", "rnorm4d"), lambda *xs: 1 / _norm(*xs)),
     "remainder": from_libm("remainder", "dd"),
@@ -100,11 +103,14 @@ _FLOATS: dict[str, Function] = {
     "llround": lambda x: saturated(_round(x), np.dtype("i8")),
     "finite": np.isfinite, "isfinite": np.isfinite,
 }  # fmt: skip
+# Triton builds libdevice to flush subnormals. For these, that changes more than the last bits.
+_FLUSHING = ("atan2", "normcdfinv", "fmod", "remainder")
 # These take their operands as they are. For float32, most flush subnormals.
 _AS_GIVEN: dict[str, Function] = {
     "floor": arithmetic.floor, "ceil": arithmetic.ceil, "exp2": arithmetic.exp2,
     "sqrt": arithmetic.sqrt, "rsqrt": arithmetic.rsqrt,
     "fabs": lambda x: np.abs(flushed(x)), "nextafter": _nextafter,
+    "cbrt": _cbrt, "rcbrt": lambda x: 1 / _cbrt(x),
     "logb": lambda x: np.where((flushed(x) == 0) & (x != 0), -150, _logb(x)),
     "ilogb": lambda x: saturated(np.fmax(_logb(flushed(x)), -np.inf), np.dtype("i4")),
     "saturate": lambda x: np.where(flushed(x) > 0, np.minimum(x, 1), 0),
@@ -149,7 +155,8 @@ def function_of(symbol: str) -> Function | None:
         if stem in _AS_GIVEN:
             return _AS_GIVEN[stem]
         if stem.removeprefix("fast_") in _FLOATS:
-            return partial(_in_float64, _FLOATS[stem.removeprefix("fast_")], "fast_" in stem)
+            flushing = "fast_" in stem or stem in _FLUSHING
+            return partial(_in_float64, _FLOATS[stem.removeprefix("fast_")], flushing)
     return None
 
 

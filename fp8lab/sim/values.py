@@ -167,7 +167,8 @@ def handle_of(values: Array, dtype: Any, toward_zero: bool = False) -> Any:
 
 
 def saturated(values: Array, integers: np.dtype[Any]) -> Array:
-    """Floats cut to integers as by `cvt`. NaN becomes 0, or in 64 bits just the top bit."""
+    """Floats cut to integers as by `cvt`. NaN becomes 0, or just the top bit if either has 64."""
     limits, wide = np.iinfo(integers), values.astype(np.float64)
     data = np.where(wide >= limits.max, limits.max, np.fmax(wide, limits.min).astype(integers))
-    return np.where(np.isnan(wide), np.uint64(1 << 63).astype(integers), data)
+    top_bit = (8 in (values.itemsize, integers.itemsize)) << limits.bits - 1
+    return np.where(np.isnan(wide), np.uint64(top_bit).astype(integers), data)

@@ -152,4 +152,5 @@ class Dither:
         if ordering is not None and x.ndim:
             ramp = torch.linspace(0, 16, x.shape[ordering], dtype=x.dtype, device=x.device)
             shift = shift * ramp.reshape(-1, *[1] * (x.ndim - 1 - ordering % x.ndim))
-        return x + (x.abs() * shift).nan_to_num(0, 0, 0)
+        sizes = x.abs() if ordering is None else x.abs().clamp_min(1e-30)  # zeros can tie too
+        return x + (sizes * shift).nan_to_num(0, 0, 0)

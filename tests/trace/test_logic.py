@@ -359,3 +359,15 @@ def test_a_large_operation_is_not_even_started_unless_insisted_on():
 
     report = compare_kernel(reference.scaled_matmul, kernel, *randn(2, 1100, 16).float())
     assert (report.verdict, report.logic, len(calls)) == ("noise", "not run", 1)
+
+
+def test_a_tie_at_zero_may_be_broken_either_way():
+    def first(x, v):
+        return v.gather(-1, x.relu().argmax(-1, keepdim=True))
+
+    def last(x, v):
+        return first(x.flip(-1), v.flip(-1))
+
+    x, v = randn(2, 24, 16, dtype=torch.float32)
+    x[3] = -x[3].abs()
+    assert compare_kernel(first, last, x, v).ok

@@ -117,8 +117,11 @@ def _checked(
 
     def by_name(run: Callable[[], Any]) -> dict[str, Any]:
         latest[:] = [run()]
-        named = latest[0]._asdict().items()
-        return {name: x for name, x in named if x is not None and name != "saved"}
+        named = {name: x for name, x in latest[0]._asdict().items() if x is not None}
+        named.pop("saved", None)
+        if "dsinks" in named:  # the families cut it into other parts
+            named["dsinks"] = named["dsinks"].sum(1)
+        return named
 
     runs = partial(by_name, fast), partial(by_name, portable)
     support.checked_at_first_use("attention", device, variant, *runs, tolerance, has_run=has_run)

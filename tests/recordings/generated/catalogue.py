@@ -7,7 +7,7 @@ meaning, or where that differs, the meaning of the PTX that Triton compiles to.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import triton.language as tl
@@ -577,8 +577,16 @@ def _meaning(name, dtypes):
     return function and f"precise('{function}, {', '.join('xy'[: len(dtypes)])})"
 
 
+def edges():
+    """A draw of awkward values lacks some edges. These have all, and many pairs of them."""
+    for group in (arithmetic, functions, casts, assembly, library):
+        for case in group():
+            if case.data == "awkward" and case.dtypes[0] in WIDE_FLOATS:
+                yield replace(case, data="edges", shape=(16, 32))
+
+
 GROUPS = (
     arithmetic, functions, casts, reductions, shapes, control, randomness, memory, dots, assembly,
-    library,
+    library, edges,
 )  # fmt: skip
 CASES = list({case.name: case for group in GROUPS for case in group()}.values())

@@ -35,7 +35,8 @@ def from_bits(bits, dtype):
 @np.errstate(all="ignore")
 def draw(rng, dtype, count, data):
     """ "whole" is small integers, which add up alike in any order. "tame" is ordinary values.
-    "awkward" is a third each of those, of random bits, and of the dtype's edges."""
+    "awkward" is a third each of those, of random bits, and of the dtype's edges. "edges" has
+    every one of the edges equally often, in a random order."""
     numpy = NUMPY[dtype]
     if dtype == "int1":
         return rng.rand(count) < 0.5
@@ -55,6 +56,8 @@ def draw(rng, dtype, count, data):
         edges = [0, 1, -1, 2, info.min, info.min + 1, info.max, info.max - 1, info.bits, 257]
         edges = [*edges, 2**24 + 1, 2**24 + 2**16 + 1, 2**60 + 2**52 + 1]  # ties, and just past
         edges = np.array([x % 2**64 for x in edges], np.uint64).astype(numpy)
+    if data == "edges":
+        return rng.permutation(np.resize(edges, count))
     anything = from_bits(np.frombuffer(rng.bytes(8 * count), np.uint64), dtype)
     kinds = np.stack([tame, anything, edges[rng.randint(len(edges), size=count)]])
     return kinds[rng.randint(3, size=count), np.arange(count)]

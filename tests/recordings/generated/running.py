@@ -110,7 +110,10 @@ def difference(case, got, wanted):
         if case.approximate:  # near a zero of the function, the error is absolute
             is_dot = "tl.dot" in case.source  # bf16x3 keeps 16 bits of each of its products
             share, floor = (2.0**-14, 50) if is_dot else (128 * float(info.eps), 0.05)
-            same |= np.abs(a - b) <= share * (np.abs(b) + floor)
+            room = share * (np.abs(b) + floor)
+            if "fast_tanf" in case.source:  # it divides by a cosine whose error is 2^-21, absolute
+                room += 2.0**-21 * b**2
+            same |= np.abs(a - b) <= room
     if same.all():
         return None
     at = np.flatnonzero(~same)[:3]

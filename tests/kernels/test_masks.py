@@ -8,6 +8,7 @@ import torch
 
 from fp8lab import compare, kernels, reference, sweep
 from fp8lab.kernels.attn import launch
+from fp8lab.kernels.attn.mask_bits import packed_bits
 
 from .. import oracles
 from ..problems import gaussian
@@ -218,3 +219,21 @@ PACKED_Q = dict.fromkeys("qkv", Q[0]) | {"cu_seqlens_q": [0, 1, 6], "cu_seqlens_
 def test_bad_input(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         kernels.attention(**dict.fromkeys("qkv", Q) | change)
+
+
+@pytest.mark.parametrize("form", ["in fours", "odd", "unaligned", "transposed", "floats"])
+def test_packed_bits_are_the_masks_and_its_transposes(form, device):
+    seen = (noise(2, 1, 150, 264) > 0).to(device)
+    seen[0, 0, :64, :32], seen[1, 0, 128:, 32:64] = False, True
+    seen = {"odd": seen[..., :261], "unaligned": seen[..., 1:261], "transposed": seen.mT}.get(
+        form, seen
+    )
+    found = packed_bits(seen.float().log() if form == "floats" else seen, transposed=True)
+    for bits, wanted in zip(found, (seen.cpu(), seen.mT.cpu()), strict=True):
+        words, summary = (x.cpu().mT.flatten(2, 3) for x in bits)
+        got = (words[..., None] >> torch.arange(32) & 1).flatten(3).bool()
+        rows, columns = wanted.shape[2:]
+        assert torch.equal(got[..., :rows, :columns], wanted)
+        assert got.sum() == wanted.sum()
+        for strip, own in enumerate(words[:, :, :rows].split(64, 2)):
+            assert torch.equal(summary[:, :, strip], (own != 0).any(2) + 2 * (own != -1).any(2))

@@ -18,7 +18,8 @@ from .arguments import Bias, Config, DbiasArguments, Descales, RowArguments, Sco
 from .call import Scaled, Tensors
 from .entry import compiled_by
 from .jobs import Chunk, window_sides
-from .masks import Mask, list_tiles, new_mask, packed_bits
+from .mask_bits import Bits, packed_bits
+from .masks import Mask, list_tiles, new_mask
 from .plan import Plan
 from .portable import kernel as portable
 from .portable.dbias import dbias_tile
@@ -71,7 +72,7 @@ class Launcher(NamedTuple):
     operands: Mapping[str, Scaled]
     offsets: torch.Tensor | None  # as in `Scores`
     hopper: bool
-    bits: dict[bool, torch.Tensor]  # the mask once it is packed, by whether its rows are keys
+    bits: list[Bits]  # the mask once it is packed: by query, and for the backward by key
 
     def launch(self, kernel: str, own: Any, chunk: Chunk | None = None) -> None:
         """`own` has the arguments of this kernel alone."""
@@ -84,7 +85,7 @@ class Launcher(NamedTuple):
             met = plan.shape.heads // heads if scores.mask.words.shape[1] > 1 else 1
             launch(
                 _lists_kernel, scores.mask.lists.shape[1::-1], *[None] * 6, (scores, None, met),
-                *self._sizes(config, None), list_tiles,
+                *self._sizes(config, None), list_tiles, num_warps=1,
             )  # fmt: skip
         arguments = (
             *self._descriptors(config, own), (scores, self._descales(), own),
@@ -222,22 +223,21 @@ class Launcher(NamedTuple):
         """With no mask, the tiles that are skipped are those which the bias hides."""
         plan, by_keys = self.plan, config.kernel == "dkdv"
         rows, columns = "kq" if by_keys else "qk"
-
-        def by_rows(x: torch.Tensor) -> torch.Tensor:
-            x = x[(None,) * (4 - x.ndim)]
-            return x.transpose(2, 3) if by_keys else x
-
-        given = [by_rows(x) for x in (self.tensors.mask, self.tensors.bias) if x is not None]
+        given = [
+            x[(None,) * (4 - x.ndim)]
+            for x in (self.tensors.mask, self.tensors.bias)
+            if x is not None
+        ]
         if not given:
             return None, None
-        if by_keys not in self.bits:
-            self.bits[by_keys] = packed_bits(given[0])
+        if not self.bits:
+            self.bits.extend(packed_bits(given[0], transposed=config.kernel != "forward"))
         jobs = plan.padded(rows, config.rows) // config.rows * (config.kernel != "dbias")
         tiles = -(-plan.tokens(columns) // config.columns)
         mask = new_mask(self.bits[by_keys], plan.heads(rows), jobs, tiles)
         if self.tensors.bias is None:
             return mask, None
-        bias = given[-1]
+        bias = given[-1].mT if by_keys else given[-1]
         strides = tuple(step * (n > 1) for n, step in zip(bias.shape, bias.stride(), strict=True))
         return mask, Bias(bias, strides, *(n if n > 1 else 2**30 for n in bias.shape[2:]))
 

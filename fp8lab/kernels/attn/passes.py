@@ -127,7 +127,7 @@ def _with_copies(
         offsets = tensors.first.new_empty((plan.shape.heads, plan.padded("q")), dtype=torch.float32)
         changes = changes_for(plan, tensors, offsets)
     copies = make_copies(plan, tensors, [use for use in uses if use not in ready], rooms, changes)
-    return Launcher(plan, tensors, ready | copies, offsets, hopper, {})
+    return Launcher(plan, tensors, ready | copies, offsets, hopper, [])
 
 
 def _row_arguments(launcher: Launcher, saved: Saved, dsinks: Tensor | None) -> RowArguments:

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from .arguments import Bias, Descales, Scores, descale_at
 from .jobs import Job
-from .masks import HIDING, Mask, hide
+from .mask_bits import HIDING
+from .masks import Mask, hide
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LEAST_FACTOR = tl.constexpr(2.0**-100)  # a factor of 0 would turn a masked score into NaN

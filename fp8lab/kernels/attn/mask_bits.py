@@ -1,0 +1,110 @@
+"""Pack a caller's mask into a bit for each query and key, in one read of it."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..launching import launch
+from .padding import PAD
+
+# A bias under this, such as the least float, hides its key as -inf does: float32 would have no bit
+# left for the score.
+HIDING = tl.constexpr(-(2.0**24))
+STRIP = tl.constexpr(64)  # rows
+SEES, HIDES = tl.constexpr(1), tl.constexpr(2)
+_WORDS = tl.constexpr(PAD.value // 32)
+
+
+class Bits(NamedTuple):
+    """A word has 32 columns of one row. An axis that the mask broadcasts is as short as can be."""
+
+    words: torch.Tensor  # as (sequence, head, row // PAD, column // 32, row % PAD)
+    summary: torch.Tensor  # for each STRIP of those words, whether a row SEES or HIDES any column
+
+
+def packed_bits(x: torch.Tensor, transposed: bool) -> tuple[Bits, ...]:
+    """Those of a mask or a bias of (sequence, head, query, key), and if asked, of its transpose."""
+    shared = [n == 1 or stride == 0 for n, stride in zip(x.shape, x.stride(), strict=True)]
+    least = 1, 1, PAD.value, PAD.value
+    sizes = [few if s else n for s, few, n in zip(shared, least, x.shape, strict=True)]
+    if x.dtype == torch.bool:
+        offsets = x.data_ptr(), x.storage_offset(), x.shape[3], *x.stride()[:3]
+        in_fours = x.stride(3) == 1 and all(n % 4 == 0 for n in offsets)
+        x = x.view(torch.int32 if in_fours else torch.uint8)
+    each = 4 if x.dtype == torch.int32 else 1
+    strides = tuple(stride * (not s) for s, stride in zip(shared, x.stride(), strict=True))
+    down, across = (triton.cdiv(n, PAD.value) for n in sizes[2:])
+
+    def new_bits(down: int, across: int) -> Bits:
+        shapes = [
+            (*sizes[:2], down, across * _WORDS.value, PAD.value // n) for n in (1, STRIP.value)
+        ]
+        return Bits(*(x.new_empty(shape, dtype=torch.int32) for shape in shapes))
+
+    by_query, by_key = new_bits(down, across), new_bits(across, down) if transposed else None
+    launch(
+        _pack_kernel, (sizes[0] * sizes[1] * down * across,), x, strides, by_query, by_key,
+        sizes[1], sizes[2], sizes[3] // each, num_warps=4 if each == 4 else 8,
+    )  # fmt: skip
+    return (by_query, by_key) if by_key else (by_query,)
+
+
+@triton.jit(do_not_specialize=["heads"])
+def _pack_kernel(
+    x: tl.tensor, strides: tl.tuple, by_query: Bits, by_key: Bits, heads: tl.tensor,
+    queries: tl.tensor, width: tl.tensor,
+) -> None:  # fmt: skip
+    """A program takes a square tile. An `x` of int32 has four bools in each element."""
+    EACH: tl.constexpr = 4 if x.dtype.element_ty == tl.int32 else 1
+    keys = width * EACH
+    down, across, number = tl.cdiv(queries, PAD), tl.cdiv(keys, PAD), tl.program_id(0)
+    slot, row, column = (
+        (number // across // down).to(tl.int64),
+        number // across % down,
+        number % across,
+    )
+    rows = (row * PAD + tl.arange(0, PAD)).to(tl.int64)[:, None]
+    lanes = tl.arange(0, PAD // EACH)[None, :]
+    columns = (column * (PAD // EACH) + lanes).to(tl.int64)
+    x += slot // heads * strides[0] + slot % heads * strides[1]
+    inside = (rows < queries) & (columns < width)
+    values = tl.load(x + rows * strides[2] + columns * strides[3], inside)
+    if EACH == 4:  # the product gathers the lowest bit of each byte
+        bits = values.to(tl.uint32) * 0x10204080 >> 28
+    else:
+        hidden = values == 0 if values.dtype.is_int() else values.to(tl.float32) < HIDING
+        bits = (~hidden).to(tl.uint32)
+    bits = tl.where(inside, bits, 0) << (lanes * EACH & 31).to(tl.uint32)
+    words = tl.sum(bits.reshape(PAD, _WORDS, 32 // EACH), 2).T
+    _store_tile(by_query, (slot * down + row) * across + column, words, queries - row * PAD)
+    if by_key is not None:
+        tile = (slot * across + column) * down + row
+        _store_tile(by_key, tile, _transposed(words), keys - column * PAD)
+
+
+@triton.jit
+def _store_tile(bits: Bits, tile: tl.tensor, words: tl.tensor, count: tl.tensor) -> None:
+    """`words` is (column // 32, row), and only its first `count` rows exist."""
+    rows, strips = tl.arange(0, PAD)[None, :], tl.arange(0, PAD // STRIP)[None, :]
+    lines = tile * _WORDS + tl.arange(0, _WORDS)[:, None]
+    tl.store(bits.words + lines * PAD + rows, words)
+    flags = tl.where(words != 0, SEES, 0) | tl.where((~words != 0) & (rows < count), HIDES, 0)
+    summary = tl.reduce_or(flags.reshape(_WORDS, PAD // STRIP, STRIP), 2)
+    tl.store(bits.summary + lines * (PAD // STRIP) + strips, summary)
+
+
+@triton.jit
+def _transposed(words: tl.tensor) -> tl.tensor:
+    """The bits of a square tile. Within each block of 32 by 32, rows that lie 16 apart exchange
+    runs of 16 bits, then those 8 apart runs of 8, and so on. Then the blocks change places."""
+    for level in tl.static_range(4, -1, -1):
+        pairs = words.reshape(_WORDS * PAD >> level + 1, 2, 1 << level)
+        others = pairs ^ tl.xor_sum(pairs, 1, keep_dims=True)
+        low_runs = tl.full((), (2**32 - 1) // (2 ** (1 << level) + 1), tl.uint32)
+        upper = pairs & low_runs | (others & low_runs) << (1 << level)
+        lower = pairs & ~low_runs | others >> (1 << level) & low_runs
+        is_upper = tl.arange(0, 2)[None, :, None] == 0
+        words = tl.where(is_upper, upper, lower).reshape(_WORDS, PAD)
+    return words.reshape(_WORDS, _WORDS, 32).permute(1, 0, 2).reshape(_WORDS, PAD)

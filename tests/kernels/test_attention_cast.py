@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from fp8lab import reference
+from fp8lab.kernels.attn import cast
 from fp8lab.kernels.attn.api import checked_call
 from fp8lab.kernels.attn.cast import make_copies
 from fp8lab.kernels.attn.padding import padded_dim
@@ -48,3 +49,20 @@ def test_mx_copies_hold_the_references_values(blocks, dim, dtype, device, rng):
         restored = reference.quantize(x, "e4m3", block=block, rule="mx_rceil").dequantize()
         wanted[:130, :dim] = restored[0, :, 0]
         np.testing.assert_array_equal(values.cpu(), wanted)
+
+
+@pytest.mark.parametrize("lengths", [(300, 300), (130, 0, 300)])
+@pytest.mark.parametrize("lead", [1, 2, 3])
+def test_amaxes_that_are_found_ahead_give_the_same_copies(lead, lengths, device, monkeypatch):
+    x = (torch.randn(sum(lengths), 3, 32) * 4 ** torch.randn(sum(lengths), 3, 1)).to(device)
+    offsets = torch.tensor([0, *np.cumsum(lengths)], dtype=torch.int32, device=device)
+    packed = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets} if len(lengths) > 2 else {}
+    call, tensors = checked_call(
+        dict.fromkeys("qkv", x if packed else x.view(2, -1, 3, 32)), **packed
+    )
+    found = []
+    for steps in (["amax", "cast"], 0), (["ahead"], lead):
+        monkeypatch.setattr(cast, "_steps", lambda *_, steps=steps: steps)
+        found.append(make_copies(Plan(call, x.device), tensors, ["k"], {}, {})["k"])
+    assert torch.equal(*(x.data.view(torch.uint8) for x in found))
+    assert torch.equal(*(x.descale for x in found))

@@ -23,14 +23,15 @@ from .precondition import Change, changed, store_offsets
 from .rounding import mx_rounded
 from .scheme import PER_HEAD, TRITON_DTYPES, bits_of, is_mx
 
-_SIZES = ["count", "sequences", "padded", "group", "dim", "slots", "sharing"]
+_SIZES = ["count", "sequences", "padded", "group", "dim", "slots", "sharing", "lead"]
 _MOST_WAITING = tl.constexpr(128)  # programs that may have to wait for one another
 _FEW_PROGRAMS = 1024
+_LEAD_PROGRAMS = 400  # more than run at once, and few enough that L2 holds what they have read
 
 
 @dataclass(frozen=True)
 class _Config:
-    step: str  # "amax", "cast" or "both"
+    step: str  # "amax", "cast", "both" or "ahead"
     rule: Rule  # of the descale of a head
     floor_bits: int  # the least amax
     dtype: tl.dtype | None  # that of the cast, or None if the input has been rounded already
@@ -41,19 +42,27 @@ class _Config:
 
 
 @triton.jit
-def _shared_amax(words: tl.tensor, own: tl.tensor, first: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The largest of the amaxes of `count` programs from `first` on, of which this one has `own`.
+def _post_amax(words: tl.tensor, values: tl.tensor) -> None:
+    """Each program has a word for its amax. The sign bit says that it has been written."""
+    words += tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    tl.store(words, tl.max(magnitude_bits(values)) | -(2**31), cache_modifier=".cg")
 
-    Each writes its word, with the sign bit set, and waits for the others' words. A GPU starts
-    programs in order, and has room for `count` of them, so all of those get to run.
+
+@triton.jit
+def _await_amax(words: tl.tensor, head: tl.tensor, first: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The largest of the amaxes of a head's `count` tiles from `first` on, once all are posted.
+
+    A GPU starts programs in order. Those that are awaited have started before this one, or are so
+    few that there is room for all of them.
     """
-    words += tl.program_id(1) * tl.num_programs(0)
-    tl.store(words + tl.program_id(0), own | -(2**31), cache_modifier=".cg")
-    others = words + first + tl.minimum(tl.arange(0, _MOST_WAITING), count - 1)
-    largest = 0
-    while largest >= 0:  # a word that is still 0 is larger than any that has been written
-        largest = tl.max(tl.load(others, volatile=True))
-    return largest & (2**31 - 1)
+    words += head * tl.num_programs(0)
+    stop, largest = tl.minimum(first + count, tl.num_programs(0)), 0
+    for at in range(first, stop, _MOST_WAITING):
+        others, found = words + tl.minimum(at + tl.arange(0, _MOST_WAITING), stop - 1), 0
+        while found >= 0:  # a word that is still 0 is larger than any that has been written
+            found = tl.max(tl.load(others, volatile=True))
+        largest = tl.maximum(largest, found & (2**31 - 1))
+    return largest
 
 
 @triton.jit
@@ -83,21 +92,24 @@ def _cast_kernel(
     dim: tl.tensor,
     slots: tl.tensor,
     sharing: tl.tensor,
+    lead: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> None:
     """A sequence has `slots` amaxes or `given` descales, each for `sharing` heads.
 
-    The step "both" does in one launch what "amax" and then "cast" do in two. It needs a dense
-    batch with a scale for each sequence and head, and has a word of `amax` for each program.
+    With a scale for each sequence and head, one launch can do what "amax" and then "cast" do in
+    two. In the step "both", a program posts the amax of its own tile and waits for the others'. In
+    "ahead" it posts that of the same rows `lead` heads on, which L2 still holds when their turn
+    comes. So it need not wait, and the input comes from memory only once.
 
     Hazard: the ptxas of Triton 3.6 (CUDA 12.8) gives wrong bytes when the result of an FP8 cast is
     packed into a word and also has a second use. So each copy has a load and a cast of its own, and
     `dim` is never a constant, which would fold the padding's casts into one.
     """
     WIDTH: tl.constexpr = CONFIG.width
-    row, head = tl.program_id(0) * PAD, tl.program_id(1)
+    row, head, heads = tl.program_id(0) * PAD, tl.program_id(1) - lead, tl.num_programs(1) - lead
     if CONFIG.step == "amax":  # backwards, so that the cast starts with what L2 still holds
-        head = tl.num_programs(1) - 1 - head
+        head = heads - 1 - head
     axis = Axis(cu_seqlens, count, padded)
     sequence = sequence_at(axis, sequences, row)
     first, length, start = span(axis, sequence)
@@ -109,10 +121,17 @@ def _cast_kernel(
         Strided(x, strides, dim, None, None), sequence, first + tokens, head, channels
     )
     mask = ((tokens >= 0) & (tokens < length))[:, None] & (channels < dim)[None, :]
-    slot, own_slot = sequence * slots + head // sharing, sequence * tl.num_programs(1) + head
+    slot, own_slot = sequence * slots + head // sharing, sequence * heads + head
     rows = row + tl.arange(0, PAD)
 
-    values = tl.load(source, mask, 0.0).to(tl.float32)
+    values = tl.load(source, mask & (head >= 0), 0.0)
+    if CONFIG.step == "ahead":
+        if head + lead < heads:
+            coming = tl.load(source + lead.to(tl.int64) * strides[2], mask, 0.0).to(tl.float32)
+            _post_amax(amax, changed(coming, mask, change, (own_slot + lead) // group, 0))
+        if head < 0:
+            return
+    values = values.to(tl.float32)
     if change.offsets is not None and CONFIG.step != "amax":
         store_offsets(values, change, own_slot // group, head * stride + rows)
     values = changed(values, mask, change, own_slot // group, CONFIG.rotation)
@@ -125,11 +144,11 @@ def _cast_kernel(
         scale = tl.div_rn(signed, descale) if CONFIG.dtype is None else tl.div_rn(1.0, signed)
     else:
         if CONFIG.step == "both":
-            largest = _shared_amax(
-                amax, tl.max(magnitude_bits(values)), start // PAD, tl.cdiv(length, PAD)
-            )
-        else:
+            _post_amax(amax, values)
+        if CONFIG.step == "cast":
             largest = tl.load(amax + slot)
+        else:
+            largest = _await_amax(amax, head, start // PAD, tl.cdiv(length, PAD))
         RULE: tl.constexpr = CONFIG.rule
         bounds = CONFIG.floor_bits, INF_BITS
         scale, descale = scales_of(largest, bounds, RULE)
@@ -177,6 +196,22 @@ def make_copies(
     return copies
 
 
+def _steps(
+    plan: Plan, tiles: int, heads: int, by_head: bool, rotated: bool
+) -> tuple[list[str], int]:
+    """The launches of a cast that must find its amaxes, and the `lead`. A head has `tiles`."""
+    waiting = tiles if plan.shape.packed else tiles // plan.shape.sequences
+    room = 1 if is_simulated() else min(processor_count(plan.device), _MOST_WAITING.value)
+    if not by_head or torch.version.hip:
+        return ["amax", "cast"], 0
+    # The waiting costs more than a second read saves, but less than a launch or a rotation.
+    if not plan.shape.packed and waiting <= room and (tiles * heads <= _FEW_PROGRAMS or rotated):
+        return ["both"], 0
+    if rotated:
+        return ["amax", "cast"], 0
+    return ["ahead"], min(triton.cdiv(_LEAD_PROGRAMS + waiting, tiles), heads)
+
+
 def _launch(
     plan: Plan,
     tensors: Tensors,
@@ -197,17 +232,11 @@ def _launch(
     whole = of_head.block is None if given is None else given.numel() == 1
     sharing = heads if whole else group if of_head.per_kv_head else 1
     slots = 0 if whole else heads // sharing
-    steps, amax = ["cast"], None
+    steps, lead, amax = ["cast"], 0, None
     if given is None:
-        waiting = tiles // shape.sequences
-        room = 1 if is_simulated() or torch.version.hip else processor_count(plan.device)
-        at_once = slots == heads and not shape.packed and waiting <= min(room, _MOST_WAITING.value)
-        # The waiting costs more than a second read saves, but less than a launch or a rotation.
-        at_once &= tiles * heads <= _FEW_PROGRAMS or change.balance is not None
-        steps = ["both"] if at_once else ["amax", "cast"]
-        amax = x.new_zeros(
-            tiles * heads if at_once else shape.sequences * slots or 1, dtype=torch.int32
-        )
+        steps, lead = _steps(plan, tiles, heads, slots == heads, change.balance is not None)
+        words = tiles * heads if len(steps) == 1 else shape.sequences * slots or 1
+        amax = x.new_zeros(words, dtype=torch.int32)
     rule, width = rule_for((cast or of_head).element, of_head.rule), padded_dim(dim)
     blocks = tuple(c.block[::2] if c and c.block and is_mx(c) else None for c in casts)
     rotation = 0 if change.balance is None else rotation_size(dim)
@@ -220,8 +249,8 @@ def _launch(
             width, math.gcd(dim, 16), rotation,
         )  # fmt: skip
         launch(
-            _cast_kernel, (tiles, heads), x, plan.view(x).stride(),
+            _cast_kernel, (tiles, heads + lead), x, plan.view(x).stride(),
             *((None, None) if step == "amax" else targets), change, given, amax, cu_seqlens,
-            plan.tokens(source), shape.sequences, padded, group, dim, slots, sharing, config,
+            plan.tokens(source), shape.sequences, padded, group, dim, slots, sharing, lead, config,
             num_warps=8, enable_fp_fusion=False, **limits,
         )  # fmt: skip

@@ -81,7 +81,8 @@ def _run(
 
     def start(tiles: tuple[int, dict[str, int]], out: Tensor, descales: Tensor | None) -> None:
         outputs = out, descales, bounds_bits(cast.amax_floor, cast.amax_cap)
-        launch(kernel, tiles[:1], *_as_matrix(x), shape, *outputs, *arguments, rule, **tiles[1])
+        options = tiles[1] | {"enable_fp_fusion": True}  # for the sum of squares
+        launch(kernel, tiles[:1], *_as_matrix(x), shape, *outputs, *arguments, rule, **options)
 
     block = _on_matrix(blocks) if x.numel() and not rule.nvfp4 else None
     if block and (tiles := _tiles(shape, block, whole_rows, rule.fp4)):

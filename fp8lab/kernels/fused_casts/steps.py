@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from ..matmul.epilogue import gelu
 from ..quantization.one_pass import cast_tile
@@ -54,7 +55,7 @@ def swiglu_kernel(
         gate = tl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
         up = tl.clamp(up, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
     if FUNCTION == "silu":
-        gate = tl.fdiv(gate, 1 + tl.exp2(gate * (alpha * -_LOG2_E)))
+        gate = libdevice.fast_dividef(gate, 1 + tl.exp2(gate * (alpha * -_LOG2_E)))
     else:
         gate = gelu(gate, FUNCTION == "gelu")
     _finish(tile, shape, gate * (up + beta), out, descales, bounds, RULE, HIGH, WIDE, DOWN, ACROSS)

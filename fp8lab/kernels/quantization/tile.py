@@ -25,9 +25,12 @@ class Tile(NamedTuple):
 def own_tile(
     x: tl.tensor, shape: tl.tuple, strides: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> Tile:
-    number, down, across = tl.program_id(0), tl.cdiv(shape[1], ROWS), tl.cdiv(shape[2], COLUMNS)
-    batch = (number // across // down).to(tl.int64)
-    row, column = (number // across % down).to(tl.int64), (number % across).to(tl.int64)
+    number = tl.program_id(0).to(tl.uint32)  # which divides in fewer instructions
+    down = tl.cast(tl.cdiv(shape[1], ROWS), tl.uint32)
+    across = tl.cast(tl.cdiv(shape[2], COLUMNS), tl.uint32)
+    # Triton makes a constant of a batch of 1, and then drops this division.
+    batch = tl.minimum(number // across // down, tl.cast(shape[0] - 1, tl.uint32)).to(tl.int64)
+    row, column = number // across - batch * down, (number % across).to(tl.int64)
     rows, columns = row * ROWS + tl.arange(0, ROWS), column * COLUMNS + tl.arange(0, COLUMNS)
     offsets = batch * strides[0] + rows[:, None] * strides[1] + columns[None, :] * strides[2]
     mask = (rows < shape[1])[:, None] & (columns < shape[2])[None, :]

@@ -28,7 +28,7 @@ class Entry(NamedTuple):
     names: tuple[str, ...]
     read: Callable = lambda x: x
     wait: Callable = lambda _: torch.cuda.synchronize()
-    in_torch: bool = True
+    graphed: bool = True
 
 
 def codes_of(x):
@@ -120,7 +120,7 @@ def cudnn_fp8(case, tensors):
     def read(x):
         return torch.from_dlpack(x.astype(jnp.float32).block_until_ready()) / SCALE
 
-    entry = partial(Entry, read=read, wait=jax.block_until_ready, in_torch=False)
+    entry = partial(Entry, read=read, wait=jax.block_until_ready, graphed=False)
     entries = {"forward": entry(partial(jax.jit(attention), params, *inputs), ("out",))}
     if case.dim == 128:  # its backward has no other
         _, pull = jax.jit(lambda p, *x: jax.vjp(partial(attention, p), *x))(params, *inputs)

@@ -105,7 +105,8 @@ def measure(splits, milliseconds):
         2 * 2**17 * 8 * 128,
     )
     source, target = torch.ones(2, 2**30, dtype=torch.uint8, device="cuda")
-    entries["copy"] = Entry(lambda: target.copy_(source), ())
+    # In a CUDA graph, this copy runs at only 60% of its speed.
+    entries["copy"] = Entry(lambda: target.copy_(source), (), graphed=False)
     moved = dict.fromkeys(entries, cache_bytes) | dict.fromkeys(BACKENDS, 2 * cache_bytes)
     moved["copy"] = 2 * len(source)  # it reads and writes
 

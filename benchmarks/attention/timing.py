@@ -39,7 +39,7 @@ def from_python(entries, milliseconds, rounds=5):
 
 def _graphed(entry):
     """So that a slow host cannot let the GPU cool between calls. JAX's call is compiled already."""
-    if not entry.in_torch:
+    if not entry.graphed:
         return entry
     _burst(entry, 2)
     graph = torch.cuda.CUDAGraph()

@@ -57,6 +57,15 @@ def test_other_scalings_and_odd_shapes(device, rng):
     check(a, b, group_sizes=SIZES)
 
 
+@pytest.mark.parametrize("form", ["group_sizes", "valid_rows"])
+def test_more_groups_than_are_passed_at_a_time(form, device, rng):
+    sizes = np.zeros(100, int)
+    sizes[[1, 31, 32, 33, 70, 98]] = 3, 1, 2, 1, 3, 2
+    rows = (sizes.sum(),) if form == "group_sizes" else (100, 3)
+    a, b = operands(rng, (*rows, 32), (100, 8, 32), "row", device)
+    check(a, b, **{form: torch.tensor(sizes, device=device)})
+
+
 def test_ids_in_any_order(device, rng):
     a, b = operands(rng, (30, 32), (3, 16, 32), "row", device)
     ids = torch.tensor(rng.integers(-1, 3, 30), device=device).int()

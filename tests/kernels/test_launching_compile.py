@@ -82,6 +82,7 @@ def assert_replayed(gpu, function, planner, make):
     arguments, gpu.stream = make(), gpu.stream + 1
     replayed = observed(gpu, function, *arguments)
     forget_plans()
+    function(*arguments)  # the next call is recorded, so it frees no address to use it again
     assert replayed[0]
     assert replayed == observed(gpu, function, *arguments)
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .epilogue import along, finish, load_bias, load_descales, row_amax, row_descales
 from .plan import Problem
-from .schedule import Job, first_job, first_row, next_job
+from .schedule import Job, first_job, first_row, lane_count, next_job
 
 
 @triton.jit(do_not_specialize=["groups", "rows"])
@@ -24,7 +24,7 @@ def portable_kernel(
     a, b, out = matrices
     tensors = tensors  # Triton 3.6 mistypes constants in nested tuples until they are assigned
     problem = Problem(*tensors, groups, rows, columns, depth)  # type: ignore[call-arg]
-    lanes = tl.arange(0, PLAN.tiles.rows)
+    lanes = tl.arange(0, lane_count(PLAN))
     job, cursor = first_job(problem, lanes, PLAN)
     while job.group < groups:
         top = first_row(job, problem, PLAN).to(tl.int64)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .plan import Problem
+from .plan import Plan, Problem
 
 
 class Job(NamedTuple):
@@ -21,9 +21,15 @@ class Job(NamedTuple):
     column: tl.tensor
 
 
+@triton.constexpr_function
+def lane_count(plan: Plan) -> int:
+    """How many ids or sizes are read at a time."""
+    return plan.tiles.rows if plan.form == "group_ids" else 32
+
+
 @triton.jit
 def first_job(problem: Problem, lanes: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
-    """The job, and the cursor for `next_job`. `lanes` counts a tile's rows."""
+    """The job, and the cursor for `next_job`. `lanes` counts to `lane_count`."""
     tile = tl.program_id(0)
     return next_job((tile, tile * 0, tile * 0, tile * 0), problem, lanes, PLAN)
 
@@ -39,7 +45,7 @@ def next_job(cursor: tl.tuple, problem: Problem, lanes: tl.tensor, PLAN: tl.cons
     elif PLAN.form == "group_ids":
         job, cursor = _next_by_ids(cursor, problem, lanes, PLAN)
     else:
-        job, cursor = _next_by_sizes(cursor, problem, PLAN)
+        job, cursor = _next_by_sizes(cursor, problem, lanes, PLAN)
     return job, cursor
 
 
@@ -73,15 +79,24 @@ def _group_size(problem: Problem, group: tl.tensor, start: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def _next_by_sizes(cursor: tl.tuple, problem: Problem, PLAN: tl.constexpr) -> tl.tuple:
-    """Tiles are numbered through the groups: `before` tiles and `start` rows precede `group`."""
+def _next_by_sizes(
+    cursor: tl.tuple, problem: Problem, lanes: tl.tensor, PLAN: tl.constexpr
+) -> tl.tuple:
+    """Tiles are numbered through the groups: `before` tiles and `start` rows precede `group`.
+    Many groups are passed at a time, as a program may have one tile in a hundred experts."""
     tile, group, before, start = cursor
     size = _group_size(problem, group, start)
     while (group < problem.groups) & (tile >= before + _tile_count(size, problem.columns, PLAN)):
-        before += _tile_count(size, problem.columns, PLAN)
+        sizes = _group_size(problem, group + lanes, start)
         if PLAN.form == "group_sizes":
-            start += size
-        group += 1
+            room = problem.rows - start - (tl.cumsum(sizes.to(tl.int64), 0) - sizes)
+            sizes = tl.minimum(sizes, tl.maximum(room, 0).to(tl.int32))
+        counts = _tile_count(sizes, problem.columns, PLAN)
+        passed = (tl.cumsum(counts, 0) <= tile - before).to(tl.int32)
+        before += tl.sum(passed * counts, 0)
+        if PLAN.form == "group_sizes":
+            start += tl.sum(passed * sizes, 0)
+        group = tl.minimum(group + tl.sum(passed, 0), problem.groups)
         size = _group_size(problem, group, start)
     row, column = tile_place(tile - before, size, problem.columns, PLAN)
     job = Job(group, start + row, tl.minimum(size - row, PLAN.tiles.rows), column)

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ...hopper.ring import ROWS, Ring, buffers_for, claim, descriptor, new_ring, skip, tma_load
 from ...launching import launch
 from ..plan import Plan, Problem
-from ..schedule import Job, first_job, first_row, next_job
+from ..schedule import Job, first_job, first_row, lane_count, next_job
 from .store import Output, load_factors, mma_layout, store_tile
 from .sums import fast_sums, promoted_sums
 
@@ -84,8 +84,9 @@ def _follow_previous_kernel() -> None:
 
 @gluon.jit
 def _lanes(PLAN: gl.constexpr) -> gl.tensor:
-    """A tile's rows, whole in each warp, so that the schedule needs no shared memory."""
-    return gl.arange(0, PLAN.tiles.rows, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+    """They lie whole in each warp, so that the schedule needs no shared memory."""
+    COUNT: gl.constexpr = lane_count(PLAN)
+    return gl.arange(0, COUNT, gl.BlockedLayout([COUNT // 32], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit

@@ -221,10 +221,12 @@ def test_bad_input(change, message):
         kernels.attention(**dict.fromkeys("qkv", Q) | change)
 
 
-@pytest.mark.parametrize("form", ["in fours", "odd", "unaligned", "transposed", "floats"])
+@pytest.mark.parametrize(
+    "form", ["in fours", "aligned", "odd", "unaligned", "transposed", "floats"]
+)
 def test_packed_bits_are_the_masks_and_its_transposes(form, device):
-    seen = (noise(2, 1, 150, 264) > 0).to(device)
-    seen[0, 0, :64, :32], seen[1, 0, 128:, 32:64] = False, True
+    seen = (noise(2, 1, 150, 320 if form == "aligned" else 264) > 0).to(device)
+    seen[0, 0, :64, :96], seen[1, 0, 96:, 160:] = False, True
     seen = {"odd": seen[..., :261], "unaligned": seen[..., 1:261], "transposed": seen.mT}.get(
         form, seen
     )
@@ -235,5 +237,8 @@ def test_packed_bits_are_the_masks_and_its_transposes(form, device):
         rows, columns = wanted.shape[2:]
         assert torch.equal(got[..., :rows, :columns], wanted)
         assert got.sum() == wanted.sum()
-        for strip, own in enumerate(words[:, :, :rows].split(64, 2)):
-            assert torch.equal(summary[:, :, strip], (own != 0).any(2) + 2 * (own != -1).any(2))
+        for i, strip in enumerate(wanted.split(32, 2)):
+            for j, block in enumerate(strip.split(32, 3)):
+                assert torch.equal(
+                    summary[:, :, i, j], block.any((2, 3)) + 2 * (~block).any((2, 3))
+                )

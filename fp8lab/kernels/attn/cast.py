@@ -25,8 +25,7 @@ from .scheme import PER_HEAD, TRITON_DTYPES, bits_of, is_mx
 
 _SIZES = ["count", "sequences", "padded", "group", "dim", "slots", "sharing", "lead"]
 _MOST_WAITING = tl.constexpr(128)  # programs that may have to wait for one another
-_FEW_PROGRAMS = 1024
-_LEAD_PROGRAMS = 400  # more than run at once, and few enough that L2 holds what they have read
+_LEAD_PROGRAMS = 200  # nearly as many as run at once. With more, L2 loses what they have read
 
 
 @dataclass(frozen=True)
@@ -204,12 +203,10 @@ def _steps(
     room = 1 if is_simulated() else min(processor_count(plan.device), _MOST_WAITING.value)
     if not by_head or torch.version.hip:
         return ["amax", "cast"], 0
-    # The waiting costs more than a second read saves, but less than a launch or a rotation.
-    if not plan.shape.packed and waiting <= room and (tiles * heads <= _FEW_PROGRAMS or rotated):
-        return ["both"], 0
-    if rotated:
-        return ["amax", "cast"], 0
-    return ["ahead"], min(triton.cdiv(_LEAD_PROGRAMS + waiting, tiles), heads)
+    if not rotated:
+        return ["ahead"], min(triton.cdiv(_LEAD_PROGRAMS + waiting, tiles), heads)
+    # The waiting costs less than a second rotation.
+    return ["both"] if waiting <= room and not plan.shape.packed else ["amax", "cast"], 0
 
 
 def _launch(

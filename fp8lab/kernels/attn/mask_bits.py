@@ -12,7 +12,6 @@ from .padding import PAD
 # A bias under this, such as the least float, hides its key as -inf does: float32 would have no bit
 # left for the score.
 HIDING = tl.constexpr(-(2.0**24))
-STRIP = tl.constexpr(64)  # rows
 SEES, HIDES = tl.constexpr(1), tl.constexpr(2)
 _WORDS = tl.constexpr(PAD.value // 32)
 
@@ -21,7 +20,7 @@ class Bits(NamedTuple):
     """A word has 32 columns of one row. An axis that the mask broadcasts is as short as can be."""
 
     words: torch.Tensor  # as (sequence, head, row // PAD, column // 32, row % PAD)
-    summary: torch.Tensor  # for each STRIP of those words, whether a row SEES or HIDES any column
+    summary: torch.Tensor  # for each 32 of those words, whether a row SEES or HIDES any column
 
 
 def packed_bits(x: torch.Tensor, transposed: bool) -> tuple[Bits, ...]:
@@ -38,9 +37,7 @@ def packed_bits(x: torch.Tensor, transposed: bool) -> tuple[Bits, ...]:
     down, across = (triton.cdiv(n, PAD.value) for n in sizes[2:])
 
     def new_bits(down: int, across: int) -> Bits:
-        shapes = [
-            (*sizes[:2], down, across * _WORDS.value, PAD.value // n) for n in (1, STRIP.value)
-        ]
+        shapes = [(*sizes[:2], down, across * _WORDS.value, PAD.value // n) for n in (1, 32)]
         return Bits(*(x.new_empty(shape, dtype=torch.int32) for shape in shapes))
 
     by_query, by_key = new_bits(down, across), new_bits(across, down) if transposed else None
@@ -77,28 +74,33 @@ def _pack_kernel(
         hidden = values == 0 if values.dtype.is_int() else values.to(tl.float32) < HIDING
         bits = (~hidden).to(tl.uint32)
     bits = tl.where(inside, bits, 0) << (lanes * EACH & 31).to(tl.uint32)
-    words = tl.sum(bits.reshape(PAD, _WORDS, 32 // EACH), 2).T
-    _store_tile(by_query, (slot * down + row) * across + column, words, queries - row * PAD)
+    words = tl.sum(bits.reshape(PAD, _WORDS, 32 // EACH), 2).T.reshape(_WORDS, _WORDS, 32)
+
+    # `words` now has blocks of 32 by 32 bits, as (block of keys, block of queries, query).
+    of_keys, of_queries = tl.arange(0, _WORDS)[:, None], tl.arange(0, _WORDS)[None, :]
+    missing = tl.minimum(tl.maximum(column * PAD + 32 * (of_keys + 1) - keys, 0), 31)
+    exist = (tl.full((), 2**32 - 1, tl.uint32) >> missing.to(tl.uint32))[:, :, None]
+    is_query = (row * PAD + 32 * of_queries)[:, :, None] + tl.arange(0, 32) < queries
+    hides = (~words & exist != 0) & is_query & (column * PAD + 32 * of_keys < keys)[:, :, None]
+    summary = tl.reduce_or(tl.where(words != 0, SEES, 0) | tl.where(hides, HIDES, 0), 2)
+    tile = (slot * down + row) * across + column
+    _store_blocks(by_query, (tile * _WORDS + of_keys) * _WORDS + of_queries, words, summary)
     if by_key is not None:
         tile = (slot * across + column) * down + row
-        _store_tile(by_key, tile, _transposed(words), keys - column * PAD)
+        blocks = (tile * _WORDS + of_queries) * _WORDS + of_keys
+        _store_blocks(by_key, blocks, _transposed(words), summary)
 
 
 @triton.jit
-def _store_tile(bits: Bits, tile: tl.tensor, words: tl.tensor, count: tl.tensor) -> None:
-    """`words` is (column // 32, row), and only its first `count` rows exist."""
-    rows, strips = tl.arange(0, PAD)[None, :], tl.arange(0, PAD // STRIP)[None, :]
-    lines = tile * _WORDS + tl.arange(0, _WORDS)[:, None]
-    tl.store(bits.words + lines * PAD + rows, words)
-    flags = tl.where(words != 0, SEES, 0) | tl.where((~words != 0) & (rows < count), HIDES, 0)
-    summary = tl.reduce_or(flags.reshape(_WORDS, PAD // STRIP, STRIP), 2)
-    tl.store(bits.summary + lines * (PAD // STRIP) + strips, summary)
+def _store_blocks(bits: Bits, blocks: tl.tensor, words: tl.tensor, summary: tl.tensor) -> None:
+    tl.store(bits.words + blocks[:, :, None] * 32 + tl.arange(0, 32), words)
+    tl.store(bits.summary + blocks, summary)
 
 
 @triton.jit
 def _transposed(words: tl.tensor) -> tl.tensor:
-    """The bits of a square tile. Within each block of 32 by 32, rows that lie 16 apart exchange
-    runs of 16 bits, then those 8 apart runs of 8, and so on. Then the blocks change places."""
+    """Each block's bits. Rows that lie 16 apart exchange runs of 16 bits, then those 8 apart runs
+    of 8, and so on."""
     for level in tl.static_range(4, -1, -1):
         pairs = words.reshape(_WORDS * PAD >> level + 1, 2, 1 << level)
         others = pairs ^ tl.xor_sum(pairs, 1, keep_dims=True)
@@ -106,5 +108,5 @@ def _transposed(words: tl.tensor) -> tl.tensor:
         upper = pairs & low_runs | (others & low_runs) << (1 << level)
         lower = pairs & ~low_runs | others >> (1 << level) & low_runs
         is_upper = tl.arange(0, 2)[None, :, None] == 0
-        words = tl.where(is_upper, upper, lower).reshape(_WORDS, PAD)
-    return words.reshape(_WORDS, _WORDS, 32).permute(1, 0, 2).reshape(_WORDS, PAD)
+        words = tl.where(is_upper, upper, lower).reshape(_WORDS, _WORDS, 32)
+    return words

@@ -16,10 +16,11 @@ import triton
 import triton.language as tl
 
 from .jobs import Job, Sizes, job_at, tile_bounds
-from .mask_bits import HIDES, SEES, STRIP, Bits
+from .mask_bits import HIDES, SEES, Bits
 from .padding import PAD, sequence_at, span
 
 HEADER = tl.constexpr(8)
+_STRIP = tl.constexpr(64)
 _TILES_AT_ONCE = tl.constexpr(32)
 
 
@@ -70,7 +71,7 @@ def list_tiles(
     """A BODY of `entry`: fill one job's list. The job's rows meet `heads` of the mask's heads."""
     mask, heads = arguments[0].mask, arguments[2]
     TILE: tl.constexpr = CONFIG.columns
-    STRIPS: tl.constexpr = CONFIG.rows // STRIP
+    STRIPS: tl.constexpr = CONFIG.rows // _STRIP
     row = tl.program_id(0) * CONFIG.rows
     sequence = sequence_at(sizes.rows, sizes.sequences, row, CONFIG.rows)
     _first, length, start = span(sizes.rows, sequence, CONFIG.rows)
@@ -85,16 +86,17 @@ def list_tiles(
     firsts, stops = tl.full([4], 2**30, tl.int32), tl.zeros([4], tl.int32)
     for first_tile in range(bounds[0], bounds[3], _TILES_AT_ONCE):
         tiles = first_tile + tl.arange(0, _TILES_AT_ONCE)
-        words = tiles[:, None] * (TILE // 32) + tl.arange(0, TILE // 32)[None, :]
-        summaries = mask.summary + tl.minimum(words, mask.strides[2] // PAD - 1) * (PAD // STRIP)
+        blocks = tl.arange(0, TILE // 16)[None, :]  # a strip has two of each word
+        words = tl.minimum(tiles[:, None] * (TILE // 32) + blocks // 2, mask.strides[2] // PAD - 1)
+        summaries = mask.summary + words * (PAD // 32) + blocks % 2
         entries, needed = tiles * TILE, tl.zeros([4, _TILES_AT_ONCE], tl.int32)
         for i in tl.static_range(STRIPS):
-            strip = job_at(sizes, job.head, sequence, job.row + i * STRIP)
+            strip = job_at(sizes, job.head, sequence, job.row + i * _STRIP)
             found = tl.zeros(words.shape, tl.int32)
             for head in range(job.head * heads, (job.head + 1) * heads):
-                found |= tl.load(summaries + _first_word(mask, strip, head, STRIP) // STRIP)
+                found |= tl.load(summaries + _first_word(mask, strip, head, _STRIP) // 32)
             flags = tl.reduce_or(found, 1)
-            first, whole, ragged, stop = tile_bounds(strip, job.columns, STRIP, TILE)
+            first, whole, ragged, stop = tile_bounds(strip, job.columns, _STRIP, TILE)
             sees = (flags & SEES != 0) & (tiles >= first) & (tiles < stop) & (strip.row < length)
             hides = (flags & HIDES != 0) | (tiles < whole) | (tiles >= ragged)
             entries += (hides & (strip.row < length)).to(tl.int32) << i

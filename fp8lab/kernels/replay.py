@@ -5,9 +5,9 @@ argument tensors, followed by what the replay allocates.
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -73,16 +73,16 @@ class Launch:
                 types.append(kind)
         self.launcher = _flat_launcher(compiled, tuple(types))
 
-    def run(self, stream: int, addresses: list[int]) -> None:
+    def bound(self, stream: int, addresses: Sequence[int]) -> Callable[[], None]:
         values = self.values.copy()
         values[3] = stream
         for position, buffer, offset, descriptor in self.addressed:
             address = addresses[buffer] + offset
             values[position] = address if descriptor is None else _encoded(descriptor, address)
-        self.launcher(*values)
+        return partial(self.launcher, *values)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Replay:
     device: torch.device
     allocations: list[Allocation]
@@ -101,10 +101,15 @@ class Replay:
             x = self.allocate(shape, strides, dtype)
             buffers.append(x if fill is None else x.fill_(fill))
             addresses.append(x.data_ptr())
-        stream = self.driver.get_current_stream(device.index)
-        for launch in self.launches:
-            launch.run(stream, addresses)
+        for launch in _bound(self, self.driver.get_current_stream(device.index), *addresses):
+            launch()
         return self.results(buffers)
+
+
+@lru_cache(4096)
+def _bound(replay: Replay, stream: int, *addresses: int) -> list[Callable[[], None]]:
+    """Step after step, torch's allocator hands a layer the same addresses."""
+    return [launch.bound(stream, addresses) for launch in replay.launches]
 
 
 def _leaves(types: Iterable[Any], values: Iterable[Any]) -> Iterator[tuple[str, Any]]:

@@ -52,11 +52,26 @@ def _logb(x: Array) -> Array:
 def _nextafter(x: Array, y: Array) -> Array:
     x, y = flushed(x), flushed(y)
     result = np.nextafter(x, y)
-    return np.where((x == 0) & (flushed(result) != result), np.sign(y) * 2.0**-126, flushed(result))
+    return np.where((x == 0) & (flushed(result) != result), np.sign(y) * 2.0**-126, result)
 
 
 def _cbrt(x: Array) -> Array:
     return np.where(flushed(x) == x, np.cbrt(x, dtype=np.float64), np.nan)
+
+
+def _pow(x: Array, y: Array) -> Array:
+    """A subnormal base is read as if it had a leading one."""
+    wide = x.astype(np.float64)
+    return np.where(flushed(x) == x, wide, wide / 2 + np.sign(wide) * 2.0**-127) ** y
+
+
+def _rounded(operation: str, mode: str, *xs: Array) -> Array:
+    """A quotient is flushed before it is rounded, and other results after."""
+    xs = tuple(map(flushed, xs))
+    result = flushed(arithmetic.rounded(operation, mode, *xs))
+    if operation == "div" and result.dtype == np.float32:
+        result = result * ~(np.abs(np.divide(*xs, dtype=np.float64)) < 2.0**-126)
+    return result
 
 
 def _bessel(name: str) -> Function:
@@ -81,7 +96,7 @@ erf = _from_torch("erf")
 _FLOATS: dict[str, Function] = {
     **{name: getattr(np, name) for name in (
         "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh",
-        "acosh", "atanh", "exp", "expm1", "log", "log2", "log10", "log1p", "pow", "hypot",
+        "acosh", "atanh", "exp", "expm1", "log", "log2", "log10", "log1p", "hypot",
         "fmod", "copysign", "ldexp", "rint", "trunc", "isnan", "isinf", "signbit",
     )},
     **{name: _from_torch(name) for name in ("erf", "erfc", "erfcx", "erfinv")},
@@ -104,13 +119,13 @@ _FLOATS: dict[str, Function] = {
     "finite": np.isfinite, "isfinite": np.isfinite,
 }  # fmt: skip
 # Triton builds libdevice to flush subnormals. For these, that changes more than the last bits.
-_FLUSHING = ("atan2", "normcdfinv", "fmod", "remainder")
+_FLUSHING = ("atan2", "erfcinv", "normcdfinv", "fmod", "remainder")
 # These take their operands as they are. For float32, most flush subnormals.
 _AS_GIVEN: dict[str, Function] = {
     "floor": arithmetic.floor, "ceil": arithmetic.ceil, "exp2": arithmetic.exp2,
     "sqrt": arithmetic.sqrt, "rsqrt": arithmetic.rsqrt,
     "fabs": lambda x: np.abs(flushed(x)), "nextafter": _nextafter,
-    "cbrt": _cbrt, "rcbrt": lambda x: 1 / _cbrt(x),
+    "pow": _pow, "cbrt": _cbrt, "rcbrt": lambda x: 1 / _cbrt(x),
     "logb": lambda x: np.where((flushed(x) == 0) & (x != 0), -150, _logb(x)),
     "ilogb": lambda x: saturated(np.fmax(_logb(flushed(x)), -np.inf), np.dtype("i4")),
     "saturate": lambda x: np.where(flushed(x) > 0, np.minimum(x, 1), 0),
@@ -149,7 +164,7 @@ def function_of(symbol: str) -> Function | None:
         operation, mode = found[1] or "fma", found[2] or "n"
         if mode != "n" and name.startswith(("d", "fma_")):  # nothing is wider than float64
             return None
-        return lambda *xs: flushed(arithmetic.rounded(operation, mode, *map(flushed, xs)))
+        return partial(_rounded, operation, mode)
     # A name may have a u in front for unsigned integers, and ll, f or d behind for its type.
     for stem in (name, name.removeprefix("u"), name.removesuffix("ll"), re.sub("[fd]$", "", name)):
         if stem in _AS_GIVEN:

@@ -96,6 +96,7 @@ def tiling(
     if packed and (across * wide < 2 or (transposed and down * high < 2)):
         return None  # a pair of codes must lie in one tile
     tiles = batch * triton.cdiv(rows, down * high) * triton.cdiv(columns, across * wide)
-    warps = min(max(down * high * across * wide // each, 1), 16)
+    elements = down * high * across * wide
+    warps = min(max(elements // each, 1), 8 if transposed and elements < _MOST_ELEMENTS else 16)
     sizes = {"HIGH": high, "WIDE": wide, "DOWN": down, "ACROSS": across}
     return tiles, sizes | {"num_warps": warps, "enable_fp_fusion": False}

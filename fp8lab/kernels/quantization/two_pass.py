@@ -32,13 +32,15 @@ def _two_pass_kernel(
     whole: tl.tuple,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ONE_BLOCK_DOWN: tl.constexpr,
     ONE_BLOCK_ACROSS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """`lengths` and `block` are those of the user's tensor, last axis first. `STEP` is "blocks" to
     gather their amaxes, "whole" to gather NVFP4's largest of those, or "cast"."""
     tile = own_tile(x, shape, strides, ROWS, COLUMNS)
-    rows, columns, left = tile.rows, tile.columns, tile.column * COLUMNS
+    rows = tile.row * ROWS + tl.arange(0, 1 if ONE_BLOCK_DOWN else ROWS)
+    columns, left = tile.columns, tile.column * COLUMNS
     values = tl.load(tile.pointers, tile.mask, 0.0)
 
     # An element's block is `by_row + by_column`. Rows and columns past the end repeat the last.
@@ -57,12 +59,14 @@ def _two_pass_kernel(
         first = leading[:, None] & (left % block[0] == 0)
     else:
         blocks = by_row[:, None] + by_column[None, :]
-        first = leading[:, None] & (columns % block[0] == 0)[None, :] & tile.mask
+        first = leading[:, None] & ((columns % block[0] == 0) & (columns < shape[2]))[None, :]
 
     if STEP == "blocks":
         bits = magnitude_bits(values)
         if ONE_BLOCK_ACROSS:
             bits = tl.max(bits, 1, keep_dims=True)
+        if ONE_BLOCK_DOWN:
+            bits = tl.max(bits, 0, keep_dims=True)
         if tl.min(by_row) == tl.max(by_row):
             tl.atomic_max(amax + tl.min(blocks, 0), tl.max(bits, 0), sem="relaxed")
         else:
@@ -92,5 +96,6 @@ def two_pass(x: torch.Tensor, block: tuple[int, ...], *cast: Any) -> None:
             _two_pass_kernel, (batch * triton.cdiv(rows, down) * triton.cdiv(columns, across),),
             matrices, shape, matrices.stride(), amax, tuple(x.shape)[::-1], block[::-1],
             *cast, ROWS=down, COLUMNS=across, enable_fp_fusion=False,
+            ONE_BLOCK_DOWN=block[-2] == rows or block[-2] % down == 0,
             ONE_BLOCK_ACROSS=block[-1] == columns or block[-1] % across == 0, STEP=step,
         )  # fmt: skip

@@ -226,7 +226,7 @@ def test_bad_input(change, message):
 )
 def test_packed_bits_are_the_masks_and_its_transposes(form, device):
     seen = (noise(2, 1, 150, 320 if form == "aligned" else 264) > 0).to(device)
-    seen[0, 0, :64, :96], seen[1, 0, 96:, 160:] = False, True
+    seen[0, 0, :128, :96], seen[0, 0, :128, 96:130], seen[1, 0, 96:, 160:] = False, True, True
     seen = {"odd": seen[..., :261], "unaligned": seen[..., 1:261], "transposed": seen.mT}.get(
         form, seen
     )

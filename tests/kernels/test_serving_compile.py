@@ -125,7 +125,6 @@ def test_which_family_takes_a_feature(options, family, names, tmp_path):
 def test_their_calls_are_replayed(gpu, monkeypatch):  # noqa: F811
     replays, run = [], Replay.run
     monkeypatch.setattr(Replay, "run", lambda *x: replays.append(1) or run(*x))
-    monkeypatch.setattr(support, "checked_at_first_use", lambda *x, **_: x[3]())
     q, cache, *others = paged_inputs(1, 4, 1, 64, None)
     x = torch.zeros(2, 256, 2, 64, dtype=torch.bfloat16)
     codes = x.to(torch.float8_e4m3fn)

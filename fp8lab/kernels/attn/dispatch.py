@@ -90,18 +90,15 @@ def _run(step: Callable[[Plan, Tensors, bool], Any], call: Call, names: str, *gi
             split = partial(decode, portable_plan, tensors, casts)
             variant = decode, casts, *_variant(step, portable_plan, tensors)
             portable = partial(step, portable_plan, tensors, False)
-            return _checked(device, variant, split, portable, _DECODE_TOLERANCE, has_run=False)
+            return _checked(device, variant, split, portable, _DECODE_TOLERANCE)
         obstacle = plan.hopper_obstacle()
         if tensors.bias is not None:
             obstacle = "the fast kernels take no bias or float mask. A boolean mask is faster"
         if plan.is_empty or not support.is_supported("attention", device, obstacle):
             return step(portable_plan, tensors, False)
-        # With these, the Hopper kernels have only been compiled.
-        is_new = call.differentiable_lse or plan.recipe.operand_format is not None
-        is_new |= tensors.mask is not None or tensors.sinks is not None
         hopper, portable = (partial(step, plan, tensors, is_fast) for is_fast in (True, False))
         variant = _variant(step, plan, tensors)
-        return _checked(device, variant, hopper, portable, _TOLERANCE, has_run=not is_new)
+        return _checked(device, variant, hopper, portable, _TOLERANCE)
 
 
 def _checked(
@@ -110,7 +107,6 @@ def _checked(
     fast: Callable[[], Any],
     portable: Callable[[], Any],
     tolerance: float,
-    has_run: bool,
 ) -> Any:
     """The results of `fast`, or those of `portable` if the two disagree at their first use."""
     latest: list[Any] = []
@@ -124,7 +120,7 @@ def _checked(
         return named
 
     runs = partial(by_name, fast), partial(by_name, portable)
-    support.checked_at_first_use("attention", device, variant, *runs, tolerance, has_run=has_run)
+    support.checked_at_first_use("attention", device, variant, *runs, tolerance)
     return latest[0]
 
 

@@ -88,7 +88,10 @@ def _pack_kernel(
     if by_key is not None:
         tile = (slot * across + column) * down + row
         blocks = (tile * _WORDS + of_queries) * _WORDS + of_keys
-        _store_blocks(by_key, blocks, _transposed(words), summary)
+        is_partial = ((row + 1) * PAD > queries) | ((column + 1) * PAD > keys)
+        if is_partial | (tl.max(summary) == SEES + HIDES):  # or each block is its own transpose
+            words = _transposed(words)
+        _store_blocks(by_key, blocks, words, summary)
 
 
 @triton.jit

@@ -118,5 +118,10 @@ def _tiles(
     if not (found and whole_rows):
         return found
     wide, found = found[1]["WIDE"], tiling(shape, (1, block[0], shape[2]), False, packed)
-    across = next_power_of_2(shape[2]) // wide
-    return (found[0], found[1] | {"WIDE": wide, "ACROSS": across}) if found else None
+    if not found:
+        return None
+    count, options = found
+    columns, rows = next_power_of_2(shape[2]), options["DOWN"] * options["HIGH"]
+    # Each warp repeats the work on a row's two scalars, so a long row does best on few warps.
+    warps = min(options["num_warps"], max(rows * columns // 2048, 4))
+    return count, options | {"WIDE": wide, "ACROSS": columns // wide, "num_warps": warps}

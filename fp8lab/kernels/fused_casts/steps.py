@@ -9,6 +9,7 @@ from ..quantization.one_pass import cast_tile
 from ..quantization.tile import Tile, own_tile
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_LINE, _AHEAD = tl.constexpr(64), tl.constexpr(1 << 22)  # in elements
 
 
 @triton.jit
@@ -20,17 +21,36 @@ def norm_kernel(
 ) -> None:  # fmt: skip
     """A tile spans whole rows. `total` gets x plus the residual, which is normalised unrounded."""
     tile = own_tile(x, shape, strides, DOWN * HIGH, ACROSS * WIDE)
+    weights = tl.load(weight + tile.columns * weight_stride, tile.columns < shape[2], 0.0)
     values = tl.load(tile.pointers, tile.mask, 0.0).to(tl.float32)
     if residual is not None:
         added = own_tile(residual, shape, residual_strides, DOWN * HIGH, ACROSS * WIDE)
         values += tl.load(added.pointers, tile.mask, 0.0).to(tl.float32)
         _store(total, tile, shape, values)
-    weights = tl.load(weight + tile.columns * weight_stride, tile.columns < shape[2], 0.0)
-    factor = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / shape[2] + eps)
+    elif tl.target_info.is_cuda():
+        _prefetch(x, shape, strides, tile.row, DOWN * HIGH, ACROSS * WIDE)
+    squares, values = values * values, values * weights.to(tl.float32)[None, :]
+    factor = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / shape[2] + eps)
     if HIGH > 1:  # with no eps, the rows past the end would put NaN into their block's amax
         factor = tl.where(tile.rows[:, None] < shape[1], factor, 0.0)
-    values = values * factor * weights.to(tl.float32)[None, :]
+    values *= factor
     _finish(tile, shape, values, out, descales, bounds, RULE, HIGH, WIDE, DOWN, ACROSS)
+
+
+@triton.jit
+def _prefetch(
+    x: tl.tensor, shape: tl.tuple, strides: tl.tuple, tile: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Bring a later program's rows into L2. Between its two reductions and its store, a program
+    spends too little of its time loading to keep the memory busy."""
+    at = tl.arange(0, (ROWS * COLUMNS + _LINE - 1) // _LINE) * _LINE
+    rows = tl.minimum(tile * ROWS + (_AHEAD + at) // COLUMNS, shape[1] - 1)
+    columns = tl.minimum(at % COLUMNS, shape[2] - 1).to(tl.int64)
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; // $0", "=r,l", [x + rows * strides[1] + columns * strides[2]],
+        tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
 
 
 @triton.jit

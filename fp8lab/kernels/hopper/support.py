@@ -62,17 +62,15 @@ def checked_at_first_use(
     hopper: Callable[[], Results],
     portable: Callable[[], Results],
     tolerance: float = 0.0,
-    has_run: bool = True,
 ) -> Results:
-    """`hopper()`. Under a Triton that has not run on a GPU, it must first agree with `portable()`,
-    and so under any Triton unless the variant `has_run` on one.
+    """`hopper()`. Under a Triton that has not run on a GPU, it must first agree with `portable()`.
 
     That is tried once for each `variant`, which stands for what the kernel is compiled for. Both
     give their results by name, and may be called again. With no `tolerance` they must be equal,
     and otherwise each may differ by that share of its norm. A kernel that fails, or does not
     compile, is not used again.
     """
-    if (has_run and RELEASE in RUN_ON_A_GPU) or is_simulated():
+    if RELEASE in RUN_ON_A_GPU or is_simulated():
         return hopper()
     key = (operation, device, variant)
     if key not in _passed:

@@ -46,7 +46,6 @@ def processor_count(device: torch.device) -> int:
     return _SIMULATED_PROCESSORS if is_simulated() else properties(device).multi_processor_count
 
 
-@cache
 def has_fnuz(device: torch.device) -> bool:
     """Whether the device's FP8 formats are the fnuz ones, as on AMD's MI300, and not OCP's."""
     if device.type != "cuda" or not torch.version.hip:

@@ -188,7 +188,8 @@ class Builder(AccessBuilder):
 
     def create_fsub(self, lhs: Any, rhs: Any) -> Any:
         if "factors" in lhs.attr:
-            return self.create_fma(*lhs.attr["factors"], self.unary_op(rhs, np.negative))
+            x, y = lhs.attr["factors"]
+            return self.create_fma(x, y, self.unary_op(rhs, np.negative))
         if "factors" in rhs.attr:
             x, y = rhs.attr["factors"]
             return self.create_fma(self.unary_op(x, np.negative), y, lhs)

@@ -109,7 +109,7 @@ def difference(case, got, wanted):
         same |= np.isnan(a) & np.isnan(b)
         if case.approximate:  # near a zero of the function, the error is absolute
             is_dot = "tl.dot" in case.source  # bf16x3 keeps 16 bits of each of its products
-            share, floor = (2.0**-14, 50) if is_dot else (128 * float(info.eps), 0.05)
+            share, floor = (2.0**-14, 50) if is_dot else (64 * float(info.eps), 0.05)
             room = share * (np.abs(b) + floor)
             if "fast_tanf" in case.source:  # it divides by a cosine whose error is 2^-21, absolute
                 room += 2.0**-21 * b**2

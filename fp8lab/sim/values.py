@@ -167,7 +167,8 @@ def handle_of(values: Array, dtype: Any, toward_zero: bool = False) -> Any:
 
 
 def saturated(values: Array, integers: np.dtype[Any]) -> Array:
-    """Floats cut to integers as by `cvt`. NaN becomes 0, or just the top bit if either has 64."""
+    """Floats cut to integers as by `cvt`. NaN becomes 0, or just the top bit if the float or the
+    integer has 64 bits."""
     limits, wide = np.iinfo(integers), values.astype(np.float64)
     data = np.where(wide >= limits.max, limits.max, np.fmax(wide, limits.min).astype(integers))
     top_bit = (8 in (values.itemsize, integers.itemsize)) << limits.bits - 1

@@ -58,7 +58,7 @@ def test_other_scalings_and_odd_shapes(device, rng):
 
 
 @pytest.mark.parametrize("form", ["group_sizes", "valid_rows"])
-def test_more_groups_than_are_passed_at_a_time(form, device, rng):
+def test_more_groups_than_are_skipped_at_a_time(form, device, rng):
     sizes = np.zeros(100, int)
     sizes[[1, 31, 32, 33, 70, 98]] = 3, 1, 2, 1, 3, 2
     rows = (sizes.sum(),) if form == "group_sizes" else (100, 3)

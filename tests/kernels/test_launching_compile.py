@@ -87,6 +87,14 @@ def assert_replayed(gpu, function, planner, make):
     assert replayed == observed(gpu, function, *arguments)
 
 
+def test_addresses_and_streams_that_come_again_get_their_own_launch(gpu):
+    replayed, (x, y, out) = planned(step), torch.ones(3, 32)
+    for _ in range(2):
+        replayed(x, out)
+    for source, gpu.stream in [(x, 1), (y, 1), (x, 2)] * 2:
+        assert observed(gpu, replayed, source, out) == observed(gpu, step, source, out)
+
+
 def test_the_matmul_with_its_descriptors(gpu, rng):
     def make():
         return *operands(rng, (256, 256), (512, 256), "row", "cpu"), torch.ones(512)

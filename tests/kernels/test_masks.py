@@ -222,7 +222,7 @@ def test_bad_input(change, message):
 
 
 @pytest.mark.parametrize(
-    "form", ["in fours", "aligned", "odd", "unaligned", "transposed", "floats"]
+    "form", ["in fours", "aligned", "any true byte", "odd", "unaligned", "transposed", "floats"]
 )
 def test_packed_bits_are_the_masks_and_its_transposes(form, device):
     seen = (noise(2, 1, 150, 320 if form == "aligned" else 264) > 0).to(device)
@@ -230,7 +230,10 @@ def test_packed_bits_are_the_masks_and_its_transposes(form, device):
     seen = {"odd": seen[..., :261], "unaligned": seen[..., 1:261], "transposed": seen.mT}.get(
         form, seen
     )
-    found = packed_bits(seen.float().log() if form == "floats" else seen, transposed=True)
+    given = seen.float().log() if form == "floats" else seen
+    if form == "any true byte":
+        given = (seen * torch.randint(1, 256, seen.shape, device=device)).byte().view(torch.bool)
+    found = packed_bits(given, transposed=True)
     for bits, wanted in zip(found, (seen.cpu(), seen.mT.cpu()), strict=True):
         words, summary = (x.cpu().mT.flatten(2, 3) for x in bits)
         got = (words[..., None] >> torch.arange(32) & 1).flatten(3).bool()

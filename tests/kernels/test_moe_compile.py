@@ -26,8 +26,10 @@ def zeros(*shape):
 def test_every_kernel_compiles(target, rng):
     with compiling_for(target) as compiled:
         kernels.moe(*layer(rng, sides=(32, 32)), activation="swigluoai")
-        kernels.rms_norm_quantize(zeros(4, 64), zeros(64), residual=zeros(4, 64))
-    assert [x.name for x in compiled if x.name != "portable_kernel"] == [*NAMES, "norm_kernel"]
+        for residual in (zeros(4, 64), None):
+            kernels.rms_norm_quantize(zeros(4, 64), zeros(64), residual=residual)
+    names = [x.name for x in compiled if x.name != "portable_kernel"]
+    assert names == [*NAMES, "norm_kernel", "norm_kernel"]
 
 
 @pytest.mark.long

@@ -98,8 +98,8 @@ def _cast_kernel(
 
     With a scale for each sequence and head, one launch can do what "amax" and then "cast" do in
     two. In the step "both", a program posts the amax of its own tile and waits for the others'. In
-    "ahead" it posts that of the same rows `lead` heads on, which L2 still holds when their turn
-    comes. So it need not wait, and the input comes from memory only once.
+    "ahead" it posts that of the same rows `lead` heads on, and the grid begins with that many heads
+    that only post. So a program seldom waits, and unless a head is huge, its own tile is in L2.
 
     Hazard: the ptxas of Triton 3.6 (CUDA 12.8) gives wrong bytes when the result of an FP8 cast is
     packed into a word and also has a second use. So each copy has a load and a cast of its own, and
@@ -205,7 +205,7 @@ def _steps(
         return ["amax", "cast"], 0
     if not rotated:
         return ["ahead"], min(triton.cdiv(_LEAD_PROGRAMS + waiting, tiles), heads)
-    # The waiting costs less than a second rotation.
+    # The other steps rotate each tile twice, which costs more than the waiting.
     return ["both"] if waiting <= room and not plan.shape.packed else ["amax", "cast"], 0
 
 

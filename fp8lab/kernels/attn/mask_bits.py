@@ -24,7 +24,7 @@ class Bits(NamedTuple):
 
 
 def packed_bits(x: torch.Tensor, transposed: bool) -> tuple[Bits, ...]:
-    """Those of a mask or a bias of (sequence, head, query, key), and if asked, of its transpose."""
+    """The `Bits` of a (sequence, head, query, key) mask or bias, and if asked, its transpose's."""
     shared = [n == 1 or stride == 0 for n, stride in zip(x.shape, x.stride(), strict=True)]
     least = 1, 1, PAD.value, PAD.value
     sizes = [few if s else n for s, few, n in zip(shared, least, x.shape, strict=True)]
@@ -67,13 +67,15 @@ def _pack_kernel(
     columns = (column * (PAD // EACH) + lanes).to(tl.int64)
     x += slot // heads * strides[0] + slot % heads * strides[1]
     inside = (rows < queries) & (columns < width)
-    values = tl.load(x + rows * strides[2] + columns * strides[3], inside)
-    if EACH == 4:  # the product gathers the lowest bit of each byte
-        bits = values.to(tl.uint32) * 0x10204080 >> 28
+    values = tl.load(x + rows * strides[2] + columns * strides[3], inside, 0)
+    if EACH == 4:  # set the top bit of each byte that is not 0, and gather those by a product
+        fours = values.to(tl.uint32)
+        bits = ((fours & 0x7F7F7F7F) + 0x7F7F7F7F | fours) & 0x80808080
+        bits = bits * 0x00204081 >> 28
     else:
         hidden = values == 0 if values.dtype.is_int() else values.to(tl.float32) < HIDING
-        bits = (~hidden).to(tl.uint32)
-    bits = tl.where(inside, bits, 0) << (lanes * EACH & 31).to(tl.uint32)
+        bits = (inside & ~hidden).to(tl.uint32)
+    bits <<= (lanes * EACH & 31).to(tl.uint32)
     words = tl.sum(bits.reshape(PAD, _WORDS, 32 // EACH), 2).T.reshape(_WORDS, _WORDS, 32)
 
     # `words` now has blocks of 32 by 32 bits, as (block of keys, block of queries, query).
@@ -89,7 +91,7 @@ def _pack_kernel(
         tile = (slot * across + column) * down + row
         blocks = (tile * _WORDS + of_queries) * _WORDS + of_keys
         is_partial = ((row + 1) * PAD > queries) | ((column + 1) * PAD > keys)
-        if is_partial | (tl.max(summary) == SEES + HIDES):  # or each block is its own transpose
+        if is_partial | (tl.max(summary) == SEES + HIDES):  # or else each block is all 0s or all 1s
             words = _transposed(words)
         _store_blocks(by_key, blocks, words, summary)
 

@@ -86,7 +86,7 @@ def list_tiles(
     firsts, stops = tl.full([4], 2**30, tl.int32), tl.zeros([4], tl.int32)
     for first_tile in range(bounds[0], bounds[3], _TILES_AT_ONCE):
         tiles = first_tile + tl.arange(0, _TILES_AT_ONCE)
-        blocks = tl.arange(0, TILE // 16)[None, :]  # a strip has two of each word
+        blocks = tl.arange(0, TILE // 16)[None, :]  # a strip has two summaries for each 32 columns
         words = tl.minimum(tiles[:, None] * (TILE // 32) + blocks // 2, mask.strides[2] // PAD - 1)
         summaries = mask.summary + words * (PAD // 32) + blocks % 2
         entries, needed = tiles * TILE, tl.zeros([4, _TILES_AT_ONCE], tl.int32)

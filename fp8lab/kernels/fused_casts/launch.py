@@ -81,7 +81,7 @@ def _run(
 
     def start(tiles: tuple[int, dict[str, int]], out: Tensor, descales: Tensor | None) -> None:
         outputs = out, descales, bounds_bits(cast.amax_floor, cast.amax_cap)
-        options = tiles[1] | {"enable_fp_fusion": True}  # for the sum of squares
+        options = tiles[1] | {"enable_fp_fusion": True}  # FMAs speed up the norm's sum of squares
         launch(kernel, tiles[:1], *_as_matrix(x), shape, *outputs, *arguments, rule, **options)
 
     block = _on_matrix(blocks) if x.numel() and not rule.nvfp4 else None
@@ -122,6 +122,6 @@ def _tiles(
         return None
     count, options = found
     columns, rows = next_power_of_2(shape[2]), options["DOWN"] * options["HIGH"]
-    # Each warp repeats the work on a row's two scalars, so a long row does best on few warps.
+    # Each warp repeats the work on the norm's factor and the scale, so long rows take few warps.
     warps = min(options["num_warps"], max(rows * columns // 2048, 4))
     return count, options | {"WIDE": wide, "ACROSS": columns // wide, "num_warps": warps}

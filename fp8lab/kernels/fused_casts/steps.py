@@ -9,7 +9,8 @@ from ..quantization.one_pass import cast_tile
 from ..quantization.tile import Tile, own_tile
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_LINE, _AHEAD = tl.constexpr(64), tl.constexpr(1 << 22)  # in elements
+_LINE = tl.constexpr(64)  # 16-bit elements in a cache line
+_AHEAD = tl.constexpr(1 << 22)  # how many elements ahead the norm prefetches
 
 
 @triton.jit
@@ -28,7 +29,7 @@ def norm_kernel(
         values += tl.load(added.pointers, tile.mask, 0.0).to(tl.float32)
         _store(total, tile, shape, values)
     elif tl.target_info.is_cuda():
-        _prefetch(x, shape, strides, tile.row, DOWN * HIGH, ACROSS * WIDE)
+        _prefetch(x, shape, strides, tile.row * DOWN * HIGH, DOWN * HIGH, ACROSS * WIDE)
     squares, values = values * values, values * weights.to(tl.float32)[None, :]
     factor = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / shape[2] + eps)
     if HIGH > 1:  # with no eps, the rows past the end would put NaN into their block's amax
@@ -39,13 +40,13 @@ def norm_kernel(
 
 @triton.jit
 def _prefetch(
-    x: tl.tensor, shape: tl.tuple, strides: tl.tuple, tile: tl.tensor,
+    x: tl.tensor, shape: tl.tuple, strides: tl.tuple, first_row: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Bring a later program's rows into L2. Between its two reductions and its store, a program
     spends too little of its time loading to keep the memory busy."""
     at = tl.arange(0, (ROWS * COLUMNS + _LINE - 1) // _LINE) * _LINE
-    rows = tl.minimum(tile * ROWS + (_AHEAD + at) // COLUMNS, shape[1] - 1)
+    rows = tl.minimum(first_row + (_AHEAD + at) // COLUMNS, shape[1] - 1)
     columns = tl.minimum(at % COLUMNS, shape[2] - 1).to(tl.int64)
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; // $0", "=r,l", [x + rows * strides[1] + columns * strides[2]],
@@ -74,7 +75,7 @@ def swiglu_kernel(
     if limit is not None:
         gate = tl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
         up = tl.clamp(up, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
-    if FUNCTION == "silu":
+    if FUNCTION == "silu":  # this division gives 0 for a sigmoid or a gate under 2^-126
         gate = libdevice.fast_dividef(gate, 1 + tl.exp2(gate * (alpha * -_LOG2_E)))
     else:
         gate = gelu(gate, FUNCTION == "gelu")

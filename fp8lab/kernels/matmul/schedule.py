@@ -83,7 +83,7 @@ def _next_by_sizes(
     cursor: tl.tuple, problem: Problem, lanes: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tuple:
     """Tiles are numbered through the groups: `before` tiles and `start` rows precede `group`.
-    Many groups are passed at a time, as a program may have one tile in a hundred experts."""
+    Many groups are skipped at a time, as a program may have one tile in a hundred experts."""
     tile, group, before, start = cursor
     size = _group_size(problem, group, start)
     while (group < problem.groups) & (tile >= before + _tile_count(size, problem.columns, PLAN)):
@@ -92,11 +92,11 @@ def _next_by_sizes(
             room = problem.rows - start - (tl.cumsum(sizes.to(tl.int64), 0) - sizes)
             sizes = tl.minimum(sizes, tl.maximum(room, 0).to(tl.int32))
         counts = _tile_count(sizes, problem.columns, PLAN)
-        passed = (tl.cumsum(counts, 0) <= tile - before).to(tl.int32)
-        before += tl.sum(passed * counts, 0)
+        skipped = (tl.cumsum(counts, 0) <= tile - before).to(tl.int32)
+        before += tl.sum(skipped * counts, 0)
         if PLAN.form == "group_sizes":
-            start += tl.sum(passed * sizes, 0)
-        group = tl.minimum(group + tl.sum(passed, 0), problem.groups)
+            start += tl.sum(skipped * sizes, 0)
+        group = tl.minimum(group + tl.sum(skipped, 0), problem.groups)
         size = _group_size(problem, group, start)
     row, column = tile_place(tile - before, size, problem.columns, PLAN)
     job = Job(group, start + row, tl.minimum(size - row, PLAN.tiles.rows), column)

@@ -28,7 +28,7 @@ def own_tile(
     number = tl.program_id(0).to(tl.uint32)  # which divides in fewer instructions
     down = tl.cast(tl.cdiv(shape[1], ROWS), tl.uint32)
     across = tl.cast(tl.cdiv(shape[2], COLUMNS), tl.uint32)
-    # Triton makes a constant of a batch of 1, and then drops this division.
+    # The minimum changes nothing, but with a batch of 1 it folds to 0, and a division goes.
     batch = tl.minimum(number // across // down, tl.cast(shape[0] - 1, tl.uint32)).to(tl.int64)
     row, column = number // across - batch * down, (number % across).to(tl.int64)
     rows, columns = row * ROWS + tl.arange(0, ROWS), column * COLUMNS + tl.arange(0, COLUMNS)

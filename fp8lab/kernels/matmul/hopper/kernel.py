@@ -84,7 +84,7 @@ def _follow_previous_kernel() -> None:
 
 @gluon.jit
 def _lanes(PLAN: gl.constexpr) -> gl.tensor:
-    """They lie whole in each warp, so that the schedule needs no shared memory."""
+    """0 to `lane_count`, whole in each warp, so that the schedule needs no shared memory."""
     COUNT: gl.constexpr = lane_count(PLAN)
     return gl.arange(0, COUNT, gl.BlockedLayout([COUNT // 32], [32], [gl.num_warps()], [0]))
 

@@ -72,7 +72,7 @@ def with_cast(before: Expected, cast: Mapping[str, Any]) -> Expected:
         bias=np.maximum(below, above),
         signed_bias=above - below,
         axes=before.axes if exact.ndim else (),
-        valid=made.blocks.reduce(sizes) > 0,  # any descale serves a block of zeros
+        valid=low > 0,  # any descale serves a block that may be all zeros
     )
     # Some rules choose a descale that clips the largest values.
     clipped = np.fmax(sizes - made.format.max * made.blocks.spread(least), 0)

@@ -204,3 +204,10 @@ def test_a_sweep_names_each_fault_of_the_benchmark(entry):
 def test_bad_arguments_are_named(name, arguments, options, words):
     with pytest.raises(ValueError, match=words):
         getattr(reference, name)(*map(np.ones, arguments), **options)
+
+
+def test_a_block_that_gelu_may_cancel_to_zero_may_have_any_descale(rng):
+    x = randn(rng, 8, 128, dtype=torch.float32)
+    x[3, :64] = -6 - x[3, :64].abs()
+    made = quantize(F.gelu(x[:, :64]) * x[:, 64:], "e4m3", block=-1)
+    compare(made, swiglu_quantize(x, activation="gelu")).check()

@@ -39,8 +39,9 @@ def tail(judge: Judge, wrong: Array) -> Cause | None:
     """Just the rows, or the columns, past the last whole tile of every slice hold no result."""
     exact = judge.expected.exact
     with np.errstate(all="ignore"):
-        sizes = [np.linalg.norm(np.nan_to_num(x[wrong])) for x in (judge.actual - exact, exact)]
-    if np.isfinite(judge.actual[wrong]).all() and sizes[0] < 0.7 * sizes[1]:
+        got, wanted = (np.nan_to_num(x[wrong]).astype(np.float64) for x in (judge.actual, exact))
+        cosine = got @ wanted / np.linalg.norm(got) / np.linalg.norm(wanted)
+    if np.isfinite(judge.actual[wrong]).all() and cosine > 0.7:  # a result, though a wrong one
         return None
     valid = judge.finite | judge.nonfinite
     for axis, noun in ((0, "rows"), (1, "columns")):
@@ -98,6 +99,7 @@ def of_the_output_cast(judge: Judge, wrong: Array, ignore: Array) -> Iterator[Ca
         if (
             survivors
             and small[judged & (sizes == 0)].all()
+            and np.median(np.abs(exact[wrong & (sizes == 0)])) < least
             and passes_as(judge, ignore, bias=widened)
         ):
             text = f"values under about {least:.2g} are flushed to zero: raise the scale"

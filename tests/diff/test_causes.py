@@ -46,6 +46,15 @@ def test_one_wrong_element_does_not_show_that_a_row_has_moved(seed):
     assert naming(found) != "wrong"
 
 
+@pytest.mark.parametrize(
+    ("name", "seed"), [("v_of_one_split_scaled", 110_006), ("half_the_channels_zero", 110_014)]
+)
+def test_a_scaled_tail_is_not_missing_and_large_values_are_not_flushed(name, seed):
+    found = run(ENTRIES[f"attention/{name}"], seed)
+    assert found.verdict == "fault"
+    assert naming(found) != "wrong"
+
+
 @pytest.mark.parametrize("seed", [80_000, 80_051])
 def test_a_tied_block_scale_that_moves_a_whole_column_is_no_gain(seed):
     entry = ENTRIES["linear/sound_nvfp4_bf16"]

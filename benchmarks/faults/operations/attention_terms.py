@@ -201,7 +201,7 @@ def _entry(needed, format="e4m3"):
         options={"recipe": "generic" if format == "e4m3" else format},
         problem=partial(_problem, needed),
         truth=_truth,
-        limits={"also": ("mask", "bias", "sinks", "softcap", "alibi_slopes")},
+        limits={"also": ("mask", "bias", "sinks", "softcap", "alibi")},
     )
 
 

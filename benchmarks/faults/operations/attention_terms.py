@@ -31,7 +31,7 @@ def _scores(dots, seen, mask, bias, scale, softcap, fault):
         bias = bias / LOG2_E
     early, late = (bias, 0) if fault == "bias_before_softcap" else (0, bias)
     s, slope = dots + early, 1
-    if fault.startswith("softcap"):
+    if softcap and fault.startswith("softcap"):
         softcap *= {"softcap_ignored": 0, "softcap_in_base_2": 1 / LOG2_E}.get(fault, 1)
     if softcap:
         s, slope = softcap * np.tanh(s / softcap), 1 - np.tanh(s / softcap) ** 2

@@ -136,6 +136,10 @@ def _most_telling(
     case, report = failed[at]
     if _is_pliable(report.findings[0]) and "unexplained" in kinds:
         return failed[kinds.index("unexplained")]
+    last = failed[-1][1]
+    is_firm = kinds[-1] not in (*_SYMPTOMS, "exception") and not _is_pliable(last.findings[0])
+    if _is_pliable(report.findings[0]) and is_firm and _nearness(last) > _nearness(report):
+        at, (case, report) = len(failed) - 1, failed[-1]
     # A cause that earlier failures did not show must show again on other values.
     if at and not _is_same(replace(case, seed=case.seed + _OTHER_SEED).run(impl), report):
         return failed[0]

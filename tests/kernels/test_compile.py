@@ -35,8 +35,9 @@ def test_every_matmul_is_an_fp8_wgmma_that_is_not_serialised(dim, packed, causal
 
 
 @pytest.mark.parametrize(("target", "binary"), [("sm_100", "cubin"), ("gfx950", "hsaco")])
-def test_attention_compiles_for_other_gpus(target, binary):
-    compiled = compile_attention(target, 128, packed=True, causal=True)
+@pytest.mark.parametrize("dim", [32, pytest.param(128, marks=pytest.mark.long)])
+def test_attention_compiles_for_other_gpus(dim, target, binary):
+    compiled = compile_attention(target, dim, packed=True, causal=True)
     assert {kernel.name for kernel in compiled} == {
         "_cast_kernel",
         "portable_forward",

@@ -22,7 +22,8 @@ GIVEN_SCALES = "cudnn_given"  # the recipe `cudnn` with `fp8_params`, as under d
 
 class Entry(NamedTuple):
     """`run` starts the work, and gives the results that `names` lists. `read` makes a torch tensor
-    of one, and `wait` blocks until they are there."""
+    of one, and `wait` blocks until they are there. Unless it is `graphed`, it is timed without a
+    CUDA graph."""
 
     run: Callable
     names: tuple[str, ...]

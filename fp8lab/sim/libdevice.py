@@ -60,7 +60,7 @@ def _cbrt(x: Array) -> Array:
 
 
 def _pow(x: Array, y: Array) -> Array:
-    """A subnormal base is read as if it had a leading one."""
+    """A subnormal base is read as if it had a leading one. Only the least was recorded."""
     wide = x.astype(np.float64)
     return np.where(flushed(x) == x, wide, wide / 2 + np.sign(wide) * 2.0**-127) ** y
 
